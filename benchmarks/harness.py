@@ -1,0 +1,94 @@
+"""Runs each measurement in a process of its own, and keeps its result so that a suite resumes."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kerf.utils.files import atomic
+
+ROOT = Path(__file__).resolve().parent.parent
+Record = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Bench:
+    models: Path
+    cifar10: Path
+    results: Path
+    seeds: Sequence[int]
+    only: Sequence[str] = ()
+    """If given, only the measurements whose names contain one of these are run."""
+
+    def measure(self, name: str, command: Callable[[Path], Sequence[object]]) -> Record | None:
+        """Run a command that writes report.json into the folder that it is given."""
+        stored, folder = self.results / f"{name}.json", self.results / name
+        if not stored.is_file():
+            if self.only and not any(part in name for part in self.only):
+                return None
+            print(f"running {name}", file=sys.stderr, flush=True)
+            folder.mkdir(parents=True, exist_ok=True)
+            start = time.perf_counter()
+            with (self.results / f"{name}.log").open("w") as log:
+                arguments = [sys.executable, *map(str, command(folder))]
+                child = subprocess.Popen(arguments, cwd=ROOT, stdout=log, stderr=log)
+                _, status, usage = os.wait4(child.pid, 0)
+            if status:
+                print(f"{name} failed; see {log.name}", file=sys.stderr, flush=True)
+                return None
+            record = json.loads((folder / "report.json").read_text("utf-8"))
+            record["wall_seconds"] = time.perf_counter() - start
+            record["peak_gb"] = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+            with atomic(stored) as draft:
+                draft.write_text(json.dumps(record), "utf-8")
+        return json.loads(stored.read_text("utf-8"))
+
+    def kerf(self, name: str, model: str | Path, **flags: object) -> Record | None:
+        """One run of the command line. The data is CIFAR-10 unless `dataset` says otherwise."""
+        given = {"model": self.models / model, "dataset": self.cifar10, **flags}
+        arguments = [f"--{flag}={value}" for flag, value in given.items()]
+        return self.measure(
+            name, lambda out: ["main.py", *arguments, f"--output_dir={out}", "--overwrite"]
+        )
+
+    def over_seeds(self, name: str, model: str, **flags: object) -> list[Record]:
+        runs = [self.kerf(f"{name}-seed{s}", model, seed=s, **flags) for s in self.seeds]
+        return [run for run in runs if run]
+
+
+def accuracy(record: Record) -> float:
+    """In percent, from the exported file."""
+    return 100 * record["files"]["litert"]["metric"]
+
+
+def latency_share(record: Record) -> float:
+    return record["files"]["litert"]["latency_ms"] / record["files"]["litert"]["latency_ms_before"]
+
+
+def spread(values: Sequence[float], digits: int = 2) -> str:
+    """The mean and the standard deviation, and the number of runs where that isn't three."""
+    if not values:
+        return "not run"
+    if len(values) == 1:
+        return f"{values[0]:.{digits}f} (one seed)"
+    note = "" if len(values) == 3 else f" ({len(values)} seeds)"
+    return f"{statistics.mean(values):.{digits}f} ± {statistics.stdev(values):.{digits}f}{note}"
+
+
+def cost(records: Sequence[Record]) -> list[str]:
+    """The mean seconds of the whole process, and the highest peak of memory in GB."""
+    if not records:
+        return ["", ""]
+    seconds = statistics.mean(record["wall_seconds"] for record in records)
+    return [f"{seconds:.0f}", f"{max(record['peak_gb'] for record in records):.1f}"]
+
+
+def markdown(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)

@@ -1,0 +1,105 @@
+"""How one setting is declared, converted and checked, for the flags and the API alike."""
+
+import dataclasses
+import math
+import numbers
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from kerf.core.errors import KerfError
+from kerf.utils.text import suggestion
+
+
+@dataclass(frozen=True)
+class Range:
+    low: float = -math.inf
+    high: float = math.inf
+    with_low: bool = True
+    with_high: bool = True
+
+    def __contains__(self, value: float) -> bool:
+        above = value >= self.low if self.with_low else value > self.low
+        below = value <= self.high if self.with_high else value < self.high
+        return math.isfinite(value) and above and below
+
+    def __str__(self) -> str:
+        if self.low == -math.inf:
+            return "a finite number"
+        if self.high == math.inf:
+            return f"{self.low:g} or more" if self.with_low else f"above {self.low:g}"
+        low = f"{self.low:g}" if self.with_low else f"above {self.low:g}"
+        return f"from {low} to {'' if self.with_high else 'below '}{self.high:.10g}"
+
+
+@dataclass(frozen=True)
+class Option:
+    group: str
+    kind: type
+    help: str
+    """A noun phrase: it follows the flag in --help, and 'is' in an error."""
+    note: str = ""
+    within: Range = dataclasses.field(default_factory=Range)
+    choices: tuple[str, ...] = ()
+    many: bool = False
+    """Whether the value is a comma-separated list."""
+
+    def convert(self, name: str, value: Any) -> Any:
+        """The value in its own type, from text or from Python. Raises `KerfError` if it's bad."""
+        if not self.many:
+            return self._convert_one(name, value)
+        if isinstance(value, str):
+            value = [item.strip() for item in value.split(",") if item.strip()]
+        items = value if isinstance(value, list | tuple) else [value]
+        return tuple(self._convert_one(name, item) for item in items)
+
+    def _convert_one(self, name: str, value: Any) -> Any:
+        lead = f"--{name} is {self.help}"
+        if self.kind is bool:
+            if not isinstance(value, bool):
+                raise KerfError(f"--{name} is True or False; got {value!r}.")
+            return value
+        if self.kind is not str:
+            return self._convert_number(lead, value)
+        if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+            raise KerfError(f"{lead}; got {value!r}.")
+        text = os.fspath(value)
+        if self.choices and text not in self.choices:
+            raise KerfError(
+                f"{lead}, one of {', '.join(self.choices)}; got {text!r}."
+                + suggestion(text, self.choices)
+            )
+        return text
+
+    def _convert_number(self, lead: str, value: Any) -> float:
+        number = math.nan
+        if isinstance(value, str | numbers.Real) and not isinstance(value, bool):
+            try:
+                number = float(value)
+            except ValueError:
+                number = math.nan
+        whole = self.kind is int
+        if number in self.within and (not whole or number.is_integer()):
+            return int(number) if whole else number
+        hint = ""
+        if self.within.high == 1:
+            meant = _as_share(value)
+            hint = f" Did you mean {meant:g}?" if meant in self.within else ""
+        wanted = f"a whole number, {self.within}" if whole else str(self.within)
+        raise KerfError(f"{lead}, {wanted}; got {value}.{hint}")
+
+
+def _as_share(value: Any) -> float:
+    """What 75, '75%' or '0,75' would be as a share."""
+    text = str(value).strip()
+    try:
+        number = float(text.rstrip("%").replace(",", "."))
+    except ValueError:
+        return math.nan
+    return number / 100 if text.endswith("%") or number >= 2 else number
+
+
+def option(default: Any, group: str, kind: type, help: str, note: str = "", **rules: Any) -> Any:
+    """A dataclass field that carries its `Option`."""
+    spec = Option(group, kind, help, note, **rules)
+    return dataclasses.field(default=default, metadata={"option": spec})

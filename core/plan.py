@@ -1,0 +1,84 @@
+"""The plan: the level of every unit, by stage. plan.json holds it."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kerf.core.errors import KerfError
+from kerf.utils.text import gist
+
+FORMAT = "kerf-plan"
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Stage:
+    learner: str
+    options: Mapping[str, Any]
+    """The learner's own settings, which give the levels their meaning."""
+    levels: Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class Plan:
+    stages: tuple[Stage, ...]
+
+    def to_json(self) -> str:
+        stages = [
+            {"learner": s.learner, "options": dict(s.options), "levels": dict(s.levels)}
+            for s in self.stages
+        ]
+        document = {"format": FORMAT, "version": VERSION, "stages": stages}
+        return json.dumps(document, indent=2, ensure_ascii=False) + "\n"
+
+    @classmethod
+    def read(cls, path: Path) -> "Plan":
+        if path.is_dir():
+            path = path / "plan.json"
+        stages = read_document(path, "plan", FORMAT, VERSION).get("stages")
+        if not isinstance(stages, list) or not stages:
+            raise KerfError(f'{path} needs a list of "stages". Start from a run\'s plan.json.')
+        return cls(tuple(_stage(path, entry) for entry in stages))
+
+
+def read_document(path: Path, what: str, name: str, version: int) -> dict[str, Any]:
+    """One of Kerf's versioned JSON files, in any encoding that an editor may have given it."""
+
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        seen: dict[str, Any] = {}
+        for key, value in pairs:
+            if seen.setdefault(key, value) != value:
+                raise KerfError(f"{path} gives {key!r} two different values. Keep one.")
+        return seen
+
+    try:
+        document = json.loads(path.read_bytes(), object_pairs_hook=unique)
+    except OSError as error:
+        raise KerfError(f"Can't read the {what} {path}: {error.strerror}.") from error
+    except (ValueError, RecursionError) as error:
+        raise KerfError(f"The {what} {path} is not valid JSON: {gist(error)}.") from error
+    if not isinstance(document, dict) or document.get("format") != name:
+        raise KerfError(f'{path} is not a Kerf {what}: it lacks "format": "{name}".')
+    if document.get("version") not in range(1, version + 1):
+        raise KerfError(
+            f"{path} has format version {document.get('version')!r}, and this Kerf reads up to "
+            f"{version}. Upgrade Kerf."
+        )
+    return document
+
+
+def _stage(path: Path, entry: Any) -> Stage:
+    if not (
+        isinstance(entry, dict)
+        and isinstance(entry.get("learner"), str)
+        and isinstance(entry.get("levels"), dict)
+        and isinstance(entry.get("options", {}), dict)
+    ):
+        raise KerfError(f'Each stage of {path} needs a "learner" and a table of "levels".')
+    for name, level in entry["levels"].items():
+        if type(level) not in (int, float) or not math.isfinite(level):
+            raise KerfError(f"In {path}, the level of {name!r} must be a number; got {level!r}.")
+    return Stage(entry["learner"], entry.get("options", {}), entry["levels"])

@@ -1,0 +1,161 @@
+"""Every setting of a run. Each field is a flag and a keyword of `kerf.compress`."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from kerf.core.errors import KerfError
+from kerf.core.options import Option, Range, option
+from kerf.utils.text import suggestion
+
+INPUT = "Model and data"
+BUDGET = "Budget"
+SPARSE = "weight-sparse"
+SEARCH = "Search"
+AGENT = "DDPG agent"
+RECOVERY = "Fine-tuning"
+OUTPUT = "Output"
+
+_COUNT = Range(1)
+_POSITIVE = Range(0, with_low=False)
+_SHARE = Range(0, 1)
+_BELOW_ONE = Range(0, 1, with_high=False)
+
+
+# fmt: off
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    learner: str | None = option(
+        None, INPUT, str, "the compression method",
+        "{learners}. Default: that of --plan, or else weight-sparse.")
+    model: str | None = option(
+        None, INPUT, str, "a .keras or .h5 file, or a built-in net",
+        "lenet (default), mlp, resnet20, resnet32, resnet56, mobilenet-v1, mobilenet-v2.")
+    dataset: str | None = option(
+        None, INPUT, str, "a .npz file, or a built-in set",
+        "digits (default for built-in nets), mnist, fashion-mnist, cifar10.")
+    data_dir: str | None = option(
+        None, INPUT, str, "a folder that holds a built-in set's files, in place of a download")
+    input_scale: float = option(1.0, INPUT, float, "a factor for the input values")
+    input_offset: float = option(0.0, INPUT, float, "a number added to the scaled input values")
+    loss: str | None = option(None, INPUT, str, "a Keras loss name", "Default: inferred.")
+    metric: str | None = option(None, INPUT, str, "a Keras metric name", "Default: inferred.")
+    skip_layers: tuple[str, ...] = option(
+        (), INPUT, str, "the layers to leave alone, by name or pattern", "Example: stem,block1_*.",
+        many=True)
+    skip_first_last: bool = option(False, INPUT, bool, "leave the first and the last layer alone")
+    train_steps: int | None = option(
+        None, INPUT, int, "the number of steps that train a built-in net",
+        "Default: 30 epochs.", within=_COUNT)
+
+    sparsity: float | None = option(
+        None, BUDGET, float, "the share of weights to remove",
+        "For weight-sparse. Default: 0.75, or all that an N:M pattern allows.", within=_BELOW_ONE)
+
+    sparsity_pattern: str = option(
+        "unstructured", SPARSE, str, "the arrangement of the zeros",
+        "unstructured; N:M, such as 2:4; or blocks of inputs x outputs, such as 4x1.")
+    sparsity_schedule: str = option(
+        "one-shot", SPARSE, str, "when the weights are removed", choices=("one-shot", "polynomial"))
+
+    search: str = option(
+        "ddpg", SEARCH, str, "the way that each layer's level is chosen",
+        choices=("ddpg", "uniform", "global", "sensitivity"))
+    rollouts: int | None = option(
+        None, SEARCH, int, "the number of plans that the agent may score",
+        "Default: 200, fewer for heavy models.", within=_COUNT)
+    score_samples: int | None = option(
+        None, SEARCH, int, "the number of validation samples that score a plan",
+        "Default: 256, fewer for heavy models.", within=_COUNT)
+    plan: str | None = option(None, SEARCH, str, "a plan.json to apply, with no search")
+
+    ddpg_hidden: tuple[int, ...] = option(
+        (64, 64), AGENT, int, "the hidden sizes of the actor and the critic", within=_COUNT,
+        many=True)
+    ddpg_actor_rate: float = option(
+        1e-3, AGENT, float, "the actor's learning rate", within=_POSITIVE)
+    ddpg_critic_rate: float = option(
+        2e-3, AGENT, float, "the critic's learning rate", within=_POSITIVE)
+    ddpg_tau: float = option(
+        0.01, AGENT, float, "the share by which the target networks follow", within=_SHARE)
+    ddpg_gamma: float = option(1.0, AGENT, float, "the discount factor", within=_SHARE)
+    ddpg_return_mix: float = option(
+        0.9, AGENT, float, "the weight of the observed return in the critic's target",
+        within=_SHARE)
+    ddpg_action_noise: float = option(
+        0.08, AGENT, float, "the first spread of the noise on actions", within=_SHARE)
+    ddpg_parameter_noise: float = option(
+        0.02, AGENT, float, "the first relative spread of the noise on the actor's weights",
+        within=_SHARE)
+    ddpg_l2: float = option(0.0, AGENT, float, "the L2 penalty on both networks", within=Range(0))
+    ddpg_dropout: float = option(
+        0.0, AGENT, float, "the dropout rate of the hidden layers", within=_BELOW_ONE)
+    ddpg_layer_norm: bool = option(True, AGENT, bool, "normalise the hidden layers")
+    ddpg_batch_size: int = option(
+        128, AGENT, int, "the number of transitions in an update", within=_COUNT)
+    ddpg_buffer_size: int = option(
+        20_000, AGENT, int, "the number of transitions remembered", within=_COUNT)
+
+    calibration_samples: int | None = option(
+        None, RECOVERY, int, "the number of training samples behind the closed-form refit",
+        "Default: 1024, fewer for heavy models.", within=_COUNT)
+    finetune_steps: int | None = option(
+        None, RECOVERY, int, "the number of fine-tuning steps",
+        "0 is the one-shot mode. Default: 1400, or 20 epochs if that is fewer.", within=Range(0))
+    batch_size: int = option(64, RECOVERY, int, "the number of samples in a step", within=_COUNT)
+    learning_rate: float | None = option(
+        None, RECOVERY, float, "the peak size of a step on each weight",
+        "Default: in proportion to each layer's weights.", within=_POSITIVE)
+    distill_weight: float = option(
+        0.9, RECOVERY, float, "the share of the loss that imitates the original, not the labels",
+        within=_SHARE)
+    augment: bool | None = option(
+        None, RECOVERY, bool, "crop and flip the training images",
+        "Default: whichever of the two the original model is indifferent to.")
+    precision: str = option(
+        "auto", RECOVERY, str, "the arithmetic of convolutions while searching and training",
+        "auto takes bfloat16 on CPUs that have it. The files are the same type either way.",
+        choices=("auto", "float32", "bfloat16"))
+    seed: int = option(0, RECOVERY, int, "the seed of every random draw", within=Range(0, 2**31))
+
+    output_dir: str | None = option(
+        None, OUTPUT, str, "the run folder", "Default: a fresh one under runs/.")
+    overwrite: bool = option(False, OUTPUT, bool, "replace an earlier run in --output_dir")
+    exports: tuple[str, ...] | None = option(
+        None, OUTPUT, str, "the files to write", "Default: all that can hold the model.",
+        choices=("keras", "litert", "serving"), many=True)
+    latency_batch: int = option(
+        1, OUTPUT, int, "the batch size at which files are timed", within=_COUNT)
+    latency_threads: int = option(
+        1, OUTPUT, int, "the number of threads with which files are timed", within=_COUNT)
+    quiet: bool = option(False, OUTPUT, bool, "show no progress")
+    verbose: bool = option(False, OUTPUT, bool, "show TensorFlow's own logs")
+    # fmt: on
+
+    def __post_init__(self) -> None:
+        for name, spec in OPTIONS.items():
+            value = getattr(self, name)
+            value = DEFAULTS[name] if value is None else spec.convert(name, value)
+            if value == () and DEFAULTS[name] != ():
+                raise KerfError(f"--{name} is {spec.help}, and needs at least one value.")
+            object.__setattr__(self, name, value)
+
+    @classmethod
+    def from_keywords(cls, keywords: Mapping[str, Any]) -> "Settings":
+        for name in keywords:
+            if name not in OPTIONS:
+                raise KerfError(f"There is no setting {name!r}.{suggestion(name, OPTIONS)}")
+        return cls(**keywords)
+
+    def changed(self, *groups: str) -> list[str]:
+        """The settings of these groups that differ from their defaults."""
+        return [
+            name
+            for name, spec in OPTIONS.items()
+            if spec.group in groups and getattr(self, name) != DEFAULTS[name]
+        ]
+
+
+OPTIONS: dict[str, Option] = {f.name: f.metadata["option"] for f in dataclasses.fields(Settings)}
+DEFAULTS: dict[str, Any] = {f.name: f.default for f in dataclasses.fields(Settings)}

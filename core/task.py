@@ -1,0 +1,126 @@
+"""What a model's outputs mean, and so how to compare, train and judge them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from kerf.core.data import Batch
+from kerf.utils.arrays import Array
+
+Predict = Callable[[Sequence[Array]], list[Array]]
+"""A model or a loaded file: from a batch of each input to a batch of each output."""
+
+TEMPERATURE = 2.0
+"""Softens class distributions, so that a confident model still tells which classes are close."""
+
+AGREEMENT = "agreement"
+DEVIATION = "relative_deviation"
+
+
+class Kind(Enum):
+    PROBABILITIES = "class probabilities"
+    LOGITS = "class logits"
+    BINARY_PROBABILITIES = "yes-or-no probabilities"
+    BINARY_LOGITS = "yes-or-no logits"
+    VALUES = "values"
+
+
+@dataclass(frozen=True)
+class Head:
+    """One output of the model."""
+
+    kind: Kind
+    spread: float
+    """The variance of the original's output, which makes errors in values comparable."""
+    loss: Any
+    """A Keras loss on (labels, output), or None without labels."""
+
+    @property
+    def picks_class(self) -> bool:
+        return self.kind in (Kind.PROBABILITIES, Kind.LOGITS)
+
+    def scores(self, output: Any) -> Any:
+        """The output on an unbounded scale: logits, or values of unit variance."""
+        output = tf.cast(output, tf.float32)
+        if self.kind is Kind.PROBABILITIES:
+            return tf.math.log(output + 1e-30)
+        if self.kind is Kind.BINARY_PROBABILITIES:
+            return tf.math.log(output + 1e-7) - tf.math.log(1 - output + 1e-7)
+        return output / self.spread**0.5 if self.kind is Kind.VALUES else output
+
+    def divergence(self, output: Any, original: Any) -> Any:
+        """T^2 KL(original || output) at temperature T (Hinton et al., 2015), or squared error."""
+        ours, theirs = self.scores(output), self.scores(original)
+        if self.kind is Kind.VALUES:
+            return tf.reduce_mean(tf.square(ours - theirs))
+        if not self.picks_class:
+            ours, theirs = (tf.stack([z, tf.zeros_like(z)], axis=-1) for z in (ours, theirs))
+        ours, theirs = (tf.nn.log_softmax(z / TEMPERATURE) for z in (ours, theirs))
+        return TEMPERATURE**2 * tf.reduce_mean(tf.reduce_sum(tf.exp(theirs) * (theirs - ours), -1))
+
+    def decide(self, output: Array) -> Array:
+        if self.picks_class:
+            return output.argmax(axis=-1)
+        return output > (0.5 if self.kind is Kind.BINARY_PROBABILITIES else 0.0)
+
+
+@dataclass(frozen=True)
+class Task:
+    heads: tuple[Head, ...]
+    metric: str
+    """Judges the first output. Without labels it compares with the original model."""
+    higher_is_better: bool
+
+    @property
+    def labelled(self) -> bool:
+        return self.heads[0].loss is not None
+
+    def divergence(self, outputs: Sequence[Any], originals: Sequence[Any]) -> Any:
+        triples = zip(self.heads, outputs, originals, strict=True)
+        return tf.add_n([head.divergence(a, b) for head, a, b in triples]) / len(self.heads)
+
+    def label_loss(self, labels: Sequence[Any], outputs: Sequence[Any]) -> Any:
+        losses = [
+            head.loss(label, tf.cast(output, tf.float32))
+            / (head.spread if head.kind is Kind.VALUES else 1.0)
+            for head, label, output in zip(self.heads, labels, outputs, strict=True)
+        ]
+        return tf.add_n(losses) / len(losses)
+
+    def evaluate(self, predict: Predict, batches: Any, original: Predict) -> float:
+        """The metric over an iterable of batches."""
+        head = self.heads[0]
+        own = self.metric in ("accuracy", AGREEMENT, DEVIATION)
+        meter = keras.metrics.Mean() if own else keras_metric(self.metric)
+        batch: Batch
+        for batch in batches:
+            output = np.asarray(predict(batch.inputs)[0], dtype=np.float32)
+            if self.metric == DEVIATION:
+                reference = np.asarray(original(batch.inputs)[0], dtype=np.float32)
+                meter.update_state(np.square(output - reference).ravel() / head.spread)
+            elif own:
+                truth = batch.labels[0] if self.labelled else head.decide(original(batch.inputs)[0])
+                meter.update_state((head.decide(output) == truth).ravel().astype(np.float32))
+            else:
+                meter.update_state(*self._for_keras(batch.labels[0], output))
+        return float(np.mean(meter.result()))
+
+    def _for_keras(self, labels: Array, output: Array) -> tuple[Any, Any]:
+        """Labels and outputs in the form that Keras's metrics assume."""
+        head = self.heads[0]
+        if head.picks_class and "sparse" not in self.metric.lower():
+            labels = np.eye(output.shape[-1], dtype=np.float32)[labels]
+        squash = {Kind.LOGITS: tf.nn.softmax, Kind.BINARY_LOGITS: tf.sigmoid}.get(head.kind)
+        return labels, squash(output) if squash else output
+
+
+def keras_metric(name: str) -> Any:
+    metric = keras.metrics.get(name)
+    if isinstance(metric, keras.metrics.Metric):
+        return metric
+    return keras.metrics.MeanMetricWrapper(metric)

@@ -1,0 +1,35 @@
+"""Random crops and flips of (batch, height, width, channels) images."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from kerf.utils.arrays import Array
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    crop: bool = False
+    flip: bool = False
+
+    def __call__(self, images: Array, rng: np.random.Generator) -> Array:
+        if self.crop:
+            images = shifted(images, rng)
+        if self.flip:
+            mirror = rng.random(len(images)) < 0.5
+            images = np.where(mirror[:, None, None, None], images[:, :, ::-1], images)
+        return images
+
+
+def shifted(images: Array, rng: np.random.Generator) -> Array:
+    """Each image moved by up to an eighth of its size. The border is reflected."""
+    count, height, width = images.shape[:3]
+    down, across = height // 8, width // 8
+    padded = np.pad(images, ((0, 0), (down, down), (across, across), (0, 0)), "reflect")
+    tops, lefts = rng.integers(2 * down + 1, size=count), rng.integers(2 * across + 1, size=count)
+    return np.stack(
+        [
+            image[top : top + height, left : left + width]
+            for image, top, left in zip(padded, tops, lefts, strict=True)
+        ]
+    )

@@ -1,0 +1,71 @@
+"""Train, validation and test splits that never overlap."""
+
+import hashlib
+
+import numpy as np
+
+from kerf.core.data import Data, Samples
+from kerf.core.errors import KerfError
+from kerf.utils.arrays import Array, generator
+from kerf.utils.console import Console
+
+_LEAST = 8
+
+
+def make_splits(
+    train: Samples, validation: Samples | None, test: Samples | None, console: Console
+) -> Data:
+    """Cut the missing splits from the training samples.
+
+    The cut ignores --seed, so that runs with different seeds are judged on the same samples.
+    """
+    if validation is not None and test is not None:
+        kept = _without(validation, test)
+        if len(kept) < len(validation):
+            console.warn("x_val repeats samples of x_test, so the search doesn't use those.")
+        validation = kept if len(kept) else None
+    for name, held_out in (("x_test", test), ("x_val", validation)):
+        if held_out is not None and len(kept := _without(train, held_out)) < len(train):
+            if len(kept) < _LEAST:
+                raise KerfError(
+                    f"{name} repeats x_train. Give other samples, or leave it out and Kerf holds "
+                    "some back."
+                )
+            console.warn(
+                f"{len(train) - len(kept)} samples of x_train are in {name} too, and are not trained on."
+            )
+            train = kept
+    if len(train) < _LEAST:
+        raise KerfError(f"x_train has {len(train)} samples, and Kerf needs at least {_LEAST}.")
+    if test is None:
+        train, test = _cut(train, min(len(train) // 5, 10_000), "test")
+    if validation is None:
+        count = max(len(train) // 10, min(len(train) // 4, 256))
+        train, validation = _cut(train, min(count, 2_000), "validation")
+    return Data(train, validation, test)
+
+
+def _cut(samples: Samples, count: int, purpose: str) -> tuple[Samples, Samples]:
+    order = generator(0, purpose).permutation(len(samples))
+    return samples.select(np.sort(order[count:])), samples.select(np.sort(order[:count]))
+
+
+def fingerprints(samples: Samples) -> Array:
+    """A 64-bit hash of each sample's inputs, whatever their dtype."""
+    digests = []
+    for batch in samples.batches(256):
+        parts = [
+            values.reshape(len(values), -1)
+            for _, values in sorted(zip(samples.inputs, batch.inputs, strict=True))
+        ]
+        rows = np.ascontiguousarray(np.concatenate(parts, axis=1, dtype=np.float32))
+        digests += [hashlib.sha1(row, usedforsecurity=False).digest()[:8] for row in rows]
+    return np.frombuffer(b"".join(digests), dtype=np.uint64)
+
+
+def _without(samples: Samples, others: Samples) -> Samples:
+    ours, theirs = fingerprints(samples), fingerprints(others)
+    # Where samples repeat within a split, as with a few categorical columns, a match is chance.
+    if len(np.unique(theirs)) < 0.9 * len(theirs) or len(np.unique(ours)) < 0.9 * len(ours):
+        return samples.select(slice(0, 0)) if np.array_equal(ours, theirs) else samples
+    return samples.select(~np.isin(ours, theirs))

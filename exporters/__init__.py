@@ -1,0 +1,1 @@
+"""The files that a run writes. Each exporter loads what it wrote."""

@@ -1,0 +1,46 @@
+"""The formats by name, and the check that every written file must pass."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from kerf.core.errors import ExportError
+from kerf.core.task import Predict
+from kerf.exporters.base import Exporter
+from kerf.exporters.keras_file import KerasFile
+from kerf.exporters.litert import LiteRT
+from kerf.exporters.saved_model import SavedModel
+from kerf.nets.net import Net
+from kerf.utils.arrays import Array
+from kerf.utils.text import gist
+
+EXPORTERS: dict[str, Exporter] = {"keras": KerasFile(), "litert": LiteRT(), "serving": SavedModel()}
+
+
+def write_checked(
+    exporter: Exporter, net: Net, folder: Path, inputs: Sequence[Array]
+) -> tuple[Predict, float, list[str]]:
+    """Write, load again and compare. Returns the loaded file, its largest error, and notes."""
+    path = folder / exporter.filename
+    try:
+        notes = exporter.write(net, path)
+        predict = exporter.load(net, path)
+        outputs = predict(inputs)
+    except (OSError, ExportError):
+        raise
+    except Exception as error:  # Each runtime has errors of its own.
+        raise ExportError(gist(error)) from error
+    worst = 0.0
+    for port, got, wanted in zip(net.outputs, outputs, net.predict(inputs), strict=True):
+        if got.shape != wanted.shape:
+            raise ExportError(f"its output {port.name!r} has shape {got.shape}, not {wanted.shape}")
+        got, wanted = got.astype(np.float64), wanted.astype(np.float64)
+        error_share = float(np.abs(got - wanted).max() / (np.abs(wanted).max() + 1e-12))
+        half = any("16" in layer.compute_dtype for layer in net.layers.values())
+        if not error_share <= (5e-2 if half else 2e-3):
+            raise ExportError(
+                f"its output {port.name!r} differs from the model's by {error_share:.2g} of its range"
+            )
+        worst = max(worst, error_share)
+    return predict, worst, notes

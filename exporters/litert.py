@@ -1,0 +1,111 @@
+"""model.tflite: builtin ops only, for the stock LiteRT interpreter."""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import keras
+import numpy as np
+from ai_edge_litert.interpreter import Interpreter
+
+from kerf.core.errors import ExportError
+from kerf.core.task import Predict
+from kerf.exporters import convert
+from kerf.exporters.base import Exporter
+from kerf.exporters.saved_model import SIGNATURE, write_saved_model
+from kerf.nets.kernels import find_kernels
+from kerf.nets.net import Net
+from kerf.utils.arrays import Array
+from kerf.utils.text import gist
+
+_WORTH_ENCODING = 0.3
+"""A stored value takes an index too, so the encoding pays from about this sparsity."""
+_LONGEST_UNROLLED = 256
+
+
+class LiteRT(Exporter):
+    filename = "model.tflite"
+    timed = True
+
+    def write(self, net: Net, path: Path) -> list[str]:
+        kernels = find_kernels(net)[0]
+        sparse = any(np.mean(k.variable.numpy() == 0) > _WORTH_ENCODING for k in kernels)
+        with tempfile.TemporaryDirectory() as folder:
+            with _unrolled(net):
+                write_saved_model(net, Path(folder))
+            if sparse:
+                try:
+                    _convert(folder, path, "sparse")
+                    Interpreter(model_path=str(path)).allocate_tensors()
+                    return []
+                except (ExportError, RuntimeError, ValueError) as error:
+                    _convert(folder, path, "dense")
+                    return [
+                        f"its zeros are stored in full, as the sparse encoding failed: {gist(error)}"
+                    ]
+            _convert(folder, path, "dense")
+        return []
+
+    def load(self, net: Net, path: Path, threads: int | None = None) -> Predict:
+        interpreter = Interpreter(
+            model_content=path.read_bytes(), num_threads=threads or os.cpu_count()
+        )
+        runner = interpreter.get_signature_runner(SIGNATURE)
+        # The converter reorders tensors, so they are found by name.
+        feeds = [runner.get_input_details()[port.name]["index"] for port in net.inputs]
+        fetches = [runner.get_output_details()[port.name]["index"] for port in net.outputs]
+        del runner
+        shapes: list[tuple[int, ...]] = []
+
+        def predict(inputs: Sequence[Array]) -> list[Array]:
+            if shapes != [values.shape for values in inputs]:
+                shapes[:] = [values.shape for values in inputs]
+                for index, shape in zip(feeds, shapes, strict=True):
+                    interpreter.resize_tensor_input(index, shape)
+                interpreter.allocate_tensors()
+            for index, values in zip(feeds, inputs, strict=True):
+                interpreter.set_tensor(index, values)
+            interpreter.invoke()
+            return [interpreter.get_tensor(index) for index in fetches]
+
+        return predict
+
+
+def _convert(source: str, target: Path, encoding: str) -> None:
+    command = [sys.executable, convert.__file__, source, str(target), encoding]
+    environment = {**os.environ, "TF_CPP_MIN_LOG_LEVEL": "3", "CUDA_VISIBLE_DEVICES": ""}
+    child = subprocess.run(
+        command, capture_output=True, text=True, errors="replace", env=environment
+    )
+    if child.returncode:
+        missing = sorted(set(re.findall(r"'tf\.(\w+)' op", child.stdout)))
+        if missing:
+            raise ExportError(f"LiteRT has no builtin op for {', '.join(missing)}")
+        raise ExportError(
+            f"the converter failed: {gist(child.stdout or f'status {child.returncode}')}"
+        )
+
+
+@contextmanager
+def _unrolled(net: Net) -> Iterator[None]:
+    """A recurrent loop over a free batch axis has no builtin ops; its unrolled steps do."""
+    lengths = [port.shape[0] for port in net.inputs if port.shape]
+    short = (
+        all(length is not None for length in lengths)
+        and min(lengths, default=0) <= _LONGEST_UNROLLED
+    )  # type: ignore[type-var,operator]
+    loops = [
+        x for x in net.layers.values() if short and isinstance(x, keras.layers.RNN) and not x.unroll
+    ]
+    try:
+        for layer in loops:
+            layer.unroll = True
+        yield
+    finally:
+        for layer in loops:
+            layer.unroll = False

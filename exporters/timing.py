@@ -1,0 +1,24 @@
+"""Times functions against each other."""
+
+import time
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+
+def time_alternately(
+    functions: Sequence[Callable[[], object]], seconds: float = 1.0
+) -> list[float]:
+    """The median milliseconds of each. They take turns, so a busy machine slows all alike."""
+    for function in functions:
+        function()
+    times: list[list[float]] = [[] for _ in functions]
+    end = time.perf_counter() + seconds
+    while len(times[0]) < 6 or time.perf_counter() < end:
+        for function, record in zip(functions, times, strict=True):
+            function()  # The other functions have emptied the CPU's caches.
+            for _ in range(2):
+                start = time.perf_counter()
+                function()
+                record.append(time.perf_counter() - start)
+    return [1000 * float(np.median(record)) for record in times]

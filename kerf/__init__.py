@@ -1,0 +1,42 @@
+"""Automatic model compression for TensorFlow 2 and Keras 3.
+
+    import kerf
+
+    result = kerf.compress(model, (x, y), learner="weight-sparse", sparsity=0.8)
+    result.export("runs/sparse")
+
+Importing this package loads neither TensorFlow nor any flag.
+"""
+
+import importlib
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+# In a checkout the sub-packages lie beside this folder; installed, they lie inside it.
+_HERE = Path(__file__).resolve().parent
+if not (_HERE / "core").is_dir():
+    __path__.append(str(_HERE.parent))
+
+if TYPE_CHECKING:
+    from kerf.api import compress
+    from kerf.core.errors import KerfError
+    from kerf.core.result import Result
+
+_PUBLIC = {
+    "compress": "kerf.api",
+    "KerfError": "kerf.core.errors",
+    "Result": "kerf.core.result",
+}
+__all__ = ["KerfError", "Result", "compress"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _PUBLIC:
+        raise AttributeError(f"module 'kerf' has no attribute {name!r}")
+    return getattr(importlib.import_module(_PUBLIC[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

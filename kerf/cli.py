@@ -1,0 +1,67 @@
+"""The command line. Only this module sets anything for the whole process."""
+
+import dataclasses
+import logging
+import os
+import sys
+import time
+import warnings
+
+import kerf
+from kerf import flags, run_folder
+from kerf.core.errors import KerfError
+from kerf.request import resolve
+from kerf.utils.console import Console
+from kerf.utils.text import printable
+
+
+def main() -> None:
+    arguments = sys.argv[1:]
+    if {"-h", "-help", "--help", "--helpshort", "--helpfull"} & set(arguments):
+        print(flags.help_text())
+        return
+    if "--version" in arguments:
+        print(f"kerf {kerf.__version__}")
+        return
+    try:
+        _run(arguments)
+    except KerfError as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        print("\nInterrupted.", file=sys.stderr)
+        sys.exit(130)
+
+
+def _run(arguments: list[str]) -> None:
+    start = time.perf_counter()
+    settings = flags.parse(arguments)
+    console = Console(settings.quiet)
+    settings, plan = resolve(settings, console)
+    if settings.output_dir is None:
+        folder = run_folder.fresh_name(str(settings.learner))
+        run_folder.check_destination(folder, False, settings)
+        settings = dataclasses.replace(settings, output_dir=str(folder))
+    configure_process(settings.verbose)
+
+    from kerf.pipeline import run  # TensorFlow reads its environment when it is imported.
+
+    print(f"\n{run(None, None, settings, plan, console).summary()}")
+    print(f"\nWrote {printable(str(settings.output_dir))} in {time.perf_counter() - start:.0f} s.")
+
+
+def configure_process(verbose: bool) -> None:
+    os.environ["KERAS_BACKEND"] = "tensorflow"
+    # oneDNN is off by default on some CPUs, where it trains up to twice as fast.
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+    # NumPy's idle threads otherwise spin on the cores that TensorFlow needs next.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")
+    if verbose:
+        return
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    logging.disable(logging.ERROR)
+    warnings.simplefilter("ignore")
+    # TensorFlow and LiteRT write to descriptor 2 whatever the log level, so Python gets another.
+    sys.stderr.flush()
+    sys.stderr = os.fdopen(os.dup(2), "w", buffering=1, errors="backslashreplace")
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)

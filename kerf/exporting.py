@@ -1,0 +1,92 @@
+"""Writes a model in each format, and measures the files against those of the original."""
+
+import shutil
+import tempfile
+import weakref
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kerf.core.errors import ExportError
+from kerf.exporters.formats import EXPORTERS, write_checked
+from kerf.exporters.timing import time_alternately
+from kerf.learners.job import Job
+from kerf.nets.net import Net
+from kerf.utils.files import size_on_disk
+
+
+class Exports:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._originals = Path(tempfile.mkdtemp(prefix="kerf-"))
+        weakref.finalize(self, shutil.rmtree, self._originals, ignore_errors=True)
+        self._tried = False
+        self._skipped: dict[str, str] = {}
+        self._names = list(dict.fromkeys(job.settings.exports or EXPORTERS))
+        self._inputs = job.data.validation.take(slice(job.profile.batch_size(32))).inputs
+
+    def try_original(self) -> None:
+        """Export the original: a format that fails does so before the search, not after it."""
+        if self._tried:
+            return
+        with self._job.console.timed("export"):
+            for name in self._job.console.track(self._names, "try exports"):
+                try:
+                    write_checked(EXPORTERS[name], self._job.net, self._originals, self._inputs)
+                except ExportError as error:
+                    self._skipped[name] = self._give_up(name, error)
+        self._tried = True
+
+    def write(self, net: Net, folder: Path) -> dict[str, Any]:
+        """The figures of each file, or the reason why it was skipped."""
+        self.try_original()
+        files: dict[str, Any] = {}
+        with self._job.console.timed("export"):
+            for name in self._names:
+                if name in self._skipped:
+                    files[name] = {"skipped": self._skipped[name]}
+                    continue
+                try:
+                    files[name] = self._write(name, net, folder)
+                except ExportError as error:
+                    files[name] = {"skipped": self._give_up(name, error)}
+                    path = folder / EXPORTERS[name].filename
+                    shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+        if all("skipped" in figures for figures in files.values()):
+            raise ExportError("No format can hold this model; the warnings above say why.")
+        return files
+
+    def _write(self, name: str, net: Net, folder: Path) -> dict[str, Any]:
+        job, exporter = self._job, EXPORTERS[name]
+        predict, error, notes = write_checked(exporter, net, folder, self._inputs)
+        for note in notes:
+            job.console.warn(f"{exporter.filename}: {note}.")
+        paths = [root / exporter.filename for root in (self._originals, folder)]
+        batches = job.batches(job.data.test, exporter.filename)
+        figures = {
+            "path": exporter.filename,
+            "metric": job.task.evaluate(predict, batches, job.net.predict),
+            "largest_output_error": error,
+            "bytes_before": size_on_disk(paths[0]),
+            "bytes": size_on_disk(paths[1]),
+        }
+        if exporter.timed:
+            figures["latency_ms_before"], figures["latency_ms"] = self._time(name, net, paths)
+        return figures
+
+    def _time(self, name: str, net: Net, paths: list[Path]) -> list[float]:
+        settings, samples = self._job.settings, self._job.data.validation
+        inputs = samples.take(np.arange(settings.latency_batch) % len(samples)).inputs
+        loaded = [EXPORTERS[name].load(net, path, settings.latency_threads) for path in paths]
+        return time_alternately([partial(predict, inputs) for predict in loaded])
+
+    def _give_up(self, name: str, error: ExportError) -> str:
+        filename = EXPORTERS[name].filename
+        if self._job.settings.exports:
+            raise ExportError(
+                f"Can't write {filename}: {error}. Leave {name} out of --exports."
+            ) from error
+        self._job.console.warn(f"{filename} is skipped: {error}.")
+        return str(error)

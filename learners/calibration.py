@@ -1,0 +1,77 @@
+"""One pass over a few hundred samples, for the statistics of every kernel."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from kerf.learners.job import Job
+from kerf.learners.offsets import find_offset
+from kerf.learners.statistics import Moments, Statistics, row_picker
+from kerf.nets.kernels import Kernel
+from kerf.nets.profile import first_input
+from kerf.nets.speedups import sped_up
+from kerf.nets.tree import hooked
+from kerf.utils.arrays import Array, generator
+
+_GRADIENT_BATCHES = 8
+
+
+def calibrate(job: Job) -> dict[str, Statistics]:
+    """The statistics by kernel path."""
+    samples, size = job.calibration_samples, job.profile.batch_size(64)
+    rng = generator(job.settings.seed, "calibration rows")
+    read = [kernel for kernel in job.kernels if kernel.source is not None]
+    moments = {k.path: Moments(k, find_offset(job.net, k) is not None) for k in read}
+    share = min(size / len(samples), 1.0)
+
+    def record(kernel: Kernel, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        rows = kernel.rows(first_input(args, kwargs), row_picker(kernel, share, rng))
+        moments[kernel.path].add(rows)
+        return call(*args, **kwargs)
+
+    with job.console.timed("calibrate"):
+        with hooked((kernel.source, partial(record, kernel)) for kernel in read):
+            batches = job.console.track(
+                samples.batches(size), "calibrate", -(-len(samples) // size)
+            )
+            for batch in batches:
+                job.net(batch.inputs)
+        importances = _importances(job, read, rng)
+        found = {
+            path: moments.pop(path).statistics(importances[path])
+            for path in list(moments)
+            if moments[path].count
+        }
+    return {k.path: found.get(k.path) or Statistics.unknown(k) for k in job.kernels}
+
+
+def _importances(job: Job, kernels: Sequence[Kernel], rng: np.random.Generator) -> dict[str, Array]:
+    """The output side of a Kronecker-factored Gauss-Newton matrix, with a mean of about 1.
+
+    For a random projection of the model's outputs, E[gradient^2] of a weight is close to
+    H_ii * importance_j, so a sum over the inputs i leaves the importance.
+    """
+    sums = [np.zeros(kernel.layout.shape[::2], np.float32) for kernel in kernels]
+    weights = [kernel.variable.value for kernel in kernels]
+    size = job.profile.batch_size(32)
+    with sped_up(job.net, bfloat16=False):
+        for batch in job.calibration_samples.select(slice(_GRADIENT_BATCHES * size)).batches(size):
+            with tf.GradientTape(watch_accessed_variables=False) as tape:
+                tape.watch(weights)
+                projection = tf.constant(0.0)
+                for head, output in zip(job.task.heads, job.net(batch.inputs), strict=True):
+                    signs = rng.choice([-1.0, 1.0], tuple(output.shape))
+                    if head.picks_class:
+                        signs -= signs.mean(axis=-1, keepdims=True)
+                    projection += tf.reduce_sum(head.scores(output) * signs)
+            gradients = tape.gradient(projection, weights, unconnected_gradients="zero")
+            for total, kernel, gradient in zip(sums, kernels, gradients, strict=True):
+                total += np.square(kernel.to_matrix(np.nan_to_num(gradient.numpy()))).sum(axis=1)
+    # The floor protects outputs that these few samples happened not to use.
+    return {
+        kernel.path: np.nan_to_num(total / (total.mean() + 1e-30)) + 0.05
+        for kernel, total in zip(kernels, sums, strict=True)
+    }

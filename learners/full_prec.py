@@ -1,0 +1,62 @@
+"""`full-prec`: no compression. It trains built-in nets, and exports and measures any model."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from kerf.core.errors import KerfError
+from kerf.core.space import Space, additive_cost
+from kerf.data_sources.augment import Augmentation
+from kerf.data_sources.npz import read_npz
+from kerf.data_sources.splits import fingerprints
+from kerf.learners.base import Compressed, Learner
+from kerf.learners.job import Job
+from kerf.learners.trainer import Recipe, train
+from kerf.utils.files import atomic, cache_dir
+
+_CACHE_VERSION = 1
+
+
+class FullPrecision(Learner):
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self.space = Space([], additive_cost([], 1, 1), 1.0)
+
+    def apply(self, levels: Mapping[str, float]) -> Compressed:
+        return Compressed(self.job.net.copy())
+
+
+def train_builtin(job: Job) -> None:
+    """Train the job's net in place, or give it the weights cached from the same training."""
+    settings, model = job.settings, job.net.model
+    steps = settings.train_steps or job.steps_for(epochs=30)
+    path = _cache_path(job, steps)
+    if path.is_file():
+        try:
+            model.set_weights(list(read_npz(path).values()))
+            job.console.say(f"Using the {model.name} that was trained earlier ({path}).")
+            return
+        except (KerfError, ValueError):
+            job.console.warn(f"The cached net {path} is damaged, so it is trained again.")
+    augmentation = Augmentation(crop=bool(settings.augment), flip=bool(settings.augment))
+    train(job, job.net, {}, Recipe("train", steps, 2e-3, 0.0, augmentation))
+    try:
+        with atomic(path) as draft:
+            np.savez(draft, *model.get_weights())
+    except OSError as error:
+        job.console.warn(f"Can't cache the trained net in {path.parent}: {error.strerror}.")
+
+
+def _cache_path(job: Job, steps: int) -> Path:
+    settings, samples = job.settings, job.data.train
+    recipe = [steps, settings.batch_size, settings.seed, settings.loss, bool(settings.augment)]
+    recipe += [settings.input_scale, settings.input_offset, job.bfloat16]
+    digest = hashlib.sha256(json.dumps(recipe).encode())
+    digest.update(fingerprints(samples).tobytes())
+    for labels in samples.labels.values():
+        digest.update(labels[samples.rows].tobytes())
+    name = f"{job.net.model.name}-{digest.hexdigest()[:16]}.npz"
+    return cache_dir() / f"nets-v{_CACHE_VERSION}" / name

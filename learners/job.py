@@ -1,0 +1,95 @@
+"""Everything that a learner works from."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from kerf.core.data import Data, Samples
+from kerf.core.errors import KerfError
+from kerf.core.settings import Settings
+from kerf.core.task import Task
+from kerf.nets.kernels import Kernel, find_kernels
+from kerf.nets.net import Net
+from kerf.nets.profile import Profile, profile
+from kerf.nets.speedups import cpu_has_bfloat16
+from kerf.nets.tree import matches
+from kerf.utils.console import Console
+from kerf.utils.text import suggestion
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    net: Net
+    """Kerf's copy of the original. Nothing changes its weights."""
+    task: Task
+    data: Data
+    settings: Settings
+    console: Console
+
+    @cached_property
+    def profile(self) -> Profile:
+        return profile(self.net, self.data.train.take(slice(1)).inputs)
+
+    @cached_property
+    def kernels(self) -> list[Kernel]:
+        return find_kernels(self.net)[0]
+
+    @cached_property
+    def left_alone(self) -> dict[str, str]:
+        """The layers that the user ruled out, by path, each with the reason."""
+        reasons = {}
+        for pattern in self.settings.skip_layers:
+            paths = [path for path in self.net.layers if path and matches(path, pattern)]
+            if not paths:
+                raise KerfError(
+                    f"--skip_layers {pattern!r} matches no layer of the model."
+                    + suggestion(pattern, self.net.layers)
+                )
+            reasons.update(dict.fromkeys(paths, "--skip_layers names it"))
+        if self.settings.skip_first_last:
+            for kernel in self.kernels[:1] + self.kernels[-1:]:
+                reasons[kernel.layer_path] = "--skip_first_last leaves it alone"
+        return reasons
+
+    @cached_property
+    def bfloat16(self) -> bool:
+        if self.settings.precision != "auto":
+            return self.settings.precision == "bfloat16"
+        # In a tiny net the casts cost more than the arithmetic saves.
+        return self.profile.flops > 10_000_000 and cpu_has_bfloat16()
+
+    @cached_property
+    def calibration_samples(self) -> Samples:
+        count = self.settings.calibration_samples or self._affordable(5e11, 32, 1024)
+        return self.data.train.draw(count, self.settings.seed, "calibration")
+
+    @cached_property
+    def score_samples(self) -> Samples:
+        count = self.settings.score_samples or self._affordable(4e10, 8, 256)
+        return self.data.validation.draw(count, self.settings.seed, "score")
+
+    @property
+    def rollouts(self) -> int:
+        return self.settings.rollouts or self._affordable(8e12 / len(self.score_samples), 30, 200)
+
+    @property
+    def finetune_steps(self) -> int:
+        if self.settings.finetune_steps is not None:
+            return self.settings.finetune_steps
+        return min(1400, self.steps_for(epochs=20))
+
+    def steps_for(self, epochs: int) -> int:
+        return max(epochs * len(self.data.train) // self.settings.batch_size, 100)
+
+    def evaluate(self, net: Net, samples: Samples, label: str) -> float:
+        return self.task.evaluate(net.predict, self.batches(samples, label), self.net.predict)
+
+    def batches(self, samples: Samples, label: str) -> Iterable[object]:
+        size = self.profile.batch_size()
+        return self.console.track(samples.batches(size), label, -(-len(samples) // size))
+
+    def _affordable(self, flops: float, least: int, most: int) -> int:
+        """How many forward passes these FLOPs pay for. Counting, unlike timing, repeats."""
+        return int(np.clip(flops / max(self.profile.flops, 1), least, most))

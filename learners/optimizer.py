@@ -1,0 +1,63 @@
+"""The optimizer for recovery: Muon on the kernels where it is cheap, Adam on everything else."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+_MOMENTUM = 0.9
+_SQUARES = 0.99
+
+
+class Optimizer:
+    """Steps are sized so that `rate` is roughly how far a weight moves, under either rule.
+
+    Keras's optimizers have one rate for all weights. The kernels of trained models differ in scale
+    a hundredfold, so here `rates` gives each weight its own.
+    """
+
+    def __init__(
+        self, weights: Sequence[Any], rates: Sequence[float], orthogonal: Mapping[int, bool]
+    ) -> None:
+        self._weights = weights
+        self._rates = rates
+        self._means = [tf.Variable(tf.zeros_like(weight), trainable=False) for weight in weights]
+        self._squares = [
+            None if orthogonal.get(index) else tf.Variable(tf.zeros_like(weight), trainable=False)
+            for index, weight in enumerate(weights)
+        ]
+
+    def apply(self, gradients: Sequence[Any], step: Any, factor: Any) -> None:
+        """`step` counts from 1, and `factor` is the schedule's share of the peak rates."""
+        correction = tf.sqrt(1 - _SQUARES**step) / (1 - _MOMENTUM**step)
+        for weight, gradient, rate, mean, square in zip(
+            self._weights, gradients, self._rates, self._means, self._squares, strict=True
+        ):
+            if gradient is None:
+                continue
+            gradient = tf.convert_to_tensor(gradient)
+            average = mean.assign(_MOMENTUM * mean + (1 - _MOMENTUM) * gradient)
+            if square is None:
+                direction = orthogonalised(_MOMENTUM * average + (1 - _MOMENTUM) * gradient)
+            else:
+                power = square.assign(_SQUARES * square + (1 - _SQUARES) * tf.square(gradient))
+                direction = tf.cast(correction, weight.dtype) * average / (tf.sqrt(power) + 1e-9)
+            weight.assign_sub(tf.cast(rate * factor, weight.dtype) * direction)
+
+
+def orthogonalised(update: Any) -> Any:
+    """The update with its singular values all near one size (Muon; Jordan et al., 2024).
+
+    Five Newton-Schulz steps X <- aX + (bA + cA^2)X, with A = X X^T. The result has the root mean
+    square of a typical Adam step, 0.25.
+    """
+    x = tf.reshape(update, (-1, update.shape[-1]))
+    tall = x.shape[0] > x.shape[1]
+    x = tf.transpose(x) if tall else x
+    x /= tf.norm(x) + 1e-20
+    for _ in range(5):
+        a = tf.matmul(x, x, transpose_b=True)
+        x = 3.4445 * x + tf.matmul(-4.7750 * a + 2.0315 * tf.matmul(a, a), x)
+    x *= 0.25 * np.sqrt(x.shape[1])
+    return tf.reshape(tf.transpose(x) if tall else x, update.shape)

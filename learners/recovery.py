@@ -1,0 +1,97 @@
+"""Wins accuracy back by fine-tuning, and never leaves the model worse than it found it."""
+
+from typing import Any
+
+import numpy as np
+
+from kerf.core.errors import KerfError
+from kerf.data_sources.augment import Augmentation, shifted
+from kerf.learners.base import Compressed
+from kerf.learners.job import Job
+from kerf.learners.scorer import comparison
+from kerf.learners.trainer import Recipe, train
+from kerf.utils.arrays import generator
+
+_INDIFFERENT = 0.8
+"""The share of its answers that the original must keep for a transform to be used unasked."""
+_CURVE_POINTS = 100
+
+
+def recover(job: Job, compressed: Compressed) -> dict[str, Any]:
+    """Fine-tune the compressed net in place, and return the figures for the report."""
+    net, settings, steps = compressed.net, job.settings, job.finetune_steps
+    if not steps or not net.model.trainable_weights:
+        return {"steps": 0}
+    samples = job.data.validation.draw(4 * len(job.score_samples), settings.seed, "recovery")
+    divergence = comparison(job, net, samples)
+    state = [v for chain in compressed.constraints.values() for c in chain for v in c.state()]
+    variables = [*net.model.weights, *state]
+    start, before = [variable.numpy() for variable in variables], divergence()
+    if compressed.gradual is not None:
+        compressed.gradual()
+    augmentation = choose_augmentation(job)
+    # A model that lost little needs small steps, or they cost more than they win back.
+    boldness = float(np.clip(before**0.5, 0.05, 1.0))
+    recipe = Recipe(
+        "fine-tune", steps, settings.learning_rate, settings.distill_weight, augmentation, boldness
+    )
+    losses = train(job, net, compressed.constraints, recipe)
+    after = divergence()
+    kept = after < before or (np.isfinite(after) and _metric_improved(job, compressed, start))
+    if not kept:
+        job.console.say("Fine-tuning did no better on the validation samples, so it is undone.")
+        for variable, value in zip(variables, start, strict=True):
+            variable.assign(value)
+    parts = np.array_split(losses, min(_CURVE_POINTS, len(losses)))
+    return {
+        "steps": steps,
+        "kept": bool(kept),
+        "crop": augmentation.crop,
+        "flip": augmentation.flip,
+        "divergence_before": before,
+        "divergence_after": after,
+        "loss_curve": [float(part.mean()) for part in parts],
+    }
+
+
+def _metric_improved(job: Job, compressed: Compressed, start: list[Any]) -> bool:
+    """The labels may have taken the model away from the original, and to a better place."""
+    if not job.task.labelled:
+        return False
+    earlier = compressed.net.copy()
+    earlier.model.set_weights(start[: len(earlier.model.weights)])
+    old, new = (
+        job.evaluate(net, job.data.validation, "validate") for net in (earlier, compressed.net)
+    )
+    return new > old if job.task.higher_is_better else new < old
+
+
+def can_augment(job: Job) -> bool:
+    """Whether the model takes one image, and has no output that would have to move with it."""
+    net = job.net
+    first = any(getattr(x, "data_format", "") == "channels_first" for x in net.layers.values())
+    images = len(net.inputs) == 1 and len(net.inputs[0].shape) == 3 and not first
+    possible = images and all(len(port.shape) <= 1 for port in net.outputs)
+    if job.settings.augment and not possible:
+        raise KerfError(
+            "--augment crops and flips, so it needs a model that takes one (height, width, "
+            "channels) image and gives one answer for it. Leave the flag out."
+        )
+    return possible
+
+
+def choose_augmentation(job: Job) -> Augmentation:
+    wish, head = job.settings.augment, job.task.heads[0]
+    if wish is not None:
+        return Augmentation(wish, wish)
+    if not can_augment(job) or not head.picks_class:
+        return Augmentation()
+    rng = generator(job.settings.seed, "invariance")
+    same = []
+    for batch in job.score_samples.batches(job.profile.batch_size()):
+        (images,) = batch.inputs
+        views = (images, shifted(images, rng), images[:, :, ::-1])
+        plain, *others = (head.decide(job.net.predict([view])[0]) for view in views)
+        same.append(np.equal(others, plain))
+    crop, flip = np.concatenate(same, axis=1).mean(axis=1) >= _INDIFFERENT
+    return Augmentation(bool(crop), bool(flip))

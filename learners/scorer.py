@@ -1,0 +1,83 @@
+"""Scores plans: a weight assignment, then one pass through a graph that was traced once."""
+
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from kerf.core.data import Samples
+from kerf.learners.job import Job
+from kerf.learners.offsets import find_offset
+from kerf.learners.statistics import Statistics
+from kerf.nets.kernels import find_kernels
+from kerf.nets.net import Net
+from kerf.nets.speedups import sped_up
+from kerf.nets.tree import Hook, hooked
+from kerf.utils.arrays import Array
+from kerf.utils.cache import ArrayCache
+
+
+class Scorer:
+    """Holds a copy of the model whose kernels can be swapped cheaply."""
+
+    def __init__(self, job: Job, statistics: dict[str, Statistics]) -> None:
+        self._job = job
+        self._statistics = statistics
+        self.net = job.net.copy()
+        self.kernels = {kernel.path: kernel for kernel in find_kernels(self.net)[0]}
+        self.originals = {kernel.path: kernel.matrix() for kernel in job.kernels}
+        offsets = {path: find_offset(self.net, kernel) for path, kernel in self.kernels.items()}
+        self._offsets = {p: (o, o.variable.numpy()) for p, o in offsets.items() if o is not None}
+        self.cache = ArrayCache()
+        self._loaded: dict[str, Hashable] = {}
+        self._run: Any = None
+
+    def load(self, path: str, key: Hashable, compute: Callable[[], Array]) -> None:
+        """Give a kernel the matrix that `key` stands for, and keep its output's mean."""
+        if self._loaded.get(path) == key:
+            return
+        self._loaded[path] = key
+        matrix = self.cache.get((path, key), compute)
+        kernel = self.kernels[path]
+        kernel.variable.assign(kernel.from_matrix(matrix))
+        if path in self._offsets:
+            offset, start = self._offsets[path]
+            lost = self._statistics[path].mean[:, None, :] @ (self.originals[path] - matrix)
+            offset.variable.assign(offset.shifted(start, lost))
+
+    def divergence(self, hooks: Iterable[tuple[Any, Hook]] = ()) -> float:
+        """The score of the kernels now loaded. The hooks of the first call stay in the graph."""
+        if self._run is None:
+            self._run = comparison(self._job, self.net, self._job.score_samples, hooks)
+        return self._run()
+
+
+def comparison(
+    job: Job, net: Net, samples: Samples, hooks: Iterable[tuple[Any, Hook]] = ()
+) -> Callable[[], float]:
+    """A function that gives the divergence of `net`, as it then is, from the original."""
+    batches = [
+        [tf.constant(values) for values in batch.inputs]
+        for batch in samples.batches(job.profile.batch_size(64))
+    ]
+    originals = [[tf.constant(output) for output in job.net.predict(x)] for x in batches]
+    sizes = [len(inputs[0]) for inputs in batches]
+    specs = [tf.TensorSpec((None, *x.shape[1:]), x.dtype) for x in (*batches[0], *originals[0])]
+    count = len(job.net.inputs)
+    with sped_up(net, job.bfloat16), hooked(hooks):
+        traced = tf.function(
+            lambda *tensors: job.task.divergence(net(tensors[:count]), tensors[count:])
+        ).get_concrete_function(*specs)
+
+    def run() -> float:
+        values = [float(traced(*x, *y)) for x, y in zip(batches, originals, strict=True)]
+        return float(np.average(values, weights=sizes))
+
+    return run
+
+
+def closest(job: Job, nets: list[Net]) -> Net:
+    """The one of these nets whose outputs on validation samples are nearest the original's."""
+    values = [comparison(job, net, job.score_samples)() for net in nets]
+    return nets[int(np.argmin(np.nan_to_num(values, nan=np.inf)))]

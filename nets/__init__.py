@@ -1,0 +1,1 @@
+"""Built-in nets, loading models, and reading and rewriting their graphs."""

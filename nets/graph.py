@@ -1,0 +1,115 @@
+"""A model's graph as one flat list of steps, with nested models opened up.
+
+Keras has no public way to read a graph, so `nodes_of` and `operation_of` are where Kerf touches
+its private attributes.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from kerf.nets.tree import is_graph, join
+from kerf.utils.arrays import Array
+
+
+def functional_of(model: Any) -> Any:
+    return model._functional if isinstance(model, keras.Sequential) else model
+
+
+def nodes_of(model: Any) -> Iterator[Any]:
+    """The calls that make up a graph model, each after those that it depends on."""
+    by_depth = functional_of(model)._nodes_by_depth
+    for depth in sorted(by_depth, reverse=True):
+        yield from (node for node in by_depth[depth] if not node.is_input)
+
+
+def operation_of(tensor: Any) -> Any:
+    return tensor._keras_history.operation
+
+
+def substituted(node: Any, values: Mapping[int, Any]) -> tuple[Any, Any]:
+    """A node's arguments, with each symbolic tensor replaced by `values[id(tensor)]`."""
+
+    def swap(item: Any) -> Any:
+        return values[id(item)] if isinstance(item, keras.KerasTensor) else item
+
+    arguments = (list(node.arguments.args), dict(node.arguments.kwargs))
+    return keras.tree.map_structure(swap, arguments)
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """One call of a layer or of a `keras.ops` function. Tensors are numbered."""
+
+    path: str
+    node: Any
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+    @property
+    def operation(self) -> Any:
+        return self.node.operation
+
+    def arguments(self, values: Mapping[int, Any]) -> tuple[Any, Any]:
+        pairs = zip(self.node.input_tensors, self.inputs, strict=True)
+        return substituted(self.node, {id(tensor): values[number] for tensor, number in pairs})
+
+    def run(self, values: Mapping[int, Any]) -> list[Any]:
+        args, kwargs = self.arguments(values)
+        return keras.tree.flatten(self.operation(*args, **kwargs))
+
+
+class Graph:
+    def __init__(self, model: Any) -> None:
+        self.steps: list[Step] = []
+        self.inputs = tuple(range(len(model.inputs)))
+        self._count = len(self.inputs)
+        self.outputs = self._open(model, self.inputs, "")
+        self.readers: dict[int, list[Step]] = {}
+        for step in self.steps:
+            for number in step.inputs:
+                self.readers.setdefault(number, []).append(step)
+
+    def _open(self, model: Any, inputs: Sequence[int], path: str) -> tuple[int, ...]:
+        numbers = dict(zip(map(id, model.inputs), inputs, strict=True))
+        for node in nodes_of(model):
+            given = tuple(numbers[id(tensor)] for tensor in node.input_tensors)
+            name = join(path, node.operation.name)
+            if is_graph(node.operation):
+                made = self._open(node.operation, given[: len(node.operation.inputs)], name)
+            else:
+                made = tuple(range(self._count, self._count + len(node.outputs)))
+                self._count += len(made)
+                self.steps.append(Step(name, node, given, made))
+            numbers.update(zip(map(id, node.outputs), made, strict=True))
+        return tuple(numbers[id(tensor)] for tensor in model.outputs)
+
+    def only_reader(self, step: Step) -> Step | None:
+        """The one step that reads this step's output, if nothing else does."""
+        readers = self.readers.get(step.outputs[0], [])
+        alone = len(readers) == 1 and len(step.outputs) == 1
+        return readers[0] if alone and step.outputs[0] not in self.outputs else None
+
+    def calls(self, operation: Any) -> list[Step]:
+        return [step for step in self.steps if step.operation is operation]
+
+
+class Walk:
+    """Runs a graph a step at a time on several batches, and frees what nothing will read."""
+
+    def __init__(self, graph: Graph, batches: Sequence[Sequence[Array]]) -> None:
+        self._graph = graph
+        self.values = [
+            dict(zip(graph.inputs, map(tf.convert_to_tensor, batch), strict=True))
+            for batch in batches
+        ]
+
+    def advance(self, step: Step) -> None:
+        for values in self.values:
+            values.update(zip(step.outputs, step.run(values), strict=True))
+            for number in set(step.inputs):
+                if self._graph.readers[number][-1] is step:
+                    del values[number]

@@ -1,0 +1,268 @@
+"""Every kind of kernel, seen in one way: as matrices that multiply rows of inputs.
+
+For each group g, a layer computes `rows[g] @ matrix[g]`, with rows (groups, n, inputs) and the
+matrix (groups, inputs, outputs). Refitting, masking and rounding work on that view alone.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import keras
+import numpy as np
+from keras import layers
+
+from kerf.nets.net import Net
+from kerf.nets.patches import windows
+from kerf.nets.tree import join, own_weights
+from kerf.utils.arrays import Array
+
+CONVOLUTIONS = (layers.Conv1D, layers.Conv2D, layers.Conv3D)
+TRANSPOSED = (layers.Conv1DTranspose, layers.Conv2DTranspose, layers.Conv3DTranspose)
+DEPTHWISE = (layers.DepthwiseConv1D, layers.DepthwiseConv2D)
+SEPARABLE = (layers.SeparableConv1D, layers.SeparableConv2D)
+_CELLS = (layers.SimpleRNNCell, layers.GRUCell, layers.LSTMCell)
+_CONV_LSTMS = (layers.ConvLSTM1D, layers.ConvLSTM2D, layers.ConvLSTM3D)
+
+Reader = Callable[[Array], tuple[Array, int]]
+"""From a layer's input to its rows, unflattened, and how many leading axes count them."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Reshape to `split`, then order the axes as groups, inputs, outputs."""
+
+    split: tuple[int, ...]
+    groups: tuple[int, ...]
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    flipped: tuple[int, ...] = ()
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        return (*self.groups, *self.inputs, *self.outputs)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        groups, inputs, outputs = (
+            math.prod(self.split[axis] for axis in axes)
+            for axes in (self.groups, self.inputs, self.outputs)
+        )
+        return groups, inputs, outputs
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    path: str
+    """The weight's path."""
+    kind: str
+    variable: Any
+    layout: Layout
+    source: Any = None
+    """The layer whose input gives the rows, or None where there are none to read."""
+    reader: Reader | None = None
+    bias: Any = None
+    """The variable added to the product, if it has one value for each output."""
+
+    @property
+    def layer_path(self) -> str:
+        return self.path.rpartition("/")[0]
+
+    @property
+    def name(self) -> str:
+        return self.path.removesuffix("/kernel")
+
+    @cached_property
+    def size(self) -> int:
+        return math.prod(self.layout.split)
+
+    @property
+    def stride(self) -> int:
+        return max(getattr(self.source, "strides", (1,)))
+
+    def to_matrix(self, weight: Array) -> Array:
+        split = np.flip(weight.reshape(self.layout.split), self.layout.flipped)
+        return split.transpose(self.layout.order).reshape(self.layout.shape)
+
+    def from_matrix(self, matrix: Array) -> Array:
+        layout = self.layout
+        split = matrix.reshape([layout.split[axis] for axis in layout.order])
+        split = np.flip(split.transpose(np.argsort(layout.order)), layout.flipped)
+        return np.ascontiguousarray(split.reshape(self.variable.shape))
+
+    def matrix(self) -> Array:
+        return self.to_matrix(self.variable.numpy().astype(np.float32))
+
+    def rows(self, x: Any, pick: Callable[[int], Array] = np.arange) -> Array:
+        """The rows for one input of `source`. `pick` takes their number and chooses some."""
+        assert self.reader is not None
+        view, leading = self.reader(np.asarray(x, dtype=np.float32))
+        counts = view.shape[:leading]
+        chosen = view[np.unravel_index(pick(math.prod(counts)), counts)]
+        groups, inputs, _ = self.layout.shape
+        return chosen.reshape(-1, groups, inputs).transpose(1, 0, 2)
+
+
+def is_stock(layer: Any, *classes: type) -> bool:
+    """Whether the layer is of one of these classes and computes what that class does."""
+    return any(isinstance(layer, cls) and type(layer).call is cls.call for cls in classes)  # type: ignore[attr-defined]
+
+
+def find_kernels(net: Net) -> tuple[list[Kernel], dict[str, str]]:
+    """The kernels in the order of use, and for other layers with a matrix, why they aren't."""
+    kernels: dict[int, Kernel] = {}
+    skipped = {}
+    runners = {id(x.cell): x for x in net.layers.values() if isinstance(x, layers.RNN)}
+    for path, layer in net.layers.items():
+        weights = own_weights(layer)
+        if getattr(layer, "lora_enabled", False) or getattr(layer, "quantization_mode", None):
+            if weights:
+                skipped[path] = "it uses LoRA or Keras's own quantization"
+            continue
+        found = _kernels_of(path, layer, runners.get(id(layer))) if weights else []
+        for kernel in found:
+            kernels.setdefault(id(kernel.variable), kernel)
+        stock = type(layer).__module__.startswith("keras.")
+        if not found and not stock and any(len(w.shape) > 1 for w in weights.values()):
+            skipped[path or net.model.name] = (
+                f"Kerf doesn't know the layer type {type(layer).__name__}"
+            )
+    return list(kernels.values()), skipped
+
+
+def _kernels_of(path: str, layer: Any, runner: Any) -> list[Kernel]:
+    at = join(path, "kernel")
+    if is_stock(layer, layers.Dense):
+        return [
+            Kernel(at, "dense", layer.kernel, _plain(layer.kernel), layer, _last_axis, layer.bias)
+        ]
+    if is_stock(layer, layers.EinsumDense):
+        return [_einsum(at, layer)]
+    if is_stock(layer, *CONVOLUTIONS):
+        return [_convolution(at, layer)]
+    if is_stock(layer, *TRANSPOSED):
+        taps = tuple(range(len(layer.kernel_size)))
+        layout = Layout(tuple(layer.kernel.shape), (), (*taps, len(taps) + 1), (len(taps),), taps)
+        reader = lambda x: (windows(x, layer, transposed=True), len(taps) + 1)  # noqa: E731
+        return [Kernel(at, "transposed", layer.kernel, layout, layer, reader, layer.bias)]
+    if is_stock(layer, *DEPTHWISE):
+        return [_depthwise(at, layer, layer.kernel, layer.bias)]
+    if is_stock(layer, *SEPARABLE):
+        return _separable(path, layer)
+    if is_stock(layer, layers.Embedding):
+        table = layer.embeddings
+        return [Kernel(join(path, "embeddings"), "embedding", table, _plain(table))]
+    if is_stock(layer, *_CELLS) or isinstance(runner, _CONV_LSTMS):
+        return _recurrent(path, layer, runner)
+    return []
+
+
+def _plain(weight: Any) -> Layout:
+    rank = len(weight.shape)
+    return Layout(tuple(weight.shape), (), tuple(range(rank - 1)), (rank - 1,))
+
+
+def _last_axis(x: Array) -> tuple[Array, int]:
+    return x, x.ndim - 1
+
+
+def _convolution(path: str, layer: Any) -> Kernel:
+    *taps, inputs, outputs = layer.kernel.shape
+    rank, groups = len(taps), layer.groups
+    split = (*taps, inputs, groups, outputs // groups)
+    layout = Layout(split, (rank + 1,), tuple(range(rank + 1)), (rank + 2,))
+
+    def reader(x: Array) -> tuple[Array, int]:
+        view = windows(x, layer)
+        return np.moveaxis(view.reshape(*view.shape[:-1], groups, inputs), -2, rank + 1), rank + 1
+
+    return Kernel(path, "convolution", layer.kernel, layout, layer, reader, layer.bias)
+
+
+def _depthwise(path: str, layer: Any, weight: Any, bias: Any) -> Kernel:
+    rank = len(layer.kernel_size)
+    layout = Layout(tuple(weight.shape), (rank,), tuple(range(rank)), (rank + 1,))
+
+    def reader(x: Array) -> tuple[Array, int]:
+        return np.moveaxis(windows(x, layer), -1, rank + 1), rank + 1
+
+    return Kernel(path, "depthwise", weight, layout, layer, reader, bias)
+
+
+def _separable(path: str, layer: Any) -> list[Kernel]:
+    def reader(x: Array) -> tuple[Array, int]:
+        middle = keras.ops.depthwise_conv(
+            x,
+            layer.depthwise_kernel,
+            layer.strides,
+            layer.padding,
+            layer.data_format,
+            layer.dilation_rate,
+        ).numpy()
+        first = layer.data_format == "channels_first"
+        return _last_axis(np.moveaxis(middle, 1, -1) if first else middle)
+
+    point = layer.pointwise_kernel
+    return [
+        _depthwise(join(path, "depthwise_kernel"), layer, layer.depthwise_kernel, None),
+        Kernel(
+            join(path, "pointwise_kernel"),
+            "convolution",
+            point,
+            _plain(point),
+            layer,
+            reader,
+            layer.bias,
+        ),
+    ]
+
+
+def _einsum(path: str, layer: Any) -> Kernel:
+    operands, result = layer.equation.replace(" ", "").replace("...", "*").split("->")
+    given, letters = operands.split(",")
+    groups = [c for c in letters if c in given and c in result]
+    inputs = [c for c in letters if c in given and c not in result]
+    outputs = [c for c in letters if c not in given]
+    axes = [tuple(letters.index(c) for c in part) for part in (groups, inputs, outputs)]
+    layout = Layout(tuple(layer.kernel.shape), axes[0], axes[1], axes[2])
+
+    def reader(x: Array) -> tuple[Array, int]:
+        names = given.replace("*", "*" * (x.ndim - len(given) + 1))
+        inner = [names.index(c) for c in (*groups, *inputs)]
+        outer = [axis for axis in range(x.ndim) if axis not in inner]
+        return x.transpose(*outer, *inner), len(outer)
+
+    per_output = [c for c in result if c in (layer.bias_axes or "")] == [*groups, *outputs]
+    return Kernel(
+        path, "dense", layer.kernel, layout, layer, reader, layer.bias if per_output else None
+    )
+
+
+def _recurrent(path: str, cell: Any, runner: Any) -> list[Kernel]:
+    def states(x: Array) -> tuple[Array, int]:
+        options = {"return_sequences": True, "return_state": False, "stateful": False}
+        before = {name: getattr(runner, name) for name in options}
+        vars(runner).update(options)
+        try:
+            return _last_axis(type(runner).call(runner, keras.ops.convert_to_tensor(x)).numpy())
+        finally:
+            vars(runner).update(before)
+
+    # The cells of a stack or of a ConvLSTM have inputs that no layer shows.
+    source = runner if isinstance(cell, _CELLS) else None
+    return [
+        Kernel(
+            join(path, name),
+            "recurrent",
+            weight,
+            _plain(weight),
+            source,
+            reader if source else None,
+        )
+        for name, weight, reader in (
+            ("kernel", cell.kernel, _last_axis),
+            ("recurrent_kernel", cell.recurrent_kernel, states),
+        )
+    ]

@@ -1,0 +1,130 @@
+"""Copies a model, with changes to some of its operations. The original is never touched."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import keras
+
+from kerf.core.errors import KerfError
+from kerf.nets.graph import functional_of, nodes_of, operation_of, substituted
+from kerf.nets.tree import is_graph, layers_by_path, weights_by_path
+from kerf.utils.arrays import Array
+from kerf.utils.text import gist
+
+
+@dataclass(frozen=True)
+class Edit:
+    config: Mapping[str, Any] = field(default_factory=dict)
+    """Constructor arguments to change."""
+    call: Callable[..., Any] | None = None
+    """Takes the operation's arguments and makes its outputs, in the operation's place."""
+
+
+def custom_objects(model: Any) -> dict[str, Any]:
+    """The user's own classes and activations in a model, by the names that a file gives them."""
+    layers = layers_by_path(model).values()
+    things = [type(layer) for layer in layers]
+    things += [getattr(layer, "activation", None) for layer in layers]
+    return {
+        keras.saving.get_registered_name(thing): thing
+        for thing in things
+        if hasattr(thing, "__name__")
+        and not thing.__module__.startswith(
+            ("keras.src.layers", "keras.src.models", "keras.src.activations")
+        )
+    }
+
+
+def rewrite(
+    model: Any,
+    edits: Mapping[int, Edit] | None = None,
+    weights: Mapping[str, Array] | None = None,
+) -> Any:
+    """A copy with `edits` (by the id of an operation) and other `weights` (by path)."""
+    with keras.saving.custom_object_scope(custom_objects(model)):
+        if is_graph(model):
+            copy = _Rewriter(edits or {}).model(model, None)
+        else:
+            copy = _copy_layer(model, {})
+            if built := model.get_build_config():
+                copy.build_from_config(built)
+    if is_graph(model):
+        transfer(model, copy, weights or {})
+    return copy
+
+
+def transfer(source: Any, target: Any, changed: Mapping[str, Array]) -> None:
+    """Give `target` the weights of `source`, but for the changed ones."""
+    theirs = weights_by_path(source)
+    for path, weight in weights_by_path(target).items():
+        weight.assign(changed[path] if path in changed else theirs[path].value)
+        if path in theirs and weight.trainable != theirs[path].trainable:
+            weight.trainable = theirs[path].trainable
+    for layer in layers_by_path(target).values():
+        if isinstance(layer, keras.layers.Normalization):
+            layer.finalize_state()  # It computes with copies of its weights.
+
+
+def _copy_layer(layer: Any, changes: Mapping[str, Any]) -> Any:
+    if isinstance(layer, keras.layers.Lambda):
+        # Its config holds bytecode without the function's globals.
+        return keras.layers.Lambda(
+            layer.function, layer._output_shape, layer.mask, layer.arguments, name=layer.name
+        )
+    try:
+        return type(layer).from_config({**layer.get_config(), **changes})
+    except Exception as error:
+        raise KerfError(
+            f"Kerf works on a copy of the model, and can't copy {layer.name!r} "
+            f"({type(layer).__name__}): {gist(error)}. Give the class a get_config method that "
+            "returns its constructor's arguments."
+        ) from error
+
+
+class _Rewriter:
+    def __init__(self, edits: Mapping[int, Edit]) -> None:
+        self._edits = edits
+        self._copies: dict[int, Any] = {}
+
+    def model(self, model: Any, given: list[Any] | None) -> Any:
+        """Rebuild a graph model. A nested one takes its widths from the `given` tensors."""
+        inputs = [
+            self._input(old, given[index] if given else old)
+            for index, old in enumerate(model.inputs)
+        ]
+        values = dict(zip(map(id, model.inputs), inputs, strict=True))
+        for node in nodes_of(model):
+            outputs = keras.tree.flatten(self._call(node, *substituted(node, values)))
+            values.update(zip(map(id, node.outputs), outputs, strict=True))
+        if isinstance(model, keras.Sequential):
+            layers = [self._copies[id(old)] for old in model.layers if id(old) in self._copies]
+            return keras.Sequential([*inputs, *layers], name=model.name)
+        ends = []
+        for structure in (functional_of(model).input, functional_of(model).output):
+            end = keras.tree.map_structure(lambda tensor: values[id(tensor)], structure)
+            # Keras 2 files come with their one input or output wrapped in a list.
+            ends.append(
+                end[0] if given is None and isinstance(end, list) and len(end) == 1 else end
+            )
+        return keras.Model(ends[0], ends[1], name=model.name)
+
+    @staticmethod
+    def _input(old: Any, like: Any) -> Any:
+        shape = old.shape[1:]
+        if len(like.shape) == len(old.shape):
+            pairs = zip(shape, like.shape[1:], strict=True)
+            shape = tuple(size and (new or size) for size, new in pairs)
+        return keras.Input(shape, dtype=old.dtype, name=operation_of(old).name)
+
+    def _call(self, node: Any, args: Any, kwargs: Any) -> Any:
+        old = node.operation
+        edit = self._edits.get(id(old), Edit())
+        if edit.call is not None:
+            return edit.call(*args, **kwargs)
+        if id(old) not in self._copies:
+            if is_graph(old):
+                self._copies[id(old)] = self.model(old, keras.tree.flatten(args or kwargs))
+            else:
+                self._copies[id(old)] = _copy_layer(old, edit.config)
+        return self._copies[id(old)](*args, **kwargs)

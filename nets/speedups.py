@@ -1,0 +1,109 @@
+"""Faster arithmetic for searching and training. No exported file is made under it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+from keras import layers
+
+from kerf.nets.kernels import is_stock
+from kerf.nets.net import Net
+from kerf.nets.tree import hooked
+
+_FOLLOWERS = (layers.BatchNormalization, layers.ReLU, layers.Activation, layers.Add)
+
+
+def cpu_has_bfloat16() -> bool:
+    """Whether TensorFlow will run bfloat16 convolutions natively here."""
+    try:
+        from tensorflow.python.util._pywrap_util_port import IsMklEnabled
+
+        flags = Path("/proc/cpuinfo").read_text().split()
+    except (ImportError, OSError):
+        return False
+    native = "avx512_bf16" in flags or "amx_bf16" in flags
+    return native and IsMklEnabled() and not tf.config.list_logical_devices("GPU")
+
+
+def is_plain_convolution(layer: Any) -> bool:
+    return (
+        is_stock(layer, layers.Conv2D)
+        and layer.groups == 1
+        and max(layer.dilation_rate) == 1
+        and layer.data_format == "channels_last"
+    )
+
+
+@contextmanager
+def sped_up(net: Net, bfloat16: bool) -> Iterator[None]:
+    """While a graph is traced: fuse BatchNorm and, if asked, run feature maps in bfloat16."""
+    lowered = _lowered_layers(net) if bfloat16 else []
+    policies = [layer.dtype_policy for layer in lowered]
+    norms = [x for x in net.layers.values() if is_stock(x, layers.BatchNormalization)]
+    try:
+        for layer in lowered:
+            layer.dtype_policy = "mixed_bfloat16"
+        with hooked((norm, partial(_fused_batch_norm, norm)) for norm in norms):
+            yield
+    finally:
+        for layer, policy in zip(lowered, policies, strict=True):
+            layer.dtype_policy = policy
+
+
+def _lowered_layers(net: Net) -> list[Any]:
+    """Convolutions and the cheap layers behind them. Keras casts back for any other layer."""
+    if net.graph is None:
+        return []
+    lowered: list[Any] = []
+    tensors: set[int] = set()
+    for step in net.graph.steps:
+        layer = step.operation
+        follows = is_stock(layer, *_FOLLOWERS) and tensors.issuperset(step.inputs)
+        readers = net.graph.readers.get(step.outputs[0], [])
+        # An output keeps its precision, and so does what a bare `keras.ops` call reads.
+        inner = readers and all(
+            (isinstance(r.operation, layers.Layer)
+            and r.operation.autocast)
+            or is_stock(r.operation, *_FOLLOWERS)
+            for r in readers
+        )
+        if (is_plain_convolution(layer) or follows) and inner and layer.compute_dtype == "float32":
+            lowered.append(layer)
+            tensors.update(step.outputs)
+    return lowered
+
+
+def _fused_batch_norm(
+    layer: Any, call: Callable[..., Any], inputs: Any, training: Any = None, mask: Any = None
+) -> Any:
+    """One kernel in place of Keras 3's dozen element-wise ones, whose gradients cost more than the convolutions'."""
+    if (
+        len(inputs.shape) != 4
+        or layer.axis not in (-1, 3)
+        or mask is not None
+        or inputs.dtype == tf.float64
+        or getattr(layer, "renorm", False)
+    ):
+        return call(inputs, training=training, mask=mask)
+    learning = bool(training and layer.trainable)
+    inputs = tf.cast(inputs, layer.compute_dtype)
+    mean, variance = layer.moving_mean, layer.moving_variance
+    outputs, batch_mean, batch_variance = tf.compat.v1.nn.fused_batch_norm(
+        inputs,
+        layer.gamma.value if layer.scale else tf.ones(mean.shape),
+        layer.beta.value if layer.center else tf.zeros(mean.shape),
+        None if learning else mean.value,
+        None if learning else variance.value,
+        epsilon=layer.epsilon,
+        is_training=learning,
+    )
+    if learning:
+        # The kernel reports the unbiased variance; Keras tracks the biased one.
+        count = tf.cast(tf.size(inputs) // mean.shape[0], tf.float32)
+        batch_variance *= (count - 1) / count
+        mean.assign(mean * layer.momentum + batch_mean * (1 - layer.momentum))
+        variance.assign(variance * layer.momentum + batch_variance * (1 - layer.momentum))
+    return outputs

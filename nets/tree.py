@@ -1,0 +1,108 @@
+"""Stable, readable paths for the layers and weights of a model, and hooks on its layers."""
+
+import fnmatch
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import keras
+
+Hook = Callable[..., Any]
+"""Called as `hook(call, *args, **kwargs)`, in place of a layer's own `call`."""
+
+_BOOKKEEPING = ("_layers", "_self_", "_tracker", "_functional", "_operations", "_flattened")
+
+
+def is_graph(layer: Any) -> bool:
+    """Whether this is a Functional or built Sequential model that computes just its graph."""
+    own_call = getattr(type(layer).call, "__qualname__", "") if hasattr(layer, "call") else ""
+    if own_call == "Sequential.call":
+        return layer._functional is not None
+    return own_call == "Functional.call"
+
+
+def _attributes(owner: Any, kind: type) -> dict[int, tuple[str, Any]]:
+    found: dict[int, tuple[str, Any]] = {}
+
+    def visit(name: str, value: Any) -> None:
+        if isinstance(value, kind):
+            found.setdefault(id(value), (name, value))
+        elif isinstance(value, list | tuple | dict):
+            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                visit(f"{name}_{key}", item)
+
+    for name, value in vars(owner).items():
+        if not name.startswith(_BOOKKEEPING) and not name.endswith("trainable_variables"):
+            visit(name.lstrip("_"), value)
+    return found
+
+
+def _children(layer: Any) -> list[tuple[str, Any]]:
+    if is_graph(layer) or isinstance(layer, keras.Sequential):
+        return [(child.name, child) for child in layer.layers]
+    # Inside other layers, automatic names such as dense_7 change from load to load.
+    return list(_attributes(layer, keras.Layer).values())
+
+
+def layers_by_path(model: Any) -> dict[str, Any]:
+    """Every layer at any depth, once. The model itself has the empty path."""
+    found: dict[int, tuple[str, Any]] = {}
+
+    def visit(path: str, layer: Any) -> None:
+        if id(layer) not in found:
+            found[id(layer)] = (path, layer)
+            for name, child in _children(layer):
+                visit(join(path, name), child)
+
+    visit("", model)
+    return dict(found.values())
+
+
+def own_weights(layer: Any) -> dict[str, Any]:
+    """The weights of this layer and not of its sub-layers, by attribute name."""
+    if is_graph(layer):
+        return {}
+    inherited = {id(weight) for _, child in _children(layer) for weight in child.weights}
+    names = _attributes(layer, keras.Variable)
+    own = [weight for weight in layer.weights if id(weight) not in inherited]
+    return {names[id(w)][0] if id(w) in names else f"weight_{i}": w for i, w in enumerate(own)}
+
+
+def weights_by_path(model: Any) -> dict[str, Any]:
+    found: dict[int, tuple[str, Any]] = {}
+    for path, layer in layers_by_path(model).items():
+        for name, weight in own_weights(layer).items():
+            found.setdefault(id(weight), (join(path, name), weight))
+    return dict(found.values())
+
+
+def join(path: str, name: str) -> str:
+    return f"{path}/{name}" if path else name
+
+
+def matches(path: str, pattern: str) -> bool:
+    """Whether a name or wildcard pattern picks this layer, or a layer that contains it."""
+    parts = path.split("/")
+    runs = ("/".join(parts[a:b]) for b in range(len(parts) + 1) for a in range(b))
+    return any(run == pattern or fnmatch.fnmatchcase(run, pattern) for run in runs)
+
+
+@contextmanager
+def hooked(hooks: Iterable[tuple[Any, Hook]]) -> Iterator[None]:
+    """Route these layers' calls through their hooks. Only ever used on Kerf's own copies."""
+    undo = []
+    try:
+        for layer, hook in hooks:
+            undo.append((layer, vars(layer).get("call")))
+            vars(layer)["call"] = _routed(hook, layer.call)
+        yield
+    finally:
+        for layer, previous in reversed(undo):
+            if previous is None:
+                del vars(layer)["call"]
+            else:
+                vars(layer)["call"] = previous
+
+
+def _routed(hook: Hook, call: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, **kwargs: hook(call, *args, **kwargs)

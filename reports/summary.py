@@ -1,0 +1,82 @@
+"""The plan and the before-and-after table, as text."""
+
+from collections.abc import Callable
+from typing import Any
+
+from kerf.utils.text import printable, table
+
+
+def summary(report: dict[str, Any]) -> str:
+    parts = [part for stage in report["stages"] for part in _stage(stage)]
+    parts.append(table([["", "before", "after", "change"], *_figures(report)]))
+    if any("latency_ms" in file for file in report["files"].values()):
+        timing = report["timing"]
+        parts[-1] += (
+            f"\nMetrics are on {report['samples']['test']:,} test samples. Latency is the median "
+            f"at batch {timing['batch']} on {timing['threads']} thread(s)."
+        )
+    return "\n\n".join(parts)
+
+
+def _stage(stage: dict[str, Any]) -> list[str]:
+    parts = []
+    if stage["units"]:
+        rows = [
+            [
+                unit["name"],
+                "x".join(map(str, unit["shape"])),
+                f"{unit['parameters']:,}",
+                _level(unit),
+            ]
+            for unit in stage["units"]
+        ]
+        parts.append(table([["layer", "shape", "weights", stage["level"]], *rows], left=2))
+    if stage["skipped"]:
+        lines = [printable(f"  {name}: {why}") for name, why in stage["skipped"].items()]
+        parts.append("\n".join(["Left alone:", *lines]))
+    if stage["trials"]:
+        best: dict[str, float] = {}
+        for trial in stage["trials"]:
+            best[trial["source"]] = min(trial["divergence"], best.get(trial["source"], 1e300))
+        scores = ", ".join(f"{source} {value:.4g}" for source, value in best.items())
+        parts.append(
+            f"{len(stage['trials'])} plan(s) scored. Divergence from the original: {scores}."
+        )
+    return parts
+
+
+def _level(unit: dict[str, Any]) -> str:
+    if unit["original_level"] == 0:
+        return f"{unit['level']:.1%}"
+    return f"{unit['level']:g} of {unit['original_level']:g}"
+
+
+def _figures(report: dict[str, Any]) -> list[list[str]]:
+    before, after, name = report["before"], report["after"], report["metric"]["name"]
+
+    def metric(title: str, value: float) -> list[str]:
+        old = before["metric"]
+        if "accuracy" in name.lower() or name == "agreement":
+            return [title, f"{old:.2%}", f"{value:.2%}", f"{100 * (value - old):+.2f}"]
+        return [title, f"{old:.4g}", f"{value:.4g}", f"{value - old:+.3g}"]
+
+    count = "{:,}".format
+    rows = [
+        metric(name, after["metric"]),
+        ["sparsity", f"{before['sparsity']:.2%}", f"{after['sparsity']:.2%}", ""],
+        _ratio("parameters", before["parameters"], after["parameters"], count),
+        _ratio("FLOPs", before["flops"], after["flops"], count),
+    ]
+    for file in report["files"].values():
+        if "skipped" in file:
+            continue
+        rows.append(metric(f"{file['path']} {name}", file["metric"]))
+        rows.append(_ratio(f"{file['path']} bytes", file["bytes_before"], file["bytes"], count))
+        if "latency_ms" in file:
+            times = file["latency_ms_before"], file["latency_ms"]
+            rows.append(_ratio(f"{file['path']} latency", *times, "{:.3f} ms".format))
+    return rows
+
+
+def _ratio(title: str, before: float, after: float, show: Callable[[float], str]) -> list[str]:
+    return [title, show(before), show(after), f"x{after / before:.2f}" if before else ""]

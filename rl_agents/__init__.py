@@ -1,0 +1,1 @@
+"""The searches. Nothing here knows a compression method."""

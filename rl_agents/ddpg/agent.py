@@ -1,0 +1,172 @@
+"""A DDPG agent for actions in [0, 1]. It knows nothing of compression."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from kerf.rl_agents.ddpg.networks import initial_weights, perceptron, soft_update
+from kerf.rl_agents.ddpg.replay import ReplayBuffer, Transitions
+from kerf.utils.arrays import Array, generator
+
+
+@dataclass(frozen=True)
+class AgentSettings:
+    """The --ddpg_* flags of the same names."""
+
+    hidden: tuple[int, ...]
+    actor_rate: float
+    critic_rate: float
+    tau: float
+    gamma: float
+    return_mix: float
+    l2: float
+    dropout: float
+    layer_norm: bool
+    batch_size: int
+    buffer_size: int
+
+
+class Agent:
+    def __init__(self, states: int, actions: int, settings: AgentSettings, seed: int) -> None:
+        self._settings = settings
+        self._rng = generator(seed, "agent")
+        self.actor = initial_weights([states, *settings.hidden, actions], self._rng)
+        self.critic = initial_weights([states + actions, *settings.hidden, 1], self._rng)
+        self.target_actor = [keras.Variable(weight.numpy()) for weight in self.actor]
+        self.target_critic = [keras.Variable(weight.numpy()) for weight in self.critic]
+        self._explorer = [keras.Variable(weight.numpy()) for weight in self.actor]
+        self._actor_optimizer = keras.optimizers.Adam(settings.actor_rate)
+        self._critic_optimizer = keras.optimizers.Adam(settings.critic_rate)
+        self._actor_optimizer.build(self.actor)
+        self._critic_optimizer.build(self.critic)
+        self.replay = ReplayBuffer(settings.buffer_size)
+
+        rows = tf.TensorSpec((None, states)), tf.TensorSpec((None, actions))
+        self._explore = _traced(lambda s: self._policy(self._explorer, s), rows[:1])
+        self._judge = _traced(lambda s, a: self._value(self.critic, s, a), rows)
+        self._update = _traced(self._updates)
+        self._imitate = _traced(self._imitations)
+
+    def perturb(self, spread: float) -> None:
+        """Act from now on with the current actor plus parameter noise (Plappert et al., 2018)."""
+        for noisy, weight in zip(self._explorer, self.actor, strict=True):
+            values = weight.numpy()
+            noisy.assign(values + self._rng.normal(0, spread * values.std(), values.shape))
+
+    def act(self, states: Array) -> Array:
+        return self._explore(states).numpy()
+
+    def value(self, states: Array, actions: Array) -> Array:
+        return self._judge(states, actions.astype(np.float32)).numpy()
+
+    def remember(self, states: Array, actions: Array, rewards: Array) -> None:
+        """Store one whole episode."""
+        returns = rewards.astype(float)
+        for step in reversed(range(len(returns) - 1)):
+            returns[step] += self._settings.gamma * returns[step + 1]
+        done = np.arange(len(states)) == len(states) - 1
+        following = np.roll(states, -1, axis=0)
+        self.replay.add(Transitions(states, actions, rewards, following, done, returns))
+
+    def pretrain(self, states: Array, actions: Array, steps: int) -> None:
+        """Teach the actor these actions by supervision, and restart its target from it."""
+        self._imitate(states, actions.astype(np.float32), tf.constant(steps))
+        soft_update(self.target_actor, self.actor, 1.0)
+
+    def learn(
+        self,
+        steps: int,
+        baseline: float = 0.0,
+        scale: float = 1.0,
+        example: tuple[Array, Array] | None = None,
+    ) -> None:
+        """Update both networks from the replay buffer.
+
+        `baseline` comes off each episode's last reward, and rewards are divided by `scale`. The
+        actor is held near the `example` (states, actions), if there is one.
+        """
+        batches = self.replay.sample((steps, self._settings.batch_size), self._rng)
+        batches = batches._replace(
+            rewards=((batches.rewards - baseline * batches.done) / scale).astype(np.float32),
+            returns=((batches.returns - baseline) / scale).astype(np.float32),
+        )
+        seeds = self._rng.integers(2**30, size=(steps, 2))
+        self._update(batches, seeds, example and [part.astype(np.float32) for part in example])
+
+    def _policy(self, weights: list[Any], states: Any, seed: Any = None) -> Any:
+        options = self._settings
+        return tf.sigmoid(perceptron(weights, states, options.layer_norm, options.dropout, seed))
+
+    def _value(self, weights: list[Any], states: Any, actions: Any, seed: Any = None) -> Any:
+        # One action among dozens of state features needs a wide range to be noticed.
+        x = tf.concat([states, 4 * (actions - 0.5)], axis=-1)
+        return perceptron(weights, x, self._settings.layer_norm, self._settings.dropout, seed)[:, 0]
+
+    def _step(self, batch: Transitions, seed: Any, example: Any) -> None:
+        """One update.
+
+        y = (1 - mix) * (r + gamma * Q'(s', mu'(s'))) + mix * observed return
+        critic: minimise Huber(Q(s, a) - y)
+        actor:  maximise Q(s, mu(s))
+        """
+        options = self._settings
+        ahead = self._policy(self.target_actor, batch.next_states)
+        future = (1 - batch.done) * self._value(self.target_critic, batch.next_states, ahead)
+        target = (1 - options.return_mix) * (batch.rewards + options.gamma * future)
+        target += options.return_mix * batch.returns
+
+        def critic_loss() -> Any:
+            error = tf.abs(self._value(self.critic, batch.states, batch.actions, seed) - target)
+            return tf.reduce_mean(tf.where(error < 1, error**2 / 2, error - 0.5))
+
+        def actor_loss() -> Any:
+            actions = self._policy(self.actor, batch.states, seed + 99)
+            loss = -tf.reduce_mean(self._value(self.critic, batch.states, actions))
+            return loss if example is None else loss + _PULL * self._distance(*example)
+
+        self._minimise(critic_loss, self.critic, self._critic_optimizer)
+        self._minimise(actor_loss, self.actor, self._actor_optimizer)
+        soft_update(self.target_critic, self.critic, options.tau)
+        soft_update(self.target_actor, self.actor, options.tau)
+
+    def _distance(self, states: Any, actions: Any) -> Any:
+        return tf.reduce_mean(tf.square(self._policy(self.actor, states) - actions))
+
+    def _minimise(self, loss: Callable[[], Any], weights: list[Any], optimizer: Any) -> None:
+        with tf.GradientTape() as tape:
+            total = loss()
+            if self._settings.l2:
+                total += self._settings.l2 * tf.add_n([tf.nn.l2_loss(w) for w in weights[::2]])
+        optimizer.apply(tape.gradient(total, weights), weights)
+
+    def _updates(self, batches: Transitions, seeds: Any, example: Any) -> None:
+        def once(index: Any) -> None:
+            self._step(Transitions(*(part[index] for part in batches)), seeds[index], example)
+
+        _repeat(once, tf.shape(seeds)[0])
+
+    def _imitations(self, states: Any, actions: Any, steps: Any) -> None:
+        def loss() -> Any:
+            return _PULL * self._distance(states, actions)
+
+        _repeat(lambda _: self._minimise(loss, self.actor, self._actor_optimizer), steps)
+
+
+_PULL = 100.0
+"""Weighs the example against the critic: a slope of 4 in Q moves an action by about 0.02."""
+
+
+def _traced(function: Callable[..., Any], signature: Any = None) -> Any:
+    return tf.function(function, input_signature=signature, autograph=False)
+
+
+def _repeat(body: Callable[[Any], None], times: Any) -> None:
+    def step(index: Any) -> list[Any]:
+        body(index)
+        return [index + 1]
+
+    tf.while_loop(lambda index: index < times, step, [0], parallel_iterations=1)

@@ -1,0 +1,117 @@
+"""Turns units into states, and actions into plans that meet the budget."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from kerf.core.space import Choice, Space, Unit
+from kerf.utils.arrays import Array
+
+Policy = Callable[[Array], Array]
+"""From states (n, state_size) to actions (n,)."""
+
+
+def padded_shape(unit: Unit) -> tuple[int, ...]:
+    """(height, width, inputs, outputs). Dense and 1-D kernels get ones; 3-D ones fold an axis."""
+    shape = (1,) * (4 - len(unit.shape)) + unit.shape
+    return (int(np.prod(shape[:-3])), *shape[-3:])
+
+
+class RLHelper:
+    """An action runs from 0, a unit's gentlest level, to 1, its harshest.
+
+    A state holds, in this order: the unit's one-hot index; its four-dimensional shape, parameter
+    count, stride and share of the cost; its kind, one-hot; the parameters of the later units; the
+    budget that the earlier units used; and the budget left for this unit and the later ones.
+    """
+
+    def __init__(self, space: Space) -> None:
+        self.space = space
+        self._top = space.harshest
+        units, count = space.units, len(space.units)
+        self._floor = float(space.cost(self._top))
+        alone = space.cost(np.diag(self._top))
+        parameters = np.array([unit.parameters for unit in units], dtype=float)
+        sizes = np.log([[*padded_shape(unit), unit.parameters, unit.stride] for unit in units])
+        measures = np.column_stack([sizes, space.cost(0 * self._top) - alone])
+        kinds = sorted({unit.kind for unit in units})
+        self._fixed = np.column_stack(
+            [
+                np.eye(count),
+                measures / np.maximum(measures.max(axis=0), 1e-12),
+                [[unit.kind == kind for kind in kinds] for unit in units],
+                1 - np.cumsum(parameters) / parameters.sum(),
+            ]
+        )
+        self.state_size = self._fixed.shape[1] + 2
+
+    @property
+    def spacing(self) -> Array:
+        """For each unit, the distance between the actions of two neighbouring levels."""
+        return 1 / np.maximum(self._top, 1)
+
+    def actions(self, choice: Choice) -> Array:
+        return np.array(choice) * self.spacing
+
+    def states(self, choice: Choice) -> Array:
+        """The state in which each unit's level of this plan was chosen."""
+        count = len(choice)
+        decided = np.where(np.tri(count, k=-1, dtype=bool), choice, self._top)
+        return self._states(np.arange(count), decided)
+
+    def play(self, policy: Policy, count: int) -> Array:
+        """Ask the policy for each unit in turn, in `count` roll-outs at once."""
+        decided = np.tile(self._top, (count, 1))
+        actions = np.zeros(decided.shape)
+        for unit, top in enumerate(self._top):
+            actions[:, unit] = _valid(policy(self._states(np.full(count, unit), decided)))
+            decided[:, unit] = np.rint(actions[:, unit] * top)
+        return actions
+
+    def plan(self, actions: Array) -> Choice:
+        """The plan nearest to any actions that is within budget and leaves none to spare.
+
+        Clamping alone would make the last units pay for every earlier excess, so all actions
+        first move by the one amount that meets the budget.
+        """
+        actions = _valid(actions)
+        low, high = -1.0, 1.0
+        for _ in range(4):
+            shifts = np.linspace(low, high, 17)
+            first = int(np.argmax(self.space.fits(self._levels(actions + shifts[:, None]))))
+            low, high = shifts[max(first - 1, 0)], shifts[first]
+        wanted = actions + high
+        return self.fill(self.clamp(self._levels(wanted)), wanted)
+
+    def clamp(self, levels: Array) -> Array:
+        """Raise each level in turn as far as needed for the later units to meet the budget."""
+        if self.space.fits(levels):
+            return levels
+        decided = self._top.copy()
+        for unit, level in enumerate(levels):
+            options = np.tile(decided, (self._top[unit] - level + 1, 1))
+            options[:, unit] = np.arange(level, self._top[unit] + 1)
+            decided = options[np.argmax(self.space.fits(options))]
+        return decided
+
+    def fill(self, levels: Array, wanted: Array) -> Choice:
+        """Spend what is left, first on the units furthest above their wanted action."""
+        while True:
+            gentler = np.maximum(levels - np.eye(len(levels), dtype=int), 0)
+            possible = (levels > 0) & self.space.fits(gentler)
+            if not possible.any():
+                return tuple(levels.tolist())
+            excess = levels - wanted * self._top
+            levels = gentler[np.argmax(np.where(possible, excess, -np.inf))]
+
+    def _levels(self, actions: Array) -> Array:
+        return np.rint(np.clip(actions, 0, 1) * self._top).astype(int)
+
+    def _states(self, units: Array, decided: Array) -> Array:
+        room = max(self.space.budget - self._floor, 1e-9)
+        used = np.minimum((self.space.cost(decided) - self._floor) / room, 2)
+        return np.column_stack([self._fixed[units], used, 1 - used]).astype(np.float32)
+
+
+def _valid(actions: Array) -> Array:
+    return np.clip(np.nan_to_num(actions, nan=0.5), 0, 1)

@@ -1,0 +1,14 @@
+"""The searches by name. Each scores some plans, and the best one scored is the result."""
+
+from collections.abc import Callable
+
+from kerf.rl_agents import baselines
+from kerf.rl_agents.ddpg.search import ddpg
+from kerf.rl_agents.problem import Problem
+
+SEARCHES: dict[str, Callable[[Problem], None]] = {
+    "ddpg": ddpg,
+    "uniform": baselines.uniform,
+    "global": baselines.global_ranking,
+    "sensitivity": baselines.sensitivity,
+}

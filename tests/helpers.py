@@ -1,0 +1,48 @@
+from pathlib import Path
+
+import keras
+import numpy as np
+
+import kerf
+from kerf.core.settings import Settings
+from kerf.inputs import make_job
+from kerf.utils.console import Console
+
+ROOT = Path(__file__).resolve().parent.parent
+QUICK = {"search": "uniform", "finetune_steps": 0, "calibration_samples": 128, "quiet": True}
+
+
+def quick(model, data, **settings):
+    return kerf.compress(model, data, **{**QUICK, **settings})
+
+
+def job_for(model, data, **settings):
+    return make_job(model, data, Settings(**{**QUICK, **settings}), Console(quiet=True))
+
+
+def noise(*shape, seed=0):
+    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
+
+
+def chain(shape, *layers, dtype="float32"):
+    return keras.Sequential([keras.Input(shape, dtype=dtype), *layers])
+
+
+def randomised(model, seed=0):
+    """Biases and statistics start at 0 or 1, which would hide a wrong slice or shift."""
+    rng = np.random.default_rng(seed)
+    for weight in model.weights:
+        if "kernel" not in weight.name and "float" in weight.dtype:
+            positive = weight.name in ("moving_variance", "variance", "gamma")
+            weight.assign(rng.uniform(0.5 if positive else -0.5, 1.0, tuple(weight.shape)))
+    return model
+
+
+def zero_share(model):
+    kernels = [w.numpy() for w in model.weights if "kernel" in w.name or w.name == "embeddings"]
+    return sum((k == 0).sum() for k in kernels) / sum(k.size for k in kernels)
+
+
+def same_weights(first, second):
+    pairs = zip(first.get_weights(), second.get_weights(), strict=True)
+    return all(np.array_equal(a, b) for a, b in pairs)

@@ -1,0 +1,44 @@
+"""Progress, notes and warnings on standard error, and the time that each stage took."""
+
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+from tqdm import tqdm
+
+from kerf.utils.text import printable
+
+T = TypeVar("T")
+_BAR = "{desc:<12} {percentage:3.0f}%|{bar:24}| {n_fmt}/{total_fmt} [{elapsed}, {remaining} left]"
+
+
+class Console:
+    def __init__(self, quiet: bool = False) -> None:
+        self._quiet = quiet
+        self.warnings: list[str] = []
+        self.seconds: dict[str, float] = {}
+
+    def say(self, text: str) -> None:
+        if not self._quiet:
+            tqdm.write(printable(text), file=sys.stderr)
+
+    def warn(self, text: str) -> None:
+        """Show a warning, even when quiet, and keep it for the report."""
+        if text not in self.warnings:
+            self.warnings.append(text)
+            tqdm.write(f"warning: {printable(text)}", file=sys.stderr)
+
+    def track(self, items: Iterable[T], label: str, total: int | None = None) -> Iterable[T]:
+        # A log file gets a line now and then, not ten a second.
+        interval = 0.2 if sys.stderr.isatty() else 10.0
+        return tqdm(items, label, total, disable=self._quiet, bar_format=_BAR, mininterval=interval)
+
+    @contextmanager
+    def timed(self, stage: str) -> Iterator[None]:
+        """Time a stage. One that runs within another counts for itself alone."""
+        start = time.perf_counter() - sum(self.seconds.values())
+        yield
+        own = time.perf_counter() - sum(self.seconds.values()) - start
+        self.seconds[stage] = self.seconds.get(stage, 0.0) + own
