@@ -33,6 +33,8 @@ setup(
     install_requires=[
         "absl-py",
         "ai-edge-litert",
+        "flatbuffers",
+        "h5py",
         "keras>=3.8",
         "numpy",
         "scikit-learn",

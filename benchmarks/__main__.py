@@ -3,10 +3,15 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import sparsity
+from benchmarks import channels, sparsity
 from benchmarks.harness import Bench
 
-SUITES = {"sparsity": sparsity.table}
+SUITES = {
+    "sparsity": sparsity.table,
+    "schedules": sparsity.schedules,
+    "channels": channels.table,
+    "coverage": channels.coverage,
+}
 
 
 def main() -> None:

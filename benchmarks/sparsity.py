@@ -42,3 +42,21 @@ def table(bench: Bench) -> str:
         )
     header = ["Model, sparsity, steps", "Target", "Kerf", "Seconds", "Peak GB", "`.tflite` bytes"]
     return markdown([*header, "tfmot", "Seconds"], rows)
+
+
+def schedules(bench: Bench) -> str:
+    """Both values of --sparsity_schedule, on the plan of the first seed."""
+    rows = []
+    for sparsity in (0.75, 0.9):
+        name = f"sparse-ResNet-8-{sparsity}-seed0"
+        gradual = bench.kerf(name, RESNET8, seed=0, sparsity=sparsity, finetune_steps=STEPS)
+        if gradual is None:
+            continue
+        plan = bench.results / f"one-shot-{sparsity}-plan.json"
+        text = (bench.results / name / "plan.json").read_text("utf-8")
+        plan.write_text(text.replace('"polynomial"', '"one-shot"'), "utf-8")
+        flags = {"plan": plan, "finetune_steps": STEPS, "exports": "litert"}
+        at_once = bench.kerf(f"one-shot-{sparsity}", RESNET8, **flags)
+        cells = [spread([accuracy(run)] if run else []) for run in (gradual, at_once)]
+        rows.append([f"ResNet-8, {sparsity:.0%}, {STEPS:,}", *cells])
+    return markdown(["Model, sparsity, steps", "`polynomial`", "`one-shot`"], rows)

@@ -12,6 +12,7 @@ from kerf.utils.text import suggestion
 INPUT = "Model and data"
 BUDGET = "Budget"
 SPARSE = "weight-sparse"
+CHANNELS = "channel-pruned"
 SEARCH = "Search"
 AGENT = "DDPG agent"
 RECOVERY = "Fine-tuning"
@@ -20,6 +21,7 @@ OUTPUT = "Output"
 _COUNT = Range(1)
 _POSITIVE = Range(0, with_low=False)
 _SHARE = Range(0, 1)
+_KEPT = Range(0, 1, with_low=False)
 _BELOW_ONE = Range(0, 1, with_high=False)
 
 
@@ -52,12 +54,34 @@ class Settings:
     sparsity: float | None = option(
         None, BUDGET, float, "the share of weights to remove",
         "For weight-sparse. Default: 0.75, or all that an N:M pattern allows.", within=_BELOW_ONE)
+    keep_flops: float | None = option(
+        None, BUDGET, float, "the share of the FLOPs that may remain",
+        "For channel-pruned. Default: 0.5, if no other budget is given.", within=_KEPT)
+    keep_params: float | None = option(
+        None, BUDGET, float, "the share of the parameters that may remain", "For channel-pruned.",
+        within=_KEPT)
+    keep_latency: float | None = option(
+        None, BUDGET, float, "the share of the measured time that may remain",
+        "For channel-pruned.", within=_KEPT)
 
     sparsity_pattern: str = option(
         "unstructured", SPARSE, str, "the arrangement of the zeros",
         "unstructured; N:M, such as 2:4; or blocks of inputs x outputs, such as 4x1.")
     sparsity_schedule: str = option(
-        "one-shot", SPARSE, str, "when the weights are removed", choices=("one-shot", "polynomial"))
+        "polynomial", SPARSE, str, "when the weights are removed",
+        "polynomial finishes during fine-tuning.", choices=("one-shot", "polynomial"))
+
+    channel_criterion: str = option(
+        "reconstruction", CHANNELS, str, "the way that channels are chosen",
+        choices=("reconstruction", "lasso", "l1"))
+    channel_multiple: int | None = option(
+        None, CHANNELS, int, "the number that channel counts are multiples of",
+        "Default: 4, 8 or 16, by the layer's width.", within=_COUNT)
+    latency_table: str | None = option(
+        None, CHANNELS, str, "a file of timings for --keep_latency, in place of this machine's")
+    measure_latency: str | None = option(
+        None, CHANNELS, str, "a file to write this machine's timings for the model to",
+        "Nothing is compressed. Command line only.")
 
     search: str = option(
         "ddpg", SEARCH, str, "the way that each layer's level is chosen",
@@ -112,7 +136,7 @@ class Settings:
         within=_SHARE)
     augment: bool | None = option(
         None, RECOVERY, bool, "crop and flip the training images",
-        "Default: whichever of the two the original model is indifferent to.")
+        "Default: from 4 epochs on, whichever of the two the original is indifferent to.")
     precision: str = option(
         "auto", RECOVERY, str, "the arithmetic of convolutions while searching and training",
         "auto takes bfloat16 on CPUs that have it. The files are the same type either way.",
@@ -125,6 +149,9 @@ class Settings:
     exports: tuple[str, ...] | None = option(
         None, OUTPUT, str, "the files to write", "Default: all that can hold the model.",
         choices=("keras", "litert", "serving"), many=True)
+    deploy: str = option(
+        "litert", OUTPUT, str, "the runtime whose time --keep_latency counts",
+        choices=("litert", "serving"))
     latency_batch: int = option(
         1, OUTPUT, int, "the batch size at which files are timed", within=_COUNT)
     latency_threads: int = option(

@@ -32,7 +32,7 @@ def make_splits(
                     "some back."
                 )
             console.warn(
-                f"{len(train) - len(kept)} samples of x_train are in {name} too, and are not trained on."
+                f"{len(train) - len(kept)} samples of x_train are in {name} too: left out."
             )
             train = kept
     if len(train) < _LEAST:

@@ -40,7 +40,7 @@ def write_checked(
         half = any("16" in layer.compute_dtype for layer in net.layers.values())
         if not error_share <= (5e-2 if half else 2e-3):
             raise ExportError(
-                f"its output {port.name!r} differs from the model's by {error_share:.2g} of its range"
+                f"its output {port.name!r} differs from the model's by {error_share:.1%}"
             )
         worst = max(worst, error_share)
     return predict, worst, notes

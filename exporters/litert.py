@@ -45,9 +45,7 @@ class LiteRT(Exporter):
                     return []
                 except (ExportError, RuntimeError, ValueError) as error:
                     _convert(folder, path, "dense")
-                    return [
-                        f"its zeros are stored in full, as the sparse encoding failed: {gist(error)}"
-                    ]
+                    return [f"it is dense, because the sparse encoding failed: {gist(error)}"]
             _convert(folder, path, "dense")
         return []
 

@@ -22,3 +22,14 @@ def time_alternately(
                 function()
                 record.append(time.perf_counter() - start)
     return [1000 * float(np.median(record)) for record in times]
+
+
+def fastest(function: Callable[[], object], seconds: float = 0.01) -> float:
+    """The milliseconds of the quickest of several calls."""
+    function()
+    times: list[float] = []
+    while len(times) < 3 or sum(times) < seconds:
+        start = time.perf_counter()
+        function()
+        times.append(time.perf_counter() - start)
+    return 1000 * min(times)

@@ -23,13 +23,15 @@ if TYPE_CHECKING:
     from kerf.api import compress
     from kerf.core.errors import KerfError
     from kerf.core.result import Result
+    from kerf.nets.channels.rules import register_layer
 
 _PUBLIC = {
     "compress": "kerf.api",
     "KerfError": "kerf.core.errors",
     "Result": "kerf.core.result",
+    "register_layer": "kerf.nets.channels.rules",
 }
-__all__ = ["KerfError", "Result", "compress"]
+__all__ = ["KerfError", "Result", "compress", "register_layer"]
 
 
 def __getattr__(name: str) -> Any:

@@ -36,6 +36,8 @@ def compress(model: Any = None, data: Any = None, **settings: Any) -> Result:
     if isinstance(data, str | os.PathLike):
         data, settings["dataset"] = None, data
     given = Settings.from_keywords(settings)
+    if given.measure_latency:
+        raise KerfError("--measure_latency compresses nothing; run it from the command line.")
     console = Console(given.quiet)
     checked, plan = resolve(given, console)
 

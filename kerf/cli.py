@@ -38,15 +38,19 @@ def _run(arguments: list[str]) -> None:
     settings = flags.parse(arguments)
     console = Console(settings.quiet)
     settings, plan = resolve(settings, console)
-    if settings.output_dir is None:
+    if settings.output_dir is None and not settings.measure_latency:
         folder = run_folder.fresh_name(str(settings.learner))
         run_folder.check_destination(folder, False, settings)
         settings = dataclasses.replace(settings, output_dir=str(folder))
     configure_process(settings.verbose)
 
-    from kerf.pipeline import run  # TensorFlow reads its environment when it is imported.
+    from kerf import pipeline  # TensorFlow reads its environment when it is imported.
 
-    print(f"\n{run(None, None, settings, plan, console).summary()}")
+    if settings.measure_latency:
+        pipeline.measure_latency(settings, console)
+        print(f"Wrote {printable(settings.measure_latency)}. Pass it as --latency_table.")
+        return
+    print(f"\n{pipeline.run(None, None, settings, plan, console).summary()}")
     print(f"\nWrote {printable(str(settings.output_dir))} in {time.perf_counter() - start:.0f} s.")
 
 

@@ -76,9 +76,8 @@ def _read_flagfile(path: Path) -> list[str]:
 
 def describe(name: str, spec: Option) -> str:
     default = DEFAULTS[name]
-    parts = [
-        f"{spec.help[0].upper()}{spec.help[1:]}{': ' + ', '.join(spec.choices) if spec.choices else ''}."
-    ]
+    choices = f": {', '.join(spec.choices)}" if spec.choices else ""
+    parts = [f"{spec.help[0].upper()}{spec.help[1:]}{choices}."]
     parts.append(spec.note.replace("{learners}", "One of " + ", ".join(LEARNERS)))
     if default is not None and default is not False and default != ():
         shown = ",".join(map(str, default)) if spec.many else default

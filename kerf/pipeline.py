@@ -5,11 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from kerf import run_folder
+from kerf.core.errors import KerfError
 from kerf.core.plan import Plan, Stage
 from kerf.core.result import Result
 from kerf.core.settings import Settings
 from kerf.exporting import Exports
 from kerf.inputs import is_builtin, make_job
+from kerf.latency import Latency
 from kerf.learners.base import SearchingLearner
 from kerf.learners.full_prec import train_builtin
 from kerf.learners.recovery import recover
@@ -28,7 +30,8 @@ def run(model: Any, data: Any, settings: Settings, plan: Plan | None, console: C
     with console.timed("load"):
         job = make_job(model, data, settings, console)
         settings, entry = job.settings, find_learner(str(settings.learner))
-        learner = entry.load()(job)
+        latency = Latency(job)
+        learner = entry.load()(job, latency)
         levels = dict(plan.stages[0].levels) if plan else {}
         learner.check(levels)
     console.say(describe_job(job))
@@ -43,7 +46,7 @@ def run(model: Any, data: Any, settings: Settings, plan: Plan | None, console: C
     if plan is None and entry.searches:
         with console.timed("search"):
             problem = search(learner)
-        levels, trials = learner.levels(problem.best.choice), list(problem.trials.values())
+            levels, trials = learner.levels(problem.best.choice), list(problem.trials.values())
     with console.timed("apply"):
         compressed = learner.apply(levels)
     with console.timed("recover"):
@@ -59,6 +62,9 @@ def run(model: Any, data: Any, settings: Settings, plan: Plan | None, console: C
         run_folder.check_destination(folder, overwrite, settings)
         with run_folder.staged(folder) as draft:
             report["files"] = exports.write(compressed.net, draft)
+            if table := latency.used():
+                table.write(draft / "latency.json")
+                latency.confirm(report)
             (draft / "plan.json").write_text(applied.to_json(), "utf-8")
             (draft / "flags.txt").write_text(run_folder.flagfile(settings), "utf-8")
             (draft / "report.json").write_text(to_json(report), "utf-8")
@@ -67,6 +73,19 @@ def run(model: Any, data: Any, settings: Settings, plan: Plan | None, console: C
     if settings.output_dir:
         result.export(settings.output_dir, overwrite=settings.overwrite)
     return result
+
+
+def measure_latency(settings: Settings, console: Console) -> None:
+    """Time the model's layers on this machine, and write the table for use on another."""
+    job = make_job(None, None, settings, console)
+    latency = Latency(job)
+    find_learner("channel-pruned").load()(job, latency)
+    table, path = latency.used(), Path(str(settings.measure_latency)).expanduser()
+    assert table is not None
+    try:
+        table.write(path)
+    except OSError as error:
+        raise KerfError(f"Can't write {path}: {error.strerror}.") from error
 
 
 def search(learner: SearchingLearner) -> Problem:

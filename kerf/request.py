@@ -13,6 +13,8 @@ from kerf.utils.console import Console
 
 def resolve(settings: Settings, console: Console) -> tuple[Settings, Plan | None]:
     """The settings with the learner filled in, and the plan that they name, if any."""
+    if settings.measure_latency:
+        settings = _for_measuring(settings)
     plan = Plan.read(Path(settings.plan).expanduser()) if settings.plan else None
     if plan is not None:
         settings = _with_plan(settings, plan)
@@ -33,12 +35,22 @@ def resolve(settings: Settings, console: Console) -> tuple[Settings, Plan | None
     elif settings.search != "ddpg":
         unused = [*settings.changed(AGENT), *(["rollouts"] if settings.rollouts else [])]
         idle |= dict.fromkeys(unused, f"--search {settings.search} has no agent")
+    if settings.latency_table and not settings.keep_latency:
+        idle["latency_table"] = "it serves --keep_latency"
     idle.pop("plan", None)
     for flag, reason in idle.items():
         console.warn(f"--{flag} has no effect: {reason}.")
     if settings.output_dir:
         check_destination(Path(settings.output_dir).expanduser(), settings.overwrite, settings)
     return dataclasses.replace(settings, learner=name), plan
+
+
+def _for_measuring(settings: Settings) -> Settings:
+    if Path(str(settings.measure_latency)).expanduser().exists() and not settings.overwrite:
+        raise KerfError(f"{settings.measure_latency} exists. Pass --overwrite to replace it.")
+    return dataclasses.replace(
+        settings, learner="channel-pruned", keep_latency=1.0, latency_table=None, plan=None
+    )
 
 
 def _with_plan(settings: Settings, plan: Plan) -> Settings:

@@ -10,10 +10,18 @@ from pathlib import Path
 from kerf.core.errors import KerfError
 from kerf.core.settings import DEFAULTS, Settings
 
-FILES = ("model.keras", "model.tflite", "serving", "plan.json", "flags.txt", "report.json")
+FILES = (
+    "model.keras",
+    "model.tflite",
+    "serving",
+    "plan.json",
+    "latency.json",
+    "flags.txt",
+    "report.json",
+)
 _FLAGS_HEADER = "# kerf-flags, version 1. To repeat the run: kerf --flagfile flags.txt"
 _NOT_REPEATED = ("output_dir", "overwrite", "quiet", "verbose")
-_PATHS = ("model", "dataset", "data_dir", "plan")
+_PATHS = ("model", "dataset", "data_dir", "plan", "latency_table")
 
 
 def fresh_name(learner: str) -> Path:

@@ -3,12 +3,17 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from kerf.core.constraint import Constraints
+from kerf.core.cost import Cost
 from kerf.core.errors import KerfError
 from kerf.core.space import Choice, Space
+from kerf.learners.calibration import calibrate
 from kerf.learners.job import Job
+from kerf.learners.scorer import Scorer
+from kerf.learners.statistics import Statistics
 from kerf.nets.net import Net
 from kerf.utils.arrays import Array
 from kerf.utils.text import suggestion
@@ -21,7 +26,7 @@ class Compressed:
     figures: dict[str, Any] = field(default_factory=dict)
     """For the report."""
     gradual: Callable[[], None] | None = None
-    """Moves the net and its constraints to a gentler start, from which fine-tuning tightens them."""
+    """Moves the net and its constraints to a gentler start, which fine-tuning then tightens."""
 
 
 class Learner(ABC):
@@ -30,8 +35,9 @@ class Learner(ABC):
     level_title = "level"
     space: Space
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, cost: Cost) -> None:
         self.job = job
+        self.cost = cost
         self.skipped: dict[str, str] = {}
         """What stays as it is, by name, with the reason."""
 
@@ -52,6 +58,14 @@ class Learner(ABC):
 
 
 class SearchingLearner(Learner):
+    @cached_property
+    def statistics(self) -> dict[str, Statistics]:
+        return calibrate(self.job)
+
+    @cached_property
+    def scorer(self) -> Scorer:
+        return Scorer(self.job, self.statistics)
+
     @abstractmethod
     def divergence(self, choice: Choice) -> float:
         """Score a plan, without training, rebuilding or retracing anything."""

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from kerf.core.cost import Cost
 from kerf.core.errors import KerfError
 from kerf.core.space import Space, additive_cost
 from kerf.data_sources.augment import Augmentation
@@ -21,8 +22,8 @@ _CACHE_VERSION = 1
 
 
 class FullPrecision(Learner):
-    def __init__(self, job: Job) -> None:
-        super().__init__(job)
+    def __init__(self, job: Job, cost: Cost) -> None:
+        super().__init__(job, cost)
         self.space = Space([], additive_cost([], 1, 1), 1.0)
 
     def apply(self, levels: Mapping[str, float]) -> Compressed:

@@ -14,6 +14,8 @@ from kerf.utils.arrays import generator
 
 _INDIFFERENT = 0.8
 """The share of its answers that the original must keep for a transform to be used unasked."""
+_EPOCHS_BEFORE_AUGMENTING = 4
+"""In a shorter run there is nothing to overfit yet, and harder images only slow it down."""
 _CURVE_POINTS = 100
 
 
@@ -84,7 +86,8 @@ def choose_augmentation(job: Job) -> Augmentation:
     wish, head = job.settings.augment, job.task.heads[0]
     if wish is not None:
         return Augmentation(wish, wish)
-    if not can_augment(job) or not head.picks_class:
+    epochs = job.finetune_steps * job.settings.batch_size / len(job.data.train)
+    if epochs < _EPOCHS_BEFORE_AUGMENTING or not can_augment(job) or not head.picks_class:
         return Augmentation()
     rng = generator(job.settings.seed, "invariance")
     same = []

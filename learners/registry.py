@@ -29,6 +29,11 @@ LEARNERS = {
         budgets=("sparsity",),
         options=("sparsity_pattern", "sparsity_schedule"),
     ),
+    "channel-pruned": Entry(
+        "kerf.learners.channel_pruned.learner:ChannelPruned",
+        budgets=("keep_flops", "keep_params", "keep_latency"),
+        options=("channel_criterion",),
+    ),
     "full-prec": Entry("kerf.learners.full_prec:FullPrecision", searches=False),
 }
 

@@ -31,6 +31,7 @@ class Scorer:
         self._offsets = {p: (o, o.variable.numpy()) for p, o in offsets.items() if o is not None}
         self.cache = ArrayCache()
         self._loaded: dict[str, Hashable] = {}
+        self._energies: dict[str, Array] = {}
         self._run: Any = None
 
     def load(self, path: str, key: Hashable, compute: Callable[[], Array]) -> None:
@@ -38,13 +39,24 @@ class Scorer:
         if self._loaded.get(path) == key:
             return
         self._loaded[path] = key
-        matrix = self.cache.get((path, key), compute)
+        matrix = self.cache.get((path, key), lambda: self._restored(path, compute()))
         kernel = self.kernels[path]
         kernel.variable.assign(kernel.from_matrix(matrix))
         if path in self._offsets:
             offset, start = self._offsets[path]
             lost = self._statistics[path].mean[:, None, :] @ (self.originals[path] - matrix)
             offset.variable.assign(offset.shifted(start, lost))
+
+    def _restored(self, path: str, matrix: Array) -> Array:
+        """Least squares shrinks each output's variance, and the loss compounds layer by layer."""
+
+        statistics = self._statistics[path]
+        if not statistics.is_full:
+            return matrix
+        if path not in self._energies:
+            self._energies[path] = statistics.energy(self.originals[path]) + 1e-20
+        ratio = self._energies[path] / (statistics.energy(matrix) + 1e-20)
+        return matrix * np.clip(ratio, 1, 4)[:, None, :] ** 0.5
 
     def divergence(self, hooks: Iterable[tuple[Any, Hook]] = ()) -> float:
         """The score of the kernels now loaded. The hooks of the first call stay in the graph."""

@@ -132,13 +132,14 @@ def _refit(
     compress: Compress,
     rng: np.random.Generator,
 ) -> None:
-    """Ridge regression from our rows X to their outputs Y, around the matrix W that we have:
+    """Ridge regression from our rows X to their outputs Y, around the best matrix W so far:
 
     W* = W + H^-1 X^T (Y - X W) / n
     """
     kernel = ours.kernel
     groups, _, outputs = kernel.layout.shape
-    start, original = kernel.matrix(), theirs.kernel.matrix()
+    original = theirs.kernel.matrix()
+    start = original if original.shape == kernel.layout.shape else kernel.matrix()
     offset, original_offset = find_offset(ours.net, kernel), find_offset(theirs.net, theirs.kernel)
     moments = Moments(kernel, centred=offset is not None)
     shortcut = ours.shortcut()

@@ -1,9 +1,8 @@
 """The training loop, under constraints and with the original model as a teacher."""
 
 import math
-import os
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,9 +20,9 @@ from kerf.nets.net import Net
 from kerf.nets.speedups import sped_up
 from kerf.utils.arrays import generator
 
-_RELATIVE_RATE = float(os.environ.get("RR", 0.03))
+_RELATIVE_RATE = 0.04
 """A kernel's peak step, as a share of the root mean square of its weights."""
-_VECTOR_RATE = float(os.environ.get("VR", 3e-3))
+_VECTOR_RATE = 3e-3
 _WARM_UP = 0.05
 
 
@@ -89,6 +88,20 @@ def _seed_random_layers(net: Net, seed: int) -> None:
         state.assign([generator(seed, "dropout", index).integers(2**31), 0])
 
 
+@contextmanager
+def _quick_statistics(net: Net) -> Iterator[None]:
+    """At the usual momentum of 0.99, BatchNorm would end a short run with stale statistics."""
+    norms = [x for x in net.layers.values() if isinstance(x, keras.layers.BatchNormalization)]
+    momenta = [norm.momentum for norm in norms]
+    try:
+        for norm in norms:
+            norm.momentum = min(norm.momentum, 0.9)
+        yield
+    finally:
+        for norm, momentum in zip(norms, momenta, strict=True):
+            norm.momentum = momentum
+
+
 def _optimizer(
     job: Job, net: Net, learned: list[Any], recipe: Recipe
 ) -> tuple[list[Any], Optimizer]:
@@ -108,7 +121,6 @@ def _optimizer(
                 kernel.kind in ("convolution", "dense")
                 and side >= 8
                 and (10 * side <= uses or kernel.size * side < 5_000_000)
-                and not os.environ.get("ADAM")
             )
         weights.append(weight.value)
         rates.append(recipe.rate or rate * recipe.boldness)
@@ -156,5 +168,6 @@ def _traced_step(
     with ExitStack() as stack:
         for each in {id(net): net, id(job.net): job.net}.values():
             stack.enter_context(sped_up(each, job.bfloat16))
+        stack.enter_context(_quick_statistics(net))
         scalar = tf.TensorSpec(())
         return tf.function(step, autograph=False).get_concrete_function(scalar, scalar, *specs)

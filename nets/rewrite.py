@@ -73,13 +73,20 @@ def _copy_layer(layer: Any, changes: Mapping[str, Any]) -> Any:
             layer.function, layer._output_shape, layer.mask, layer.arguments, name=layer.name
         )
     try:
-        return type(layer).from_config({**layer.get_config(), **changes})
+        return type(layer).from_config({**_unbuilt(layer.get_config()), **changes})
     except Exception as error:
         raise KerfError(
             f"Kerf works on a copy of the model, and can't copy {layer.name!r} "
             f"({type(layer).__name__}): {gist(error)}. Give the class a get_config method that "
             "returns its constructor's arguments."
         ) from error
+
+
+def _unbuilt(config: Any) -> Any:
+    """A wrapper's config records the input shape of the layer inside, which a cut may change."""
+    if isinstance(config, dict):
+        return {key: _unbuilt(value) for key, value in config.items() if key != "build_config"}
+    return [_unbuilt(item) for item in config] if isinstance(config, list) else config
 
 
 class _Rewriter:

@@ -65,8 +65,7 @@ def _lowered_layers(net: Net) -> list[Any]:
         readers = net.graph.readers.get(step.outputs[0], [])
         # An output keeps its precision, and so does what a bare `keras.ops` call reads.
         inner = readers and all(
-            (isinstance(r.operation, layers.Layer)
-            and r.operation.autocast)
+            (isinstance(r.operation, layers.Layer) and r.operation.autocast)
             or is_stock(r.operation, *_FOLLOWERS)
             for r in readers
         )
@@ -79,7 +78,7 @@ def _lowered_layers(net: Net) -> list[Any]:
 def _fused_batch_norm(
     layer: Any, call: Callable[..., Any], inputs: Any, training: Any = None, mask: Any = None
 ) -> Any:
-    """One kernel in place of Keras 3's dozen element-wise ones, whose gradients cost more than the convolutions'."""
+    """One kernel in place of Keras 3's dozen element-wise ones, a third of a training step."""
     if (
         len(inputs.shape) != 4
         or layer.axis not in (-1, 3)

@@ -34,6 +34,12 @@ def _stage(stage: dict[str, Any]) -> list[str]:
     if stage["skipped"]:
         lines = [printable(f"  {name}: {why}") for name, why in stage["skipped"].items()]
         parts.append("\n".join(["Left alone:", *lines]))
+    for name, figures in stage.get("budgets", {}).items():
+        note = " (an estimate from the timing table)" if figures["estimate"] else ""
+        parts.append(
+            f"--{name} {figures['budget']:g}: reached {figures['reached']:.4f}{note}, a gap of "
+            f"{figures['gap']:.4f}."
+        )
     if stage["trials"]:
         best: dict[str, float] = {}
         for trial in stage["trials"]:

@@ -35,7 +35,7 @@ def nothing_is_trained(monkeypatch):
         ({"ddpg_hidden": "64,x"}, "hidden sizes"),
         ({"skip_layers": "hiden"}, "Did you mean hidden"),
         ({"model": "absent.keras"}, "no file 'absent.keras'"),
-        ({"model": "resnet2"}, "Did you mean resnet20"),
+        ({"model": "resnet-20"}, "Did you mean resnet20"),
         ({"dataset": "digit"}, "Did you mean digits"),
         ({"dataset": "mnist", "data_dir": "absent"}, "doesn't hold mnist"),
         ({"metric": "acuracy"}, "Did you mean accuracy"),

@@ -54,7 +54,8 @@ def test_help_lists_every_flag_without_loading_tensorflow():
 
 def test_tfmot_leaves_keras_and_the_environment_alone():
     script = (
-        "import os; from kerf.utils.tfmot import load_tfmot; load_tfmot(); import tensorflow as tf; "
+        "import os; from kerf.utils.tfmot import load_tfmot; load_tfmot(); "
+        "import tensorflow as tf; "
         "print(tf.keras.__version__[0], os.environ.get('TF_USE_LEGACY_KERAS'))"
     )
     assert python("-c", script, cwd=ROOT) == "3 None\n"

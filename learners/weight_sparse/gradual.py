@@ -1,6 +1,5 @@
 """A mask that tightens during fine-tuning, on tfmot's polynomial schedule (Zhu and Gupta, 2017)."""
 
-import os
 from functools import lru_cache
 from typing import Any
 
@@ -13,7 +12,7 @@ from kerf.nets.kernels import Kernel
 from kerf.utils.arrays import Array
 from kerf.utils.tfmot import load_tfmot
 
-_PRUNING_SHARE = float(os.environ.get("PS", 0.5))
+_PRUNING_SHARE = 0.7
 """The rest of the steps train the final mask."""
 _UPDATES = 40
 

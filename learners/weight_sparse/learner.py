@@ -1,19 +1,18 @@
 """The learner: one unit for each kernel, whose level is its sparsity."""
 
 import math
-import os
 from collections.abc import Mapping
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 
 from kerf.core.constraint import Mask
+from kerf.core.cost import Cost
 from kerf.core.errors import KerfError
 from kerf.core.space import Choice, Space, Unit, additive_cost
 from kerf.learners.base import Compressed, SearchingLearner
-from kerf.learners.calibration import calibrate
 from kerf.learners.job import Job
-from kerf.learners.scorer import Scorer, closest
+from kerf.learners.scorer import closest
 from kerf.learners.sequential import refit_in_order
 from kerf.learners.statistics import Statistics
 from kerf.learners.weight_sparse.admm import Pruner
@@ -34,8 +33,8 @@ _FINAL_ITERATIONS = 90
 class WeightSparse(SearchingLearner):
     level_title = "sparsity"
 
-    def __init__(self, job: Job) -> None:
-        super().__init__(job)
+    def __init__(self, job: Job, cost: Cost) -> None:
+        super().__init__(job, cost)
         self._pattern = parse_pattern(job.settings.sparsity_pattern)
         self.skipped = find_kernels(job.net)[1]
         self._kernels = []
@@ -98,20 +97,10 @@ class WeightSparse(SearchingLearner):
                 continue
             raise KerfError(f"In the plan, the sparsity of {name!r} is {allowed}; got {level}.")
 
-    @cached_property
-    def _statistics(self) -> dict[str, Statistics]:
-        return calibrate(self.job)
-
-    @cached_property
-    def _scorer(self) -> Scorer:
-        return Scorer(self.job, self._statistics)
-
     def _prune(self, kernel: Kernel, zeros: int, iterations: int) -> tuple[Array, Array]:
         if kernel.path not in self._pruners:
-            matrix = self._scorer.originals[kernel.path]
-            self._pruners[kernel.path] = Pruner(
-                matrix, self._statistics[kernel.path], self._pattern
-            )
+            matrix = self.scorer.originals[kernel.path]
+            self._pruners[kernel.path] = Pruner(matrix, self.statistics[kernel.path], self._pattern)
         return self._pruners[kernel.path].prune(zeros, iterations)
 
     def _quickly_pruned(self, kernel: Kernel, zeros: int) -> Array:
@@ -120,18 +109,18 @@ class WeightSparse(SearchingLearner):
     def divergence(self, choice: Choice) -> float:
         for kernel, level in zip(self._kernels, self.space.levels(choice).values(), strict=True):
             zeros = zeros_for(level, kernel.size)
-            self._scorer.load(kernel.path, zeros, partial(self._quickly_pruned, kernel, zeros))
-        return self._scorer.divergence()
+            self.scorer.load(kernel.path, zeros, partial(self._quickly_pruned, kernel, zeros))
+        return self.scorer.divergence()
 
     def errors(self, unit: int) -> Array:
         kernel, count = self._kernels[unit], len(self.space.units[unit].levels)
         measured = np.unique(np.rint(np.linspace(0, 1, 10) ** 1.5 * (count - 1)).astype(int))
         errors = [
-            self._statistics[kernel.path].error(
+            self.statistics[kernel.path].error(
                 self._quickly_pruned(
                     kernel, zeros_for(self.space.units[unit].levels[i], kernel.size)
                 ),
-                self._scorer.originals[kernel.path],
+                self.scorer.originals[kernel.path],
             )
             for i in measured
         ]
@@ -169,7 +158,7 @@ class WeightSparse(SearchingLearner):
             return Compressed(net, {k.path: [Mask(keep[k.path])] for k in pruned})
         masks = {
             k.path: GradualMask(
-                keep[k.path], k, self._statistics[k.path], self._pattern, zeros[k.path]
+                keep[k.path], k, self.statistics[k.path], self._pattern, zeros[k.path]
             )
             for k in pruned
         }
@@ -179,9 +168,7 @@ class WeightSparse(SearchingLearner):
             first = dict(zeros)
             for kernel in pruned:
                 if kernel.variable.trainable:
-                    density = (1 - zeros[kernel.path] / kernel.size) ** float(
-                        os.environ.get("LO", 0.5)
-                    )
+                    density = (1 - zeros[kernel.path] / kernel.size) ** 0.5
                     first[kernel.path] = min(
                         zeros_for(1 - density, kernel.size), zeros[kernel.path]
                     )
@@ -198,9 +185,9 @@ class WeightSparse(SearchingLearner):
         for kernel in self._kernels:
             count = zeros[kernel.path]
             matrix, mask = self._prune(kernel, count, 2 * _ROLLOUT_ITERATIONS)
-            self._scorer.load(kernel.path, ("final", count), partial(np.asarray, matrix))
+            self.scorer.load(kernel.path, ("final", count), partial(np.asarray, matrix))
             masks[kernel.path] = kernel.from_matrix(mask)
-        alone = self._scorer.net.copy()
+        alone = self.scorer.net.copy()
         if self.job.net.graph is None or not any(zeros.values()):
             return alone, masks
         later_masks = dict(masks)
@@ -212,7 +199,7 @@ class WeightSparse(SearchingLearner):
             return matrix
 
         in_order = alone.copy()
-        refit_in_order(self.job, in_order, self._statistics, dict.fromkeys(zeros, compress))
+        refit_in_order(self.job, in_order, self.statistics, dict.fromkeys(zeros, compress))
         best = closest(self.job, [alone, in_order])
         return best, masks if best is alone else later_masks
 

@@ -1,0 +1,61 @@
+"""The table of timings: measured once and cached, or made on another machine and brought along."""
+
+import hashlib
+import json
+import math
+import platform
+import re
+from dataclasses import dataclass, field
+from importlib import metadata
+from pathlib import Path
+
+import tensorflow as tf
+
+from kerf.core.errors import KerfError
+from kerf.core.plan import read_document
+from kerf.utils.files import atomic, cache_dir
+
+FORMAT = "kerf-latency"
+VERSION = 1
+
+
+@dataclass
+class LatencyTable:
+    machine: str
+    runtime: str
+    batch: int
+    threads: int
+    milliseconds: dict[str, float] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, path: Path) -> "LatencyTable":
+        document = read_document(path, "latency table", FORMAT, VERSION)
+        kinds = {"machine": str, "runtime": str, "batch": int, "threads": int, "milliseconds": dict}
+        if not all(isinstance(document.get(key), kind) for key, kind in kinds.items()) or not all(
+            type(value) in (int, float) and 0 <= value < math.inf
+            for value in document["milliseconds"].values()
+        ):
+            raise KerfError(f"The latency table {path} is damaged. Make it with --measure_latency.")
+        return cls(**{key: document[key] for key in kinds})
+
+    def write(self, path: Path) -> None:
+        with atomic(path) as draft:
+            document = {"format": FORMAT, "version": VERSION, **vars(self)}
+            draft.write_text(json.dumps(document, indent=1) + "\n", "utf-8")
+
+    @property
+    def cache_path(self) -> Path:
+        key = f"{self.machine} {self.runtime} {self.batch} {self.threads}"
+        digest = hashlib.sha256(key.encode()).hexdigest()[:16]
+        return cache_dir() / f"latency-v{VERSION}" / f"{self.runtime}-{digest}.json"
+
+
+def this_machine() -> str:
+    info = Path("/proc/cpuinfo")
+    text = info.read_text() if info.is_file() else ""
+    fields = dict(re.findall(r"^(model name|flags|Features)\s*: (.*)$", text, re.MULTILINE))
+    features = hashlib.sha256(repr(sorted(fields.items())).encode()).hexdigest()[:8]
+    return (
+        f"{fields.get('model name') or platform.processor()} {platform.machine()} {features}, "
+        f"LiteRT {metadata.version('ai-edge-litert')}, TensorFlow {tf.__version__}"
+    )

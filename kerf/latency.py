@@ -1,0 +1,150 @@
+"""The `Cost` that the pipeline hands to a learner."""
+
+import hashlib
+import shutil
+import tempfile
+import weakref
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kerf.core.cost import Workload
+from kerf.core.errors import ExportError, KerfError
+from kerf.exporters.formats import EXPORTERS, write_checked
+from kerf.exporters.latency_table import LatencyTable, this_machine
+from kerf.exporters.timing import fastest, time_alternately
+from kerf.exporters.workloads import RUNNERS
+from kerf.learners.job import Job
+from kerf.nets.net import Net
+
+_NOTHING = Workload(False, 1, 1, 1, 1)
+"""Its time is that of the call alone, which a whole model pays only once."""
+
+
+class Latency:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._settings = job.settings
+        self._used: dict[str, float] = {}
+
+    @cached_property
+    def _table(self) -> LatencyTable:
+        settings = self._settings
+        wanted = (settings.deploy, settings.latency_batch, settings.latency_threads)
+        if settings.latency_table:
+            table = LatencyTable.read(Path(settings.latency_table).expanduser())
+            if (table.runtime, table.batch, table.threads) != wanted:
+                raise KerfError(
+                    f"{settings.latency_table} was measured with --deploy {table.runtime} "
+                    f"--latency_batch {table.batch} --latency_threads {table.threads}. "
+                    "Give the same."
+                )
+            return table
+        table = LatencyTable(this_machine(), *wanted)
+        try:
+            return LatencyTable.read(table.cache_path)
+        except KerfError:
+            return table
+
+    @property
+    def is_local(self) -> bool:
+        return self._table.machine == this_machine()
+
+    def used(self) -> LatencyTable | None:
+        """The timings that this run went by."""
+        if not self._used:
+            return None
+        return LatencyTable(**{**vars(self._table), "milliseconds": self._used})
+
+    def milliseconds(self, workloads: Sequence[Workload]) -> list[float]:
+        settings = self._settings
+
+        def measure(load: Workload) -> float:
+            return fastest(
+                RUNNERS[settings.deploy](load, settings.latency_batch, settings.latency_threads)
+            )
+
+        self._ensure({_key(load): partial(measure, load) for load in (_NOTHING, *workloads)})
+        return [max(self._used[_key(load)] - self._used[_key(_NOTHING)], 0.0) for load in workloads]
+
+    def original_milliseconds(self) -> float:
+        job = self._job
+        shapes = [tuple(weight.shape) for weight in job.net.weights.values()]
+        digest = hashlib.sha256(repr((shapes, job.profile.flops)).encode()).hexdigest()[:16]
+        key = f"model {digest}"
+        self._ensure({key: lambda: fastest(self._original, seconds=0.5)})
+        return self._used[key]
+
+    def measured_share(self, net: Net) -> float | None:
+        if not self.is_local:
+            return None
+        with self._job.console.timed("time"):
+            before, after = time_alternately([self._original, self._exported(net)])
+        self._job.console.say(
+            f"The exported plan takes {after / before:.2f} of the original's time."
+        )
+        return after / before
+
+    def confirm(self, report: dict[str, Any]) -> None:
+        """Put the written file's own timing in the place of the table's estimate."""
+        file = report["files"].get(self._settings.deploy, {})
+        if not self.is_local or "latency_ms" not in file:
+            return
+        figures = report["stages"][0]["budgets"]["keep_latency"]
+        share, budget = file["latency_ms"] / file["latency_ms_before"], figures["budget"]
+        figures.update(reached=share, gap=budget - share, estimate=False)
+        if share > 1.1 * budget:
+            self._job.console.warn(
+                f"{file['path']} takes {share:.2f} of the original's time, not {budget:g}."
+            )
+
+    def _ensure(self, measures: dict[str, Callable[[], float]]) -> None:
+        table, console = self._table, self._job.console
+        missing = [key for key in measures if key not in table.milliseconds]
+        if missing and self._settings.latency_table:
+            raise KerfError(
+                f"{self._settings.latency_table} has no timings for this model. Make the table on "
+                "the target machine with --measure_latency and the same --model and --dataset."
+            )
+        if missing:
+            with console.timed("time"):
+                # Two rounds, so that one busy moment can't spoil an entry for good.
+                for key in console.track(missing * 2, "time layers"):
+                    table.milliseconds[key] = min(
+                        measures[key](), table.milliseconds.get(key, np.inf)
+                    )
+            try:
+                table.write(table.cache_path)
+            except OSError as error:
+                console.warn(
+                    f"Can't cache the timings in {table.cache_path.parent}: {error.strerror}."
+                )
+        self._used.update({key: table.milliseconds[key] for key in measures})
+
+    @cached_property
+    def _original(self) -> Callable[[], object]:
+        return self._exported(self._job.net)
+
+    def _exported(self, net: Net) -> Callable[[], object]:
+        settings, samples = self._settings, self._job.data.validation
+        exporter, folder = EXPORTERS[settings.deploy], Path(tempfile.mkdtemp(prefix="kerf-"))
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        inputs = samples.take(np.arange(settings.latency_batch) % len(samples)).inputs
+        try:
+            write_checked(exporter, net, folder, inputs)
+        except ExportError as error:
+            raise KerfError(
+                f"--keep_latency times {exporter.filename}, which can't be written: {error}. "
+                "Choose another --deploy, or --keep_flops."
+            ) from error
+        return partial(
+            exporter.load(net, folder / exporter.filename, settings.latency_threads), inputs
+        )
+
+
+def _key(load: Workload) -> str:
+    kind = "depthwise" if load.depthwise else "convolution"
+    return f"{kind} positions={load.positions} taps={load.taps} in={load.inputs} out={load.outputs}"

@@ -1,0 +1,1 @@
+"""`channel-pruned`: remove whole channels, so that the model is smaller and faster."""

@@ -1,0 +1,149 @@
+"""FLOPs, parameters and time as functions of how many channels each group keeps."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from kerf.core.cost import Cost, Workload
+from kerf.learners.job import Job
+from kerf.nets.channels.coupling import Coupling
+from kerf.nets.kernels import Kernel
+from kerf.utils.arrays import Array
+
+Share = Callable[[Array], Array]
+"""From the channels kept in each group (..., groups) to a share of the original cost (...)."""
+
+_TIMED_WIDTHS = 16
+
+
+class Widths:
+    """The share of each tracked axis that is left. It is linear in the groups' counts."""
+
+    def __init__(self, coupling: Coupling, axes: Sequence[Array]) -> None:
+        self._full = np.array([len(group.channels) for group in coupling.groups])
+        samples = [group.channels[0] for group in coupling.groups]
+        uses = [np.bincount(coupling.label[n], minlength=coupling.size)[samples] for n in axes]
+        self._uses = np.array(uses, dtype=float).reshape(len(axes), len(samples)).T
+        self._lengths = np.array([max(len(numbers), 1) for numbers in axes])
+
+    def __call__(self, counts: Array) -> Array:
+        return 1 - (self._full - counts) @ self._uses / self._lengths
+
+
+def _products(coupling: Coupling, terms: Sequence[tuple[float, Sequence[Array]]]) -> Share:
+    """A sum of amounts, each of which shrinks with the product of its axes' widths."""
+    depth = max(len(axes) for _, axes in terms)
+    nothing = np.zeros(0, dtype=int)
+    widths = Widths(coupling, [a for _, axes in terms for a in (*axes, *[nothing] * depth)[:depth]])
+    amounts = np.array([amount for amount, _ in terms], dtype=float)
+
+    def share(counts: Array) -> Array:
+        shares = widths(counts)
+        return shares.reshape(*shares.shape[:-1], -1, depth).prod(axis=-1) @ amounts / amounts.sum()
+
+    return share
+
+
+def _axes(coupling: Coupling, path: str) -> list[Array]:
+    return [part.numbers for part in coupling.slices.get(path, [])]
+
+
+def parameters(job: Job, coupling: Coupling) -> Share:
+    weights = job.net.weights.items()
+    return _products(coupling, [(math.prod(w.shape), _axes(coupling, p)) for p, w in weights])
+
+
+def flops(job: Job, coupling: Coupling) -> Share:
+    positions, heads = job.profile.positions, coupling.trace.heads
+    terms = [
+        (2.0 * positions.get(k.path, 0) * k.size, _axes(coupling, k.path)) for k in job.kernels
+    ]
+    for path, amount in job.profile.attention_flops.items():
+        terms.append((amount, [heads[path]] if path in heads else []))
+    return _products(coupling, terms)
+
+
+def workload(job: Job, kernel: Kernel) -> tuple[Workload, int]:
+    """The kernel as a plain convolution, and how many times that runs."""
+    groups, inputs, outputs = kernel.layout.shape
+    positions = job.profile.positions[kernel.path]
+    spatial = kernel.kind in ("convolution", "depthwise", "transposed")
+    taps = math.prod(kernel.variable.shape[:-2]) if spatial else 1
+    if groups > 1 and inputs == taps:
+        return Workload(True, positions, taps, groups * outputs, groups * outputs), 1
+    return Workload(False, positions, taps, inputs // taps, outputs), groups
+
+
+class KernelWidths:
+    """The input and output channels that each kernel's workload is left with."""
+
+    def __init__(self, job: Job, coupling: Coupling) -> None:
+        self.kernels = [kernel for kernel in job.kernels if job.profile.positions.get(kernel.path)]
+        self.loads = [workload(job, kernel) for kernel in self.kernels]
+        axes = []
+        for kernel in self.kernels:
+            parts = coupling.slices.get(kernel.path, [])
+            for summed in (True, False):
+                found = [part.numbers for part in parts if part.summed == summed]
+                axes.append(found[0] if found else np.zeros(0, dtype=int))
+        self._widths = Widths(coupling, axes)
+        self.outputs = np.array([load.outputs for load, _ in self.loads])
+
+    def __call__(self, counts: Array) -> tuple[Array, Array]:
+        """Each kernel's share of its inputs, and its number of outputs."""
+        shares = self._widths(counts)
+        return shares[..., 0::2], np.rint(shares[..., 1::2] * self.outputs).astype(int)
+
+
+def timed_workloads(load: Workload) -> list[Workload]:
+    """The grid that is timed for one kernel: every few output widths, at two input widths."""
+    step = max(4, 2 ** math.ceil(math.log2(load.outputs / _TIMED_WIDTHS)))
+    outputs = sorted({1, *range(step, load.outputs, step), load.outputs})
+    inputs = (max(load.inputs // 4, 1), load.inputs)
+    return [
+        load._replace(inputs=o if load.depthwise else i, outputs=o) for i in inputs for o in outputs
+    ]
+
+
+def latency(job: Job, coupling: Coupling, cost: Cost) -> Share:
+    """An estimate: each kernel from the table, and the rest in proportion to the activations.
+
+    A runtime computes outputs in tiles, so time climbs in stairs with them, and is close to
+    linear in the inputs.
+    """
+    widths = KernelWidths(job, coupling)
+    grids = [timed_workloads(load) for load, _ in widths.loads]
+    wanted = list(dict.fromkeys(load for grid in grids for load in grid))
+    times = dict(zip(wanted, cost.milliseconds(wanted), strict=True))
+    bases, slopes = np.zeros((2, len(grids), widths.outputs.max() + 1))
+    for index, (grid, (load, repeats)) in enumerate(zip(grids, widths.loads, strict=True)):
+        measured = np.array([times[each] for each in grid]).reshape(2, -1) * repeats
+        # Noise only ever adds time, and a narrower layer must never cost more.
+        narrow, wide = np.minimum.accumulate(measured[:, ::-1], axis=1)[:, ::-1]
+        span = 1 - grid[0].inputs / load.inputs
+        slope = 0 * wide if load.depthwise or not span else np.clip((wide - narrow) / span, 0, wide)
+        stairs = np.searchsorted(
+            [each.outputs for each in grid[: len(wide)]], np.arange(load.outputs + 1)
+        )
+        bases[index, : len(stairs)] = np.maximum.accumulate(wide - slope)[stairs]
+        slopes[index, : len(stairs)] = np.maximum.accumulate(slope)[stairs]
+    rows = np.arange(len(grids))
+
+    def in_kernels(counts: Array) -> Array:
+        inputs, outputs = widths(counts)
+        return (bases[rows, outputs] + slopes[rows, outputs] * inputs).sum(axis=-1)
+
+    activations = _products(
+        coupling,
+        [
+            (
+                job.profile.positions[k.path] * load.outputs,
+                [p.numbers for p in coupling.slices.get(k.path, []) if not p.summed],
+            )
+            for k, (load, _) in zip(widths.kernels, widths.loads, strict=True)
+        ],
+    )
+    full = float(in_kernels(np.array([len(group.channels) for group in coupling.groups])))
+    rest = max(cost.original_milliseconds() - full, 0.0)
+    return lambda counts: (in_kernels(counts) + rest * activations(counts)) / (full + rest)

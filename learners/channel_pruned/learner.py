@@ -1,0 +1,213 @@
+"""The learner: one unit for each group of coupled channels, whose level is how many it keeps."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from kerf.core.cost import Cost
+from kerf.core.errors import KerfError
+from kerf.core.space import Choice, Space, Unit
+from kerf.learners.base import Compressed, SearchingLearner
+from kerf.learners.channel_pruned import costs
+from kerf.learners.channel_pruned.ranking import Ranking, producers
+from kerf.learners.channel_pruned.selection import refit
+from kerf.learners.job import Job
+from kerf.learners.scorer import closest
+from kerf.learners.sequential import refit_in_order
+from kerf.nets.channels.coupling import Coupling, Group
+from kerf.nets.channels.silencing import Silencer
+from kerf.nets.kernels import find_kernels
+from kerf.nets.net import Net
+from kerf.rl_agents.rl_helper import RLHelper
+from kerf.utils.arrays import Array
+
+_DEFAULT_FLOPS = 0.5
+_CONFIRMATIONS = 4
+
+
+class ChannelPruned(SearchingLearner):
+    level_title = "channels"
+
+    def __init__(self, job: Job, cost: Cost) -> None:
+        super().__init__(job, cost)
+        if job.net.graph is None:
+            raise KerfError(
+                "channel-pruned reads a model's graph, and a subclassed model has none. Rebuild it "
+                "as a Functional model, or use a learner that takes it: weight-sparse or full-prec."
+            )
+        self._coupling = coupling = Coupling(job.net, job.left_alone)
+        self.skipped = {**find_kernels(job.net)[1], **coupling.pinned}
+        if not coupling.groups or not job.profile.flops:
+            reasons = "".join(f" {name}: {why}." for name, why in list(self.skipped.items())[:3])
+            raise KerfError(f"The model has no channels that can be removed.{reasons}")
+        self._budgets = self._read_budgets()
+        self._shares = {
+            "flops": costs.flops(job, coupling),
+            "params": costs.parameters(job, coupling),
+        }
+        if "latency" in self._budgets:
+            self._shares["latency"] = costs.latency(job, coupling, cost)
+        units = [self._unit(group) for group in coupling.groups]
+        longest = max(len(unit.levels) for unit in units)
+        self._table = np.array(
+            [np.pad(u.levels, (0, longest - len(u.levels)), "edge") for u in units]
+        )
+        self.space = self._make_space(units, self._budgets)
+        for name, budget in self._budgets.items():
+            least = float(self._shares[name](self._table[:, -1]))
+            if least > budget:
+                raise KerfError(
+                    f"--keep_{name} {budget:g} is out of reach: with every group of channels at "
+                    f"its narrowest, "
+                    f"the least that is possible is {math.ceil(least * 1e3) / 1e3:g}."
+                )
+
+    def _read_budgets(self) -> dict[str, float]:
+        settings = self.job.settings
+        given = {name: getattr(settings, f"keep_{name}") for name in ("flops", "params", "latency")}
+        budgets = {name: value for name, value in given.items() if value is not None}
+        return budgets or ({} if settings.plan else {"flops": _DEFAULT_FLOPS})
+
+    def _unit(self, group: Group) -> Unit:
+        size = len(group.channels)
+        kernels = producers(self._coupling, group)
+        weights = [weight for weight, _ in kernels]
+        # Rounding applies to a layer's real width, of which one tied channel may be several.
+        each = min(repeats for _, repeats in kernels)
+        heads = group.name.endswith("/heads")
+        multiple = 1 if heads else self.job.settings.channel_multiple or _fast_multiple(size * each)
+        step = multiple // math.gcd(multiple, each)
+        levels = sorted({size, *range(step, size, step)}, reverse=True)
+        kept = tuple(level / size for level in levels)
+        stride = next((k.stride for k in self.job.kernels if k.variable is weights[0]), 1)
+        return Unit(
+            group.name, "heads" if heads else "channels", weights, tuple(levels), kept, stride
+        )
+
+    def _make_space(self, units: list[Unit], budgets: Mapping[str, float]) -> Space:
+        """Several budgets become one: the tightest counts, on the first one's scale."""
+        first = next(iter(budgets.values()), 1.0)
+
+        def cost(choices: Array) -> Array:
+            counts = self._table[np.arange(len(units)), choices]
+            shares = [self._shares[n](counts) * first / budget for n, budget in budgets.items()]
+            return np.max(shares, axis=0)
+
+        return Space(units, cost, first)
+
+    def check(self, levels: Mapping[str, float]) -> None:
+        super().check(levels)
+        for unit in self.space.units:
+            if levels.get(unit.name, 1) not in range(1, int(unit.levels[0]) + 1):
+                raise KerfError(
+                    f"In the plan, {unit.name!r} keeps a whole number of channels from 1 to "
+                    f"{unit.levels[0]}; got {levels[unit.name]}."
+                )
+
+    @cached_property
+    def _ranking(self) -> Ranking:
+        with self.job.console.timed("rank"):
+            return Ranking(self.job, self._coupling, self.statistics)
+
+    @cached_property
+    def _silencer(self) -> Silencer:
+        return Silencer(self._coupling, self.scorer.net, handled=self._ranking.rows)
+
+    def _counts(self, levels: Mapping[str, float]) -> Array:
+        return np.array([int(levels.get(u.name, u.levels[0])) for u in self.space.units])
+
+    def _load(self, keep: Array) -> None:
+        for path, channels in self._ranking.rows.items():
+            removed = np.flatnonzero(~keep[channels])
+            self.scorer.load(path, removed.tobytes(), partial(self._without, path, removed))
+        self._silencer.silence(keep)
+
+    def _without(self, path: str, removed: Array) -> Array:
+        matrix = self.scorer.originals[path]
+        if self.job.settings.channel_criterion != "l1":
+            return refit(matrix, self.statistics[path], removed)
+        return matrix * ~np.isin(np.arange(matrix.shape[1]), removed)[:, None]
+
+    def divergence(self, choice: Choice) -> float:
+        self._load(self._ranking.keep(self._counts(self.space.levels(choice))))
+        return self.scorer.divergence(self._silencer.hooks)
+
+    def errors(self, unit: int) -> Array:
+        levels = np.array(self.space.units[unit].levels)
+        return self._ranking.errors[unit][levels[0] - levels]
+
+    def rankings(self) -> Mapping[str, list[Array]]:
+        magnitudes = []
+        for unit, norms in zip(self.space.units, self._ranking.norms, strict=True):
+            last = np.maximum(len(norms) - np.array(unit.levels) - 1, 0)
+            magnitudes.append(np.sort(norms / (norms.mean() + 1e-30))[last])
+        errors = [np.diff(self.errors(unit), prepend=0) for unit in range(len(magnitudes))]
+        return {"global magnitude": magnitudes, "global error": errors}
+
+    def levels(self, choice: Choice) -> dict[str, float]:
+        """The chosen levels, tightened for as long as the exported file misses a latency budget."""
+        space, budgets = self.space, dict(self._budgets)
+        actions = RLHelper(space).actions(choice)
+        for _ in range(_CONFIRMATIONS if "latency" in budgets else 0):
+            counts = self._counts(space.levels(choice))
+            measured = self.cost.measured_share(
+                self._coupling.cut(self.job.net, self._ranking.keep(counts))
+            )
+            if measured is None or measured <= self._budgets["latency"] * 1.02:
+                break
+            estimate = float(self._shares["latency"](counts))
+            budgets["latency"] = estimate * self._budgets["latency"] / measured
+            space = self._make_space(list(space.units), budgets)
+            space = dataclasses.replace(
+                space, budget=max(space.budget, float(space.cost(space.harshest)))
+            )
+            choice = RLHelper(space).plan(actions)
+        return space.levels(choice)
+
+    def apply(self, levels: Mapping[str, float]) -> Compressed:
+        counts = self._counts(levels)
+        keep = self._ranking.keep(counts)
+        self._load(keep)
+        net = self._coupling.cut(self.job.net, keep, weights_from=self.scorer.net)
+        if self.job.settings.channel_criterion != "l1" and not keep.all():
+            net = closest(self.job, [net, self._refitted_in_order(net, keep)])
+        return Compressed(net, figures={"budgets": self._gaps(counts)})
+
+    def _refitted_in_order(self, start: Net, keep: Array) -> Net:
+        columns = {}
+        net = start.copy()
+        for old, new in zip(self.job.kernels, find_kernels(net)[0], strict=True):
+            groups, _, outputs = old.layout.shape
+            places = np.arange(groups * outputs, dtype=np.int32).reshape(groups, 1, outputs)
+            spread = old.from_matrix(np.broadcast_to(places, old.layout.shape))
+            columns[old.path] = new.to_matrix(self._coupling.narrowed(old.path, spread, keep))[
+                :, 0
+            ].ravel()
+        free = [k.path for k in self.job.kernels if k.layer_path not in self.job.left_alone]
+        as_found = dict.fromkeys(free, lambda kernel, matrix, statistics: matrix)
+        refit_in_order(self.job, net, self.statistics, as_found, columns)
+        return net
+
+    def _gaps(self, counts: Array) -> dict[str, Any]:
+        reached = {name: float(self._shares[name](counts)) for name in self._budgets}
+        return {
+            f"keep_{name}": {
+                "budget": budget,
+                "reached": reached[name],
+                "gap": budget - reached[name],
+                "estimate": name == "latency",
+            }
+            for name, budget in self._budgets.items()
+        }
+
+
+def _fast_multiple(width: int) -> int:
+    """Vector units take 4 to 16 floats at a time; narrow layers need the finer steps."""
+    for least, multiple in ((128, 16), (64, 8), (16, 4), (8, 2)):
+        if width >= least:
+            return multiple
+    return 1
