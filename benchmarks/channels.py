@@ -7,7 +7,7 @@ from benchmarks.harness import Bench, Record, accuracy, cost, latency_share, mar
 from benchmarks.zoo import APPLICATIONS, OTHERS
 
 _COMMON = {"learner": "channel-pruned", "exports": "litert"}
-_L1 = {"channel_criterion": "l1", "search": "uniform", "keep_flops": 0.5}
+_L1 = {"channel_criterion": "l1", "search": "uniform", "keep_flops": 0.5, "channel_multiple": 1}
 
 
 def _flops_share(record: Record) -> float:

@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import keras
 import numpy as np
@@ -92,13 +93,10 @@ def _convert(source: str, target: Path, encoding: str) -> None:
 @contextmanager
 def _unrolled(net: Net) -> Iterator[None]:
     """A recurrent loop over a free batch axis has no builtin ops; its unrolled steps do."""
-    lengths = [port.shape[0] for port in net.inputs if port.shape]
-    short = (
-        all(length is not None for length in lengths)
-        and min(lengths, default=0) <= _LONGEST_UNROLLED
-    )  # type: ignore[type-var,operator]
     loops = [
-        x for x in net.layers.values() if short and isinstance(x, keras.layers.RNN) and not x.unroll
+        layer
+        for layer in net.layers.values()
+        if isinstance(layer, keras.layers.RNN) and not layer.unroll and _is_short(layer)
     ]
     try:
         for layer in loops:
@@ -107,3 +105,9 @@ def _unrolled(net: Net) -> Iterator[None]:
     finally:
         for layer in loops:
             layer.unroll = False
+
+
+def _is_short(layer: Any) -> bool:
+    shapes = layer.get_build_config() or {}
+    shape = shapes.get("input_shape") or shapes.get("shapes_dict", {}).get("sequences_shape")
+    return bool(shape) and shape[1] is not None and shape[1] <= _LONGEST_UNROLLED

@@ -2,6 +2,7 @@
 
 import dataclasses
 from pathlib import Path
+from typing import Any
 
 from kerf.core.errors import KerfError
 from kerf.core.plan import Plan
@@ -31,7 +32,8 @@ def resolve(settings: Settings, console: Console) -> tuple[Settings, Plan | None
     elif plan is not None:
         idle |= dict.fromkeys(settings.changed(SEARCH, AGENT, BUDGET), "--plan sets every level")
         idle.pop("score_samples", None)
-        settings = dataclasses.replace(settings, **dict.fromkeys(entry.budgets))
+        no_budgets: dict[str, Any] = dict.fromkeys(entry.budgets)
+        settings = dataclasses.replace(settings, **no_budgets)
     elif settings.search != "ddpg":
         unused = [*settings.changed(AGENT), *(["rollouts"] if settings.rollouts else [])]
         idle |= dict.fromkeys(unused, f"--search {settings.search} has no agent")

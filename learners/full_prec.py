@@ -53,7 +53,13 @@ def train_builtin(job: Job) -> None:
 
 def _cache_path(job: Job, steps: int) -> Path:
     settings, samples = job.settings, job.data.train
-    recipe = [steps, settings.batch_size, settings.seed, settings.loss, bool(settings.augment)]
+    recipe: list[object] = [
+        steps,
+        settings.batch_size,
+        settings.seed,
+        settings.loss,
+        bool(settings.augment),
+    ]
     recipe += [settings.input_scale, settings.input_offset, job.bfloat16]
     digest = hashlib.sha256(json.dumps(recipe).encode())
     digest.update(fingerprints(samples).tobytes())

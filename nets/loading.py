@@ -12,6 +12,7 @@ import h5py
 import keras
 
 from kerf.core.errors import KerfError
+from kerf.nets.keras2 import KERAS2_LAYERS
 from kerf.utils.text import gist
 
 _BRING = "Bring the file that model.save('model.keras') writes."
@@ -63,7 +64,8 @@ def _holds_code(config: Any) -> bool:
 
 def _load(path: Path, suffix: str) -> Any:
     if path.suffix == suffix:
-        return keras.saving.load_model(path, compile=False, safe_mode=True)
+        stand_ins = KERAS2_LAYERS if suffix == ".h5" else None
+        return keras.saving.load_model(path, stand_ins, compile=False, safe_mode=True)
     # Keras goes by the file's ending, and people rename files.
     with tempfile.TemporaryDirectory() as folder:
         return _load(Path(shutil.copy(path, Path(folder) / f"model{suffix}")), suffix)

@@ -24,7 +24,7 @@ def windows(x: Array, layer: Any, transposed: bool = False) -> Array:
         pads = [_padding(layer.padding, *axis) for axis in zip(sizes, spans, strides, strict=True)]
         x = np.pad(x, [(0, 0), *pads, (0, 0)])
     rank = len(sizes)
-    view = np.lib.stride_tricks.sliding_window_view(x, spans, axis=tuple(range(1, rank + 1)))  # type: ignore[call-overload]
+    view = np.lib.stride_tricks.sliding_window_view(x, spans, axis=tuple(range(1, rank + 1)))
     view = np.moveaxis(view, rank + 1, -1)
     return view[(slice(None), *(slice(None, None, step) for step in (*strides, *rates)))]
 

@@ -24,7 +24,7 @@ class Edit:
 def custom_objects(model: Any) -> dict[str, Any]:
     """The user's own classes and activations in a model, by the names that a file gives them."""
     layers = layers_by_path(model).values()
-    things = [type(layer) for layer in layers]
+    things: list[Any] = [type(layer) for layer in layers]
     things += [getattr(layer, "activation", None) for layer in layers]
     return {
         keras.saving.get_registered_name(thing): thing

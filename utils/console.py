@@ -33,7 +33,15 @@ class Console:
     def track(self, items: Iterable[T], label: str, total: int | None = None) -> Iterable[T]:
         # A log file gets a line now and then, not ten a second.
         interval = 0.2 if sys.stderr.isatty() else 10.0
-        return tqdm(items, label, total, disable=self._quiet, bar_format=_BAR, mininterval=interval)
+        return tqdm(
+            items,
+            label,
+            total,
+            disable=self._quiet,
+            bar_format=_BAR,
+            mininterval=interval,
+            delay=0.5,
+        )
 
     @contextmanager
     def timed(self, stage: str) -> Iterator[None]:

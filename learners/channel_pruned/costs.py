@@ -15,6 +15,8 @@ Share = Callable[[Array], Array]
 """From the channels kept in each group (..., groups) to a share of the original cost (...)."""
 
 _TIMED_WIDTHS = 16
+_TILE = 16
+"""The floats in one output tile of LiteRT's x86 kernels."""
 
 
 class Widths:
@@ -94,6 +96,25 @@ class KernelWidths:
         """Each kernel's share of its inputs, and its number of outputs."""
         shares = self._widths(counts)
         return shares[..., 0::2], np.rint(shares[..., 1::2] * self.outputs).astype(int)
+
+
+def tiled_flops(job: Job, coupling: Coupling) -> Share:
+    """FLOPs as a CPU spends them: it computes outputs a tile at a time, needed or not."""
+    widths = KernelWidths(job, coupling)
+    each = np.array(
+        [
+            n * load.positions * load.taps * (1 if load.depthwise else load.inputs)
+            for load, n in widths.loads
+        ],
+        dtype=float,
+    )
+    total = np.ceil(widths.outputs / _TILE) @ each
+
+    def share(counts: Array) -> Array:
+        inputs, outputs = widths(counts)
+        return (inputs * np.ceil(outputs / _TILE)) @ each / total
+
+    return share
 
 
 def timed_workloads(load: Workload) -> list[Workload]:

@@ -1,18 +1,16 @@
 """The learner: one unit for each group of coupled channels, whose level is how many it keeps."""
 
-import dataclasses
 import math
 from collections.abc import Mapping
 from functools import cached_property, partial
-from typing import Any
 
 import numpy as np
 
 from kerf.core.cost import Cost
 from kerf.core.errors import KerfError
-from kerf.core.space import Choice, Space, Unit
+from kerf.core.space import Choice, Unit
 from kerf.learners.base import Compressed, SearchingLearner
-from kerf.learners.channel_pruned import costs
+from kerf.learners.channel_pruned.budgets import Budgets
 from kerf.learners.channel_pruned.ranking import Ranking, producers
 from kerf.learners.channel_pruned.selection import refit
 from kerf.learners.job import Job
@@ -22,11 +20,7 @@ from kerf.nets.channels.coupling import Coupling, Group
 from kerf.nets.channels.silencing import Silencer
 from kerf.nets.kernels import find_kernels
 from kerf.nets.net import Net
-from kerf.rl_agents.rl_helper import RLHelper
 from kerf.utils.arrays import Array
-
-_DEFAULT_FLOPS = 0.5
-_CONFIRMATIONS = 4
 
 
 class ChannelPruned(SearchingLearner):
@@ -44,33 +38,9 @@ class ChannelPruned(SearchingLearner):
         if not coupling.groups or not job.profile.flops:
             reasons = "".join(f" {name}: {why}." for name, why in list(self.skipped.items())[:3])
             raise KerfError(f"The model has no channels that can be removed.{reasons}")
-        self._budgets = self._read_budgets()
-        self._shares = {
-            "flops": costs.flops(job, coupling),
-            "params": costs.parameters(job, coupling),
-        }
-        if "latency" in self._budgets:
-            self._shares["latency"] = costs.latency(job, coupling, cost)
         units = [self._unit(group) for group in coupling.groups]
-        longest = max(len(unit.levels) for unit in units)
-        self._table = np.array(
-            [np.pad(u.levels, (0, longest - len(u.levels)), "edge") for u in units]
-        )
-        self.space = self._make_space(units, self._budgets)
-        for name, budget in self._budgets.items():
-            least = float(self._shares[name](self._table[:, -1]))
-            if least > budget:
-                raise KerfError(
-                    f"--keep_{name} {budget:g} is out of reach: with every group of channels at "
-                    f"its narrowest, "
-                    f"the least that is possible is {math.ceil(least * 1e3) / 1e3:g}."
-                )
-
-    def _read_budgets(self) -> dict[str, float]:
-        settings = self.job.settings
-        given = {name: getattr(settings, f"keep_{name}") for name in ("flops", "params", "latency")}
-        budgets = {name: value for name, value in given.items() if value is not None}
-        return budgets or ({} if settings.plan else {"flops": _DEFAULT_FLOPS})
+        self._budgets = Budgets(job, coupling, units, cost)
+        self.space = self._budgets.space
 
     def _unit(self, group: Group) -> Unit:
         size = len(group.channels)
@@ -87,17 +57,6 @@ class ChannelPruned(SearchingLearner):
         return Unit(
             group.name, "heads" if heads else "channels", weights, tuple(levels), kept, stride
         )
-
-    def _make_space(self, units: list[Unit], budgets: Mapping[str, float]) -> Space:
-        """Several budgets become one: the tightest counts, on the first one's scale."""
-        first = next(iter(budgets.values()), 1.0)
-
-        def cost(choices: Array) -> Array:
-            counts = self._table[np.arange(len(units)), choices]
-            shares = [self._shares[n](counts) * first / budget for n, budget in budgets.items()]
-            return np.max(shares, axis=0)
-
-        return Space(units, cost, first)
 
     def check(self, levels: Mapping[str, float]) -> None:
         super().check(levels)
@@ -149,24 +108,11 @@ class ChannelPruned(SearchingLearner):
         return {"global magnitude": magnitudes, "global error": errors}
 
     def levels(self, choice: Choice) -> dict[str, float]:
-        """The chosen levels, tightened for as long as the exported file misses a latency budget."""
-        space, budgets = self.space, dict(self._budgets)
-        actions = RLHelper(space).actions(choice)
-        for _ in range(_CONFIRMATIONS if "latency" in budgets else 0):
-            counts = self._counts(space.levels(choice))
-            measured = self.cost.measured_share(
-                self._coupling.cut(self.job.net, self._ranking.keep(counts))
-            )
-            if measured is None or measured <= self._budgets["latency"] * 1.02:
-                break
-            estimate = float(self._shares["latency"](counts))
-            budgets["latency"] = estimate * self._budgets["latency"] / measured
-            space = self._make_space(list(space.units), budgets)
-            space = dataclasses.replace(
-                space, budget=max(space.budget, float(space.cost(space.harshest)))
-            )
-            choice = RLHelper(space).plan(actions)
-        return space.levels(choice)
+        def measure(counts: Array) -> float | None:
+            keep = self._ranking.keep(counts)
+            return self.cost.measured_share(self._coupling.cut(self.job.net, keep))
+
+        return self.space.levels(self._budgets.finish(choice, measure))
 
     def apply(self, levels: Mapping[str, float]) -> Compressed:
         counts = self._counts(levels)
@@ -175,7 +121,7 @@ class ChannelPruned(SearchingLearner):
         net = self._coupling.cut(self.job.net, keep, weights_from=self.scorer.net)
         if self.job.settings.channel_criterion != "l1" and not keep.all():
             net = closest(self.job, [net, self._refitted_in_order(net, keep)])
-        return Compressed(net, figures={"budgets": self._gaps(counts)})
+        return Compressed(net, figures={"budgets": self._budgets.gaps(counts)})
 
     def _refitted_in_order(self, start: Net, keep: Array) -> Net:
         columns = {}
@@ -191,18 +137,6 @@ class ChannelPruned(SearchingLearner):
         as_found = dict.fromkeys(free, lambda kernel, matrix, statistics: matrix)
         refit_in_order(self.job, net, self.statistics, as_found, columns)
         return net
-
-    def _gaps(self, counts: Array) -> dict[str, Any]:
-        reached = {name: float(self._shares[name](counts)) for name in self._budgets}
-        return {
-            f"keep_{name}": {
-                "budget": budget,
-                "reached": reached[name],
-                "gap": budget - reached[name],
-                "estimate": name == "latency",
-            }
-            for name, budget in self._budgets.items()
-        }
 
 
 def _fast_multiple(width: int) -> int:

@@ -1,0 +1,100 @@
+"""The user's budgets as one space to search, and the last adjustments to the plan that wins."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from kerf.core.cost import Cost
+from kerf.core.errors import KerfError
+from kerf.core.space import Choice, Space, Unit
+from kerf.learners.channel_pruned import costs
+from kerf.learners.job import Job
+from kerf.nets.channels.coupling import Coupling
+from kerf.rl_agents.rl_helper import RLHelper
+from kerf.utils.arrays import Array
+
+_DEFAULT_FLOPS = 0.5
+_REAL_SAVING = 0.85
+"""The share of the FLOPs saved that the search must find in whole tiles, where they save time."""
+_CONFIRMATIONS = 4
+
+
+class Budgets:
+    def __init__(self, job: Job, coupling: Coupling, units: Sequence[Unit], cost: Cost) -> None:
+        settings = job.settings
+        given = {name: getattr(settings, f"keep_{name}") for name in ("flops", "params", "latency")}
+        self._asked: dict[str, float] = {n: v for n, v in given.items() if v is not None}
+        if not self._asked and not settings.plan:
+            self._asked = {"flops": _DEFAULT_FLOPS}
+        self._units = units
+        longest = max(len(unit.levels) for unit in units)
+        self._table = np.array(
+            [np.pad(u.levels, (0, longest - len(u.levels)), "edge") for u in units]
+        )
+        self._shares = {
+            "flops": costs.flops(job, coupling),
+            "params": costs.parameters(job, coupling),
+            "tiles": costs.tiled_flops(job, coupling),
+        }
+        if "latency" in self._asked:
+            self._shares["latency"] = costs.latency(job, coupling, cost)
+        for name, budget in self._asked.items():
+            if (least := self._least(name)) > budget:
+                raise KerfError(
+                    f"--keep_{name} {budget:g} is out of reach: with every group of channels at "
+                    "its narrowest, the least that is possible is "
+                    f"{math.ceil(least * 1e3) / 1e3:g}."
+                )
+        searched = dict(self._asked)
+        if "flops" in searched and "latency" not in searched and not settings.channel_multiple:
+            goal = 1 - _REAL_SAVING * (1 - searched["flops"])
+            # A net whose layers are a tile wide or less has few whole tiles to give.
+            if self._least("tiles") < 0.6 * goal:
+                searched["tiles"] = goal
+        self.space = self._space(searched)
+
+    def finish(self, choice: Choice, measure: Callable[[Array], float | None]) -> Choice:
+        """Spend what the preference for whole tiles left over, then hold a latency budget to
+        what `measure` finds for the exported channel counts."""
+        budgets, helper = dict(self._asked), RLHelper(self._space(self._asked))
+        choice = helper.fill(np.array(choice), helper.actions(choice))
+        actions = helper.actions(choice)
+        for _ in range(_CONFIRMATIONS if "latency" in budgets else 0):
+            counts = self._counts(np.array(choice))
+            measured = measure(counts)
+            if measured is None or measured <= 1.02 * self._asked["latency"]:
+                break
+            tighter = float(self._shares["latency"](counts)) * self._asked["latency"] / measured
+            budgets["latency"] = max(tighter, self._least("latency"))
+            choice = RLHelper(self._space(budgets)).plan(actions)
+        return choice
+
+    def gaps(self, counts: Array) -> dict[str, Any]:
+        reached = {name: float(self._shares[name](counts)) for name in self._asked}
+        return {
+            f"keep_{name}": {
+                "budget": budget,
+                "reached": reached[name],
+                "gap": budget - reached[name],
+                "estimate": name == "latency",
+            }
+            for name, budget in self._asked.items()
+        }
+
+    def _least(self, name: str) -> float:
+        return float(self._shares[name](self._table[:, -1]))
+
+    def _counts(self, choices: Array) -> Array:
+        return self._table[np.arange(len(self._units)), choices]
+
+    def _space(self, budgets: Mapping[str, float]) -> Space:
+        """Several budgets become one: the tightest counts, on the first one's scale."""
+        first = next(iter(budgets.values()), 1.0)
+
+        def cost(choices: Array) -> Array:
+            counts = self._counts(choices)
+            return np.max([self._shares[n](counts) * first / b for n, b in budgets.items()], axis=0)
+
+        return Space(self._units, cost, first)
