@@ -50,8 +50,9 @@ def read_document(path: Path, what: str, name: str, version: int) -> dict[str, A
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         seen: dict[str, Any] = {}
         for key, value in pairs:
-            if seen.setdefault(key, value) != value:
+            if key in seen and seen[key] != value:
                 raise KerfError(f"{path} gives {key!r} two different values. Keep one.")
+            seen[key] = value
         return seen
 
     try:
@@ -62,7 +63,9 @@ def read_document(path: Path, what: str, name: str, version: int) -> dict[str, A
         raise KerfError(f"The {what} {path} is not valid JSON: {gist(error)}.") from error
     if not isinstance(document, dict) or document.get("format") != name:
         raise KerfError(f'{path} is not a Kerf {what}: it lacks "format": "{name}".')
-    if document.get("version") not in range(1, version + 1):
+    if type(document.get("version")) is not int:
+        raise KerfError(f'{path} needs a whole number as its "version", such as {version}.')
+    if document["version"] not in range(1, version + 1):
         raise KerfError(
             f"{path} has format version {document.get('version')!r}, and this Kerf reads up to "
             f"{version}. Upgrade Kerf."

@@ -71,6 +71,8 @@ def _read_flagfile(path: Path) -> list[str]:
             arguments.append(f"{match[1]}={match[3]}")
         elif line and not line.startswith(("#", "//")):
             arguments.append(line)
+    if not arguments:
+        raise KerfError(f"The flagfile {path} holds no flags. Write one to a line: --name=value.")
     return arguments
 
 

@@ -73,7 +73,10 @@ def _try_on_data(model: Any, data: Data, settings: Settings) -> tuple[Net, Data,
         _check_tokens(net, data)
         values = sum(np.prod(array.shape[1:]) for array in data.train.inputs.values())
         sample = data.train.draw(int(np.clip(400_000 // values, 4, 64)), 0, "task")
-        return net, data, net.predict(sample.take(slice(None)).inputs)
+        inputs = sample.take(slice(None)).inputs
+        outputs = net.predict(inputs)
+        _check_copy(net.with_model(model), [values[:2] for values in inputs], net)
+        return net, data, outputs
     except KerfError:
         raise
     except Exception as error:  # The user's layers may raise anything.
@@ -81,6 +84,18 @@ def _try_on_data(model: Any, data: Data, settings: Settings) -> tuple[Net, Data,
             f"The model fails on this data: {gist(error)}. Check that the data is what the model "
             "was trained on."
         ) from error
+
+
+def _check_copy(original: Net, inputs: list[Any], copy: Net) -> None:
+    """Every figure comes from the copy, so it must be the user's model."""
+    for port, theirs, ours in zip(copy.outputs, original(inputs), copy(inputs), strict=True):
+        theirs, ours = np.asarray(theirs, np.float64), np.asarray(ours, np.float64)
+        if np.abs(ours - theirs).max() > 1e-3 * np.abs(theirs).max():
+            raise KerfError(
+                f"A copy of the model gives another {port.name!r} than the model itself. Either a "
+                "layer is random at inference, or it has state that is neither a weight nor in "
+                "its get_config. Make it repeatable, and check that it survives model.save."
+            )
 
 
 def _check_tokens(net: Net, data: Data) -> None:

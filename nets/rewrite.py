@@ -61,7 +61,10 @@ def transfer(source: Any, target: Any, changed: Mapping[str, Array]) -> None:
         weight.assign(changed[path] if path in changed else theirs[path].value)
         if path in theirs and weight.trainable != theirs[path].trainable:
             weight.trainable = theirs[path].trainable
-    for layer in layers_by_path(target).values():
+    sources = layers_by_path(source)
+    for path, layer in layers_by_path(target).items():
+        if isinstance(layer, keras.layers.IntegerLookup) and not layer.get_config()["vocabulary"]:
+            layer.set_vocabulary(sources[path].get_vocabulary())  # It was adapted, not given.
         if isinstance(layer, keras.layers.Normalization):
             layer.finalize_state()  # It computes with copies of its weights.
 

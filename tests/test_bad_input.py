@@ -92,6 +92,8 @@ def test_code_in_a_model_file_is_not_loaded(tmp_path, suffix):
     ("version", "levels", "message"),
     [
         (2, {}, "Upgrade Kerf"),
+        ("1", {}, "whole number"),
+        (1, {"conv1": float("nan")}, "must be a number; got nan"),
         (1, {"conv9": 0.5}, "another model"),
         (1, {"conv1": 50}, "from 0 to below 1"),
         (1, {"conv1": "half"}, "must be a number"),
@@ -125,3 +127,17 @@ def test_a_flagfile_reads_the_same_however_it_was_saved(tmp_path, encoding):
         False,
         4,
     )
+
+
+class Forgetful(layers.Layer):
+    factor = 1.0
+
+    def call(self, x):
+        return x * self.factor
+
+
+def test_a_model_that_copies_wrongly_is_refused():
+    model = chain((4,), Forgetful(), layers.Dense(2))
+    model.layers[0].factor = 3.0
+    with pytest.raises(kerf.KerfError, match="A copy of the model"):
+        kerf.compress(model, noise(50, 4))
