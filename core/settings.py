@@ -132,11 +132,11 @@ class Settings:
         None, RECOVERY, float, "the peak size of a step on each weight",
         "Default: in proportion to each layer's weights.", within=_POSITIVE)
     distill_weight: float = option(
-        0.9, RECOVERY, float, "the share of the loss that imitates the original, not the labels",
+        0.5, RECOVERY, float, "the share of the loss that imitates the original, not the labels",
         within=_SHARE)
     augment: bool | None = option(
         None, RECOVERY, bool, "crop and flip the training images",
-        "Default: from 4 epochs on, whichever of the two the original is indifferent to.")
+        "Default: whichever the original is indifferent to; crops only from 4 epochs on.")
     precision: str = option(
         "auto", RECOVERY, str, "the arithmetic of convolutions while searching and training",
         "auto takes bfloat16 on CPUs that have it. The files are the same type either way.",

@@ -15,7 +15,7 @@ from kerf.utils.arrays import Array
 Predict = Callable[[Sequence[Array]], list[Array]]
 """A model or a loaded file: from a batch of each input to a batch of each output."""
 
-TEMPERATURE = 2.0
+SCORING_TEMPERATURE = 2.0
 """Softens class distributions, so that a confident model still tells which classes are close."""
 
 AGREEMENT = "agreement"
@@ -53,15 +53,15 @@ class Head:
             return tf.math.log(output + 1e-7) - tf.math.log(1 - output + 1e-7)
         return output / self.spread**0.5 if self.kind is Kind.VALUES else output
 
-    def divergence(self, output: Any, original: Any) -> Any:
+    def divergence(self, output: Any, original: Any, temperature: float) -> Any:
         """T^2 KL(original || output) at temperature T (Hinton et al., 2015), or squared error."""
         ours, theirs = self.scores(output), self.scores(original)
         if self.kind is Kind.VALUES:
             return tf.reduce_mean(tf.square(ours - theirs))
         if not self.picks_class:
             ours, theirs = (tf.stack([z, tf.zeros_like(z)], axis=-1) for z in (ours, theirs))
-        ours, theirs = (tf.nn.log_softmax(z / TEMPERATURE) for z in (ours, theirs))
-        return TEMPERATURE**2 * tf.reduce_mean(tf.reduce_sum(tf.exp(theirs) * (theirs - ours), -1))
+        ours, theirs = (tf.nn.log_softmax(z / temperature) for z in (ours, theirs))
+        return temperature**2 * tf.reduce_mean(tf.reduce_sum(tf.exp(theirs) * (theirs - ours), -1))
 
     def decide(self, output: Array) -> Array:
         if self.picks_class:
@@ -80,9 +80,16 @@ class Task:
     def labelled(self) -> bool:
         return self.heads[0].loss is not None
 
-    def divergence(self, outputs: Sequence[Any], originals: Sequence[Any]) -> Any:
+    def divergence(
+        self,
+        outputs: Sequence[Any],
+        originals: Sequence[Any],
+        temperature: float = SCORING_TEMPERATURE,
+    ) -> Any:
         triples = zip(self.heads, outputs, originals, strict=True)
-        return tf.add_n([head.divergence(a, b) for head, a, b in triples]) / len(self.heads)
+        return tf.add_n([head.divergence(a, b, temperature) for head, a, b in triples]) / len(
+            self.heads
+        )
 
     def label_loss(self, labels: Sequence[Any], outputs: Sequence[Any]) -> Any:
         losses = [

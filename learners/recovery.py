@@ -14,8 +14,8 @@ from kerf.utils.arrays import generator
 
 _INDIFFERENT = 0.8
 """The share of its answers that the original must keep for a transform to be used unasked."""
-_EPOCHS_BEFORE_AUGMENTING = 4
-"""In a shorter run there is nothing to overfit yet, and harder images only slow it down."""
+_EPOCHS_BEFORE_CROPPING = 4
+"""In a shorter run there is nothing to overfit yet, and cropped images only slow it down."""
 _CURVE_POINTS = 100
 
 
@@ -87,7 +87,7 @@ def choose_augmentation(job: Job) -> Augmentation:
     if wish is not None:
         return Augmentation(wish, wish)
     epochs = job.finetune_steps * job.settings.batch_size / len(job.data.train)
-    if epochs < _EPOCHS_BEFORE_AUGMENTING or not can_augment(job) or not head.picks_class:
+    if not can_augment(job) or not head.picks_class:
         return Augmentation()
     rng = generator(job.settings.seed, "invariance")
     same = []
@@ -97,4 +97,4 @@ def choose_augmentation(job: Job) -> Augmentation:
         plain, *others = (head.decide(job.net.predict([view])[0]) for view in views)
         same.append(np.equal(others, plain))
     crop, flip = np.concatenate(same, axis=1).mean(axis=1) >= _INDIFFERENT
-    return Augmentation(bool(crop), bool(flip))
+    return Augmentation(bool(crop) and epochs >= _EPOCHS_BEFORE_CROPPING, bool(flip))

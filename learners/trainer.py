@@ -22,7 +22,9 @@ from kerf.utils.arrays import generator
 
 _RELATIVE_RATE = 0.04
 """A kernel's peak step, as a share of the root mean square of its weights."""
-_VECTOR_RATE = 3e-3
+_VECTOR_RATE = 0.014
+"""For biases and normalisation weights, which must move far to rebalance a pruned layer."""
+_TEMPERATURE = 4.0
 _WARM_UP = 0.05
 
 
@@ -150,7 +152,7 @@ def _traced_step(
             ]
             with keras.StatelessScope(values) as scope:
                 outputs = net(inputs, training=True)
-            loss = distill * task.divergence(outputs, originals) if distill else 0.0
+            loss = distill * task.divergence(outputs, originals, _TEMPERATURE) if distill else 0.0
             if distill < 1:
                 loss += (1 - distill) * task.label_loss(labels, outputs)
         gradients = tape.gradient(loss, weights)

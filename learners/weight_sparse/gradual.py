@@ -12,7 +12,7 @@ from kerf.nets.kernels import Kernel
 from kerf.utils.arrays import Array
 from kerf.utils.tfmot import load_tfmot
 
-_PRUNING_SHARE = 0.7
+_PRUNING_SHARE = 0.45
 """The rest of the steps train the final mask."""
 _UPDATES = 40
 
