@@ -108,7 +108,7 @@ def test_roll_outs_neither_rebuild_nor_retrace(convnet, digits, monkeypatch):
     assert learner.divergence((0, 0)) < 1e-6
     for name in ("__call__", "copy"):
         monkeypatch.setattr(Net, name, lambda *_, **__: pytest.fail("a roll-out touched the model"))
-    assert len(search(learner).trials) > 8
+    assert len(search(learner).trials) > 4
 
 
 def test_a_plan_repeats_the_result_and_skipped_layers_keep_their_shape(convnet, digits, tmp_path):

@@ -64,8 +64,8 @@ def test_the_flagfile_holds_the_run(run, files):
 
 
 def test_a_seed_repeats_its_result_and_so_does_its_plan(convnet, digits, tmp_path):
-    common = {"finetune_steps": 20, "augment": True, "seed": 1, "search": "ddpg"}
-    first, second = (quick(convnet, digits, sparsity=0.9, rollouts=10, **common) for _ in range(2))
+    common = {"finetune_steps": 150, "seed": 1, "search": "ddpg"}
+    first, second = (quick(convnet, digits, sparsity=0.96, rollouts=10, **common) for _ in range(2))
     assert first.report["recovery"]["kept"]
     assert first.plan == second.plan
     assert same_weights(first.model, second.model)

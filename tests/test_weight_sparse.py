@@ -34,18 +34,11 @@ def test_the_zeros_reach_the_target_however_few_the_steps(convnet, digits, sched
 @pytest.mark.parametrize("schedule", ["one-shot", "polynomial"])
 def test_fine_tuning_wins_accuracy_back_under_the_mask(convnet, digits, schedule):
     before = convnet.get_weights()
-    result = quick(
-        convnet,
-        digits,
-        sparsity=0.93,
-        search="sensitivity",
-        finetune_steps=120,
-        sparsity_schedule=schedule,
-    )
-    recovery = result.report["recovery"]
-    assert recovery["divergence_after"] < 0.7 * recovery["divergence_before"]
-    assert result.report["after"]["metric"] > 0.9
-    assert zero_share(result.model) >= 0.93
+    common = {"sparsity": 0.96, "search": "sensitivity", "sparsity_schedule": schedule}
+    refitted, tuned = (quick(convnet, digits, finetune_steps=n, **common) for n in (0, 300))
+    errors = [1 - result.report["after"]["metric"] for result in (refitted, tuned)]
+    assert errors[1] < 0.6 * errors[0]
+    assert zero_share(tuned.model) >= 0.96
     assert all(np.array_equal(a, b) for a, b in zip(before, convnet.get_weights(), strict=True))
 
 

@@ -50,8 +50,7 @@ class Budgets:
         searched = dict(self._asked)
         if "flops" in searched and "latency" not in searched and not settings.channel_multiple:
             goal = 1 - _REAL_SAVING * (1 - searched["flops"])
-            # A net whose layers are a tile wide or less has few whole tiles to give.
-            if self._least("tiles") < 0.6 * goal:
+            if costs.has_tiles_to_give(job) and self._least("tiles") < 0.6 * goal:
                 searched["tiles"] = goal
         self.space = self._space(searched)
 

@@ -98,6 +98,16 @@ class KernelWidths:
         return shares[..., 0::2], np.rint(shares[..., 1::2] * self.outputs).astype(int)
 
 
+def has_tiles_to_give(job: Job) -> bool:
+    """Whether most of the arithmetic is in layers that are more than one tile wide."""
+    wide = sum(
+        job.profile.positions[kernel.path] * kernel.size
+        for kernel in job.kernels
+        if kernel.path in job.profile.positions and workload(job, kernel)[0].outputs > _TILE
+    )
+    return 2 * wide > job.profile.flops / 2
+
+
 def tiled_flops(job: Job, coupling: Coupling) -> Share:
     """FLOPs as a CPU spends them: it computes outputs a tile at a time, needed or not."""
     widths = KernelWidths(job, coupling)
