@@ -32,7 +32,8 @@ def test_the_command_prints_the_plan_and_the_table_without_log_noise(run):
     assert {path.name for path in folder.iterdir()} == names
     assert all(word in done.stdout for word in ("inner", "before", "after", "model.tflite bytes"))
     lines = [line for line in done.stderr.splitlines() if line.strip()]
-    assert [line for line in lines[1:] if " left]" not in line] == []
+    ours = (" parameters, gives ", " left]", "Fine-tuning did no better")
+    assert [line for line in lines if not any(part in line for part in ours)] == []
 
 
 def test_the_files_agree_in_the_stock_runtimes_and_are_smaller(run, digits):
