@@ -36,6 +36,7 @@ setup(
         "flatbuffers",
         "h5py",
         "keras>=3.8",
+        "ml_dtypes",
         "numpy",
         "scikit-learn",
         "scipy",

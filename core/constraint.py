@@ -7,11 +7,15 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from kerf.core.quantized import Integers
 from kerf.utils.arrays import Array
 
 
 class Constraint(ABC):
-    """A set that one weight tensor must stay in: a mask, a grid, a codebook."""
+    """A set that one tensor must stay in: a mask, a grid, a codebook."""
+
+    rate = 0.0
+    """The peak size of a step on its trainable state."""
 
     @abstractmethod
     def forward(self, weight: Any) -> Any:
@@ -27,6 +31,14 @@ class Constraint(ABC):
 
     def advance(self, step: int, steps: int, weight: Any) -> None:  # noqa: B027
         """Change the set as training goes on. It is final once `step == steps`."""
+
+    def scale(self) -> Array | None:
+        """Where parts of the weight differ in size: each one's, relative to the whole."""
+        return None
+
+    def integers(self, weight: Array) -> Integers | None:
+        """A member of the set as integers, if the set has such a form."""
+        return None
 
 
 class Mask(Constraint):
@@ -44,6 +56,29 @@ class Mask(Constraint):
 
     def state(self) -> list[Any]:
         return [self.keep]
+
+
+class Range8(Constraint):
+    """An activation at 8 bits, in a range whose ends are learned."""
+
+    rate = 0.003
+
+    def __init__(self, low: float, high: float) -> None:
+        self._start = tf.constant([low, high], tf.float32)
+        self._growth = tf.Variable(tf.zeros(2))
+
+    def forward(self, weight: Any) -> Any:
+        ends = self._start * tf.exp(self._growth)
+        values = tf.cast(weight, tf.float32)
+        values = tf.quantization.fake_quant_with_min_max_vars(values, ends[0], ends[1])
+        return tf.cast(values, weight.dtype)
+
+    def ends(self) -> tuple[float, float]:
+        low, high = (self._start * tf.exp(self._growth)).numpy().tolist()
+        return low, high
+
+    def state(self) -> list[Any]:
+        return [self._growth]
 
 
 Constraints = Mapping[str, Sequence[Constraint]]

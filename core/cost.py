@@ -1,7 +1,9 @@
-"""How a learner learns what its plans cost in time, without knowing any exporter."""
+"""How a learner learns what its plans cost in time and bytes, without knowing any exporter."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
+
+from kerf.core.quantized import Quantized
 
 
 class Workload(NamedTuple):
@@ -15,7 +17,10 @@ class Workload(NamedTuple):
 
 
 class Cost(Protocol):
-    """Timings in the runtime that --deploy names."""
+    """Sizes of files, and timings in the runtime that --deploy names."""
+
+    def file_bytes(self, file: str, net: Any, quantized: Quantized) -> int:
+        """The size of this net, written in the format of this name."""
 
     def milliseconds(self, workloads: Sequence[Workload]) -> list[float]: ...
 

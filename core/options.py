@@ -4,7 +4,10 @@ import dataclasses
 import math
 import numbers
 import os
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any
 
 from kerf.core.errors import KerfError
@@ -43,6 +46,8 @@ class Option:
     choices: tuple[str, ...] = ()
     many: bool = False
     """Whether the value is a comma-separated list."""
+    parse: Callable[[str], str] = str
+    """From the other spellings of a number to its digits."""
 
     def convert(self, name: str, value: Any) -> Any:
         """The value in its own type, from text or from Python. Raises `KerfError` if it's bad."""
@@ -75,7 +80,7 @@ class Option:
         number = math.nan
         if isinstance(value, str | numbers.Real) and not isinstance(value, bool):
             try:
-                number = float(value)
+                number = float(self.parse(value) if isinstance(value, str) else value)
             except ValueError:
                 number = math.nan
         whole = self.kind is int
@@ -97,6 +102,21 @@ def _as_share(value: Any) -> float:
     except ValueError:
         return math.nan
     return number / 100 if text.endswith("%") or number >= 2 else number
+
+
+def bytes_from_text(text: str) -> str:
+    """45KB, 1.5 MiB or 45,000 as a whole number of bytes."""
+    if re.fullmatch(r"\s*\d{1,3}(,\d{3})+\s*B?\s*", text):
+        text = text.replace(",", "")
+    match = re.fullmatch(r"\s*(\d+\.?\d*)\s*(?:([kmg])(i?))?b?\s*", text, re.IGNORECASE)
+    if match is None or (match[2] is None and "." in match[1]):
+        return text
+    unit = (1024 if match[3] else 1000) ** " kmg".index((match[2] or " ").lower())
+    return str(int(Decimal(match[1]) * unit))
+
+
+def bits_from_text(text: str) -> str:
+    return {"float": "32", "float32": "32", "int8": "8"}.get(text.strip().lower(), text)
 
 
 def option(default: Any, group: str, kind: type, help: str, note: str = "", **rules: Any) -> Any:

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from kerf.core.errors import KerfError
-from kerf.core.options import Option, Range, option
+from kerf.core.options import Option, Range, bits_from_text, bytes_from_text, option
 from kerf.utils.text import suggestion
 
 INPUT = "Model and data"
 BUDGET = "Budget"
 SPARSE = "weight-sparse"
 CHANNELS = "channel-pruned"
+QUANTIZATION = "Quantization"
 SEARCH = "Search"
 AGENT = "DDPG agent"
 RECOVERY = "Fine-tuning"
@@ -32,7 +33,7 @@ class Settings:
         None, INPUT, str, "the compression method",
         "{learners}. Default: that of --plan, or else weight-sparse.")
     model: str | None = option(
-        None, INPUT, str, "a .keras or .h5 file, or a built-in net",
+        None, INPUT, str, "a .keras, .h5 or .kerf file, or a built-in net",
         "lenet (default), mlp, resnet20, resnet32, resnet56, mobilenet-v1, mobilenet-v2.")
     dataset: str | None = option(
         None, INPUT, str, "a .npz file, or a built-in set",
@@ -63,6 +64,17 @@ class Settings:
     keep_latency: float | None = option(
         None, BUDGET, float, "the share of the measured time that may remain",
         "For channel-pruned.", within=_KEPT)
+    weight_bits: int | None = option(
+        None, BUDGET, int, "the number of bits in each weight",
+        "For uniform-quant (default: 8) and non-uniform-quant (default: 4).", within=Range(2, 8))
+    average_bits: float | None = option(
+        None, BUDGET, float, "the most bits that a weight may have on average",
+        "For mixed-quant (default: 4, if no other budget is given) and non-uniform-quant.",
+        within=Range(2, 8))
+    max_bytes: int | None = option(
+        None, BUDGET, int, "the largest size of the --deploy file, such as 45000 or 45KB",
+        "For mixed-quant and non-uniform-quant. KB is 1,000 bytes, and KiB 1,024.", within=_COUNT,
+        parse=bytes_from_text)
 
     sparsity_pattern: str = option(
         "unstructured", SPARSE, str, "the arrangement of the zeros",
@@ -82,6 +94,19 @@ class Settings:
     measure_latency: str | None = option(
         None, CHANNELS, str, "a file to write this machine's timings for the model to",
         "Nothing is compressed. Command line only.")
+
+    activation_bits: int | None = option(
+        None, QUANTIZATION, int, "the number of bits in each activation of model.tflite",
+        "8, or 32 for float. Default: 8, but float with --granularity bucket.",
+        parse=bits_from_text)
+    granularity: str = option(
+        "channel", QUANTIZATION, str, "the set of weights that share a step size",
+        choices=("channel", "tensor", "bucket"))
+    bucket_size: int = option(
+        64, QUANTIZATION, int, "the number of weights in a bucket, as nearly as a kernel divides",
+        within=Range(2))
+    integer_io: bool = option(
+        False, QUANTIZATION, bool, "give model.tflite int8 inputs and outputs, not float ones")
 
     search: str = option(
         "ddpg", SEARCH, str, "the way that each layer's level is chosen",
@@ -148,10 +173,11 @@ class Settings:
     overwrite: bool = option(False, OUTPUT, bool, "replace an earlier run in --output_dir")
     exports: tuple[str, ...] | None = option(
         None, OUTPUT, str, "the files to write", "Default: all that can hold the model.",
-        choices=("keras", "litert", "serving"), many=True)
-    deploy: str = option(
-        "litert", OUTPUT, str, "the runtime whose time --keep_latency counts",
-        choices=("litert", "serving"))
+        choices=("keras", "litert", "serving", "packed"), many=True)
+    deploy: str | None = option(
+        None, OUTPUT, str, "the file that a budget is for",
+        "Default: litert for --max_bytes and --keep_latency.",
+        choices=("litert", "serving", "packed"))
     latency_batch: int = option(
         1, OUTPUT, int, "the batch size at which files are timed", within=_COUNT)
     latency_threads: int = option(

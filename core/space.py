@@ -25,6 +25,8 @@ class Unit:
     kept: tuple[float, ...]
     """The share of the unit that each level leaves."""
     stride: int = 1
+    original: float | None = None
+    """The level of the unit as it came, if that is not the gentlest."""
 
     @property
     def shape(self) -> tuple[int, ...]:

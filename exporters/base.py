@@ -1,10 +1,24 @@
 """What every format supplies."""
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
+from kerf.core.quantized import Quantized
 from kerf.core.task import Predict
 from kerf.nets.net import Net
+
+
+@dataclass(frozen=True)
+class Written:
+    """What the report should say of a file."""
+
+    notes: list[str] = field(default_factory=list)
+    figures: dict[str, Any] = field(default_factory=dict)
+    rounds_activations: bool = False
+    wide_twin: bytes | None = None
+    """The same file with its 4-bit kernels stored at 8, to time it against."""
 
 
 class Exporter(ABC):
@@ -14,8 +28,8 @@ class Exporter(ABC):
     """Whether its runtime is one that people deploy, so that its latency means something."""
 
     @abstractmethod
-    def write(self, net: Net, path: Path) -> list[str]:
-        """Write the model, and return any notes for the report."""
+    def write(self, net: Net, path: Path, quantized: Quantized) -> Written:
+        """`net` holds every weight as floats, the quantized ones too."""
 
     @abstractmethod
     def load(self, net: Net, path: Path, threads: int | None = None) -> Predict:

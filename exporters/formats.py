@@ -6,25 +6,38 @@ from pathlib import Path
 import numpy as np
 
 from kerf.core.errors import ExportError
+from kerf.core.quantized import Quantized
 from kerf.core.task import Predict
-from kerf.exporters.base import Exporter
+from kerf.exporters.base import Exporter, Written
 from kerf.exporters.keras_file import KerasFile
 from kerf.exporters.litert import LiteRT
+from kerf.exporters.packed.model import Packed
 from kerf.exporters.saved_model import SavedModel
 from kerf.nets.net import Net
 from kerf.utils.arrays import Array
 from kerf.utils.text import gist
 
-EXPORTERS: dict[str, Exporter] = {"keras": KerasFile(), "litert": LiteRT(), "serving": SavedModel()}
+EXPORTERS: dict[str, Exporter] = {
+    "keras": KerasFile(),
+    "litert": LiteRT(),
+    "serving": SavedModel(),
+    "packed": Packed(),
+}
+_ROUNDED_TOLERANCE = 0.5
+"""With 8-bit activations this only catches a broken file; the metric judges a working one."""
 
 
 def write_checked(
-    exporter: Exporter, net: Net, folder: Path, inputs: Sequence[Array]
-) -> tuple[Predict, float, list[str]]:
+    exporter: Exporter,
+    net: Net,
+    folder: Path,
+    inputs: Sequence[Array],
+    quantized: Quantized | None = None,
+) -> tuple[Predict, float, Written]:
     """Write, load again and compare. Returns the loaded file, its largest error, and notes."""
     path = folder / exporter.filename
     try:
-        notes = exporter.write(net, path)
+        written = exporter.write(net, path, quantized or Quantized())
         predict = exporter.load(net, path)
         outputs = predict(inputs)
     except (OSError, ExportError):
@@ -38,9 +51,15 @@ def write_checked(
         got, wanted = got.astype(np.float64), wanted.astype(np.float64)
         error_share = float(np.abs(got - wanted).max() / (np.abs(wanted).max() + 1e-12))
         half = any("16" in layer.compute_dtype for layer in net.layers.values())
-        if not error_share <= (5e-2 if half else 2e-3):
+        if written.rounds_activations:
+            if not np.linalg.norm(got - wanted) <= _ROUNDED_TOLERANCE * np.linalg.norm(wanted):
+                raise ExportError(
+                    f"with 8-bit activations its output {port.name!r} is far from the model's; "
+                    "--activation_bits 32 keeps them float"
+                )
+        elif not error_share <= (5e-2 if half else 2e-3):
             raise ExportError(
                 f"its output {port.name!r} differs from the model's by {error_share:.1%}"
             )
         worst = max(worst, error_share)
-    return predict, worst, notes
+    return predict, worst, written

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import keras
 
+from kerf.core.quantized import Quantized
 from kerf.core.task import Predict
-from kerf.exporters.base import Exporter
+from kerf.exporters.base import Exporter, Written
 from kerf.nets.net import Net
 from kerf.nets.rewrite import custom_objects
 
@@ -16,7 +17,7 @@ from kerf.nets.rewrite import custom_objects
 class KerasFile(Exporter):
     filename = "model.keras"
 
-    def write(self, net: Net, path: Path) -> list[str]:
+    def write(self, net: Net, path: Path, quantized: Quantized) -> Written:
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
             stored = Path(folder) / path.name
             net.model.save(stored)
@@ -34,7 +35,7 @@ class KerasFile(Exporter):
             # Keras may take a very high ratio for a zip bomb.
             if stored.stat().st_size > 50 * path.stat().st_size:
                 stored.replace(path)
-        return []
+        return Written()
 
     def load(self, net: Net, path: Path, threads: int | None = None) -> Predict:
         # Any code in this file came from the model that is already running in this process.

@@ -15,9 +15,13 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 
 from kerf.core.errors import ExportError
+from kerf.core.quantized import Quantized
 from kerf.core.task import Predict
 from kerf.exporters import convert
-from kerf.exporters.base import Exporter
+from kerf.exporters.base import Exporter, Written
+from kerf.exporters.integer.calibration import calibrate
+from kerf.exporters.integer.model import to_integers
+from kerf.exporters.integer.rewrite import FOLLOWS
 from kerf.exporters.saved_model import SIGNATURE, write_saved_model
 from kerf.nets.kernels import find_kernels
 from kerf.nets.net import Net
@@ -33,22 +37,23 @@ class LiteRT(Exporter):
     filename = "model.tflite"
     timed = True
 
-    def write(self, net: Net, path: Path) -> list[str]:
-        kernels = find_kernels(net)[0]
+    def write(self, net: Net, path: Path, quantized: Quantized) -> Written:
+        kernels = [] if quantized.weights else find_kernels(net)[0]
         sparse = any(np.mean(k.variable.numpy() == 0) > _WORTH_ENCODING for k in kernels)
         with tempfile.TemporaryDirectory() as folder:
             with _unrolled(net):
-                write_saved_model(net, Path(folder))
+                write_saved_model(net, Path(folder), {})
             if sparse:
                 try:
                     _convert(folder, path, "sparse")
                     Interpreter(model_path=str(path)).allocate_tensors()
-                    return []
+                    return Written()
                 except (ExportError, RuntimeError, ValueError) as error:
                     _convert(folder, path, "dense")
-                    return [f"it is dense, because the sparse encoding failed: {gist(error)}"]
+                    note = f"it is dense, because the sparse encoding failed: {gist(error)}"
+                    return Written([note])
             _convert(folder, path, "dense")
-        return []
+        return _make_integer(net, path, quantized) if quantized.weights else Written()
 
     def load(self, net: Net, path: Path, threads: int | None = None) -> Predict:
         interpreter = Interpreter(
@@ -56,23 +61,56 @@ class LiteRT(Exporter):
         )
         runner = interpreter.get_signature_runner(SIGNATURE)
         # The converter reorders tensors, so they are found by name.
-        feeds = [runner.get_input_details()[port.name]["index"] for port in net.inputs]
-        fetches = [runner.get_output_details()[port.name]["index"] for port in net.outputs]
+        feeds = [runner.get_input_details()[port.name] for port in net.inputs]
+        fetches = [runner.get_output_details()[port.name] for port in net.outputs]
         del runner
         shapes: list[tuple[int, ...]] = []
 
         def predict(inputs: Sequence[Array]) -> list[Array]:
             if shapes != [values.shape for values in inputs]:
                 shapes[:] = [values.shape for values in inputs]
-                for index, shape in zip(feeds, shapes, strict=True):
-                    interpreter.resize_tensor_input(index, shape)
+                for feed, shape in zip(feeds, shapes, strict=True):
+                    interpreter.resize_tensor_input(feed["index"], shape)
                 interpreter.allocate_tensors()
-            for index, values in zip(feeds, inputs, strict=True):
-                interpreter.set_tensor(index, values)
+            for feed, values in zip(feeds, inputs, strict=True):
+                interpreter.set_tensor(feed["index"], _encoded(values, *feed["quantization"]))
             interpreter.invoke()
-            return [interpreter.get_tensor(index) for index in fetches]
+            return [
+                _decoded(interpreter.get_tensor(fetch["index"]), *fetch["quantization"])
+                for fetch in fetches
+            ]
 
         return predict
+
+
+def _encoded(values: Array, step: float, zero: int) -> Array:
+    return np.clip(np.rint(values / step) + zero, -128, 127).astype(np.int8) if step else values
+
+
+def _decoded(values: Array, step: float, zero: int) -> Array:
+    return (values.astype(np.float32) - zero) * step if step else values
+
+
+def _make_integer(net: Net, path: Path, quantized: Quantized) -> Written:
+    content = path.read_bytes()
+    calibration = calibrate(content, net, quantized) if quantized.calibration else None
+    model = to_integers(content, quantized, calibration)
+    path.write_bytes(model.content)
+    left = [{"op": op, "count": n, "reason": why} for (op, why), n in model.left_float.items()]
+    notes = []
+    if left:
+        causes = [item for item in left if item["reason"] != FOLLOWS] or left
+        notes.append(
+            f"{sum(model.left_float.values())} op(s) stay float; report.json lists them. "
+            + "; ".join("{op}: {reason}".format(**item) for item in causes[:4])
+        )
+    elif count := model.kernel_types.get("float32"):
+        notes.append(f"{count} kernel(s) are stored as floats, for lack of one step per channel")
+    twin = None
+    if "int4" in model.kernel_types:
+        twin = to_integers(content, quantized, calibration, nibbles=False).content
+    figures = {"kernel_types": model.kernel_types, "float_ops": left}
+    return Written(notes, figures, calibration is not None, twin)
 
 
 def _convert(source: str, target: Path, encoding: str) -> None:

@@ -1,27 +1,58 @@
 """serving/1/: a SavedModel for TF-Serving."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+import keras
+import numpy as np
 import tensorflow as tf
 
+from kerf.core.quantized import Integers, Quantized
 from kerf.core.task import Predict
-from kerf.exporters.base import Exporter
+from kerf.exporters.base import Exporter, Written
 from kerf.nets.net import Net
 from kerf.utils.arrays import Array
 
 SIGNATURE = "serving_default"
 
 
-def write_saved_model(net: Net, folder: Path) -> None:
+class _StoredIntegers(tf.Module):
+    """A weight kept as int8, two values to a byte where they fit, and scaled on each call."""
+
+    def __init__(self, form: Integers) -> None:
+        super().__init__()
+        self._shape, self._packed = tf.TensorShape(form.values.shape), form.fits_nibbles
+        values = form.values
+        if self._packed:
+            high, low = np.resize(values, (2, -(-values.size // 2))).astype(np.int16)
+            values = (high * 16 + low + 8).astype(np.int8)
+        self.values = tf.Variable(values, trainable=False)
+        self.steps = tf.Variable(form.steps, trainable=False)
+
+    def floats(self) -> Any:
+        values = tf.cast(self.values, tf.float32)
+        if self._packed:
+            high = tf.floor(values / 16)
+            values = tf.concat([high, values - 16 * high - 8], 0)[: self._shape.num_elements()]
+        return tf.reshape(values, self._shape) * self.steps
+
+
+def write_saved_model(net: Net, folder: Path, integers: Mapping[str, Integers]) -> None:
+    stored = [(net.weights[path], _StoredIntegers(form)) for path, form in integers.items()]
+
     def serve(*inputs: Any) -> dict[str, Any]:
-        return dict(zip((port.name for port in net.outputs), net(inputs), strict=True))
+        values = [(weight, tf.reshape(form.floats(), weight.shape)) for weight, form in stored]
+        with keras.StatelessScope(values) if values else nullcontext():
+            return dict(zip((port.name for port in net.outputs), net(inputs), strict=True))
 
     # Tracking the Keras model itself would store every weight twice.
     module = tf.Module()
-    module.weights = [variable.value for variable in net.model.variables]
+    replaced = {id(weight) for weight, _ in stored}
+    module.weights = [v.value for v in net.model.variables if id(v) not in replaced]
+    module.integers = [form for _, form in stored]
     function = tf.function(serve, input_signature=net.specs, autograph=False)
     tf.saved_model.save(module, str(folder), {SIGNATURE: function.get_concrete_function()})
 
@@ -38,9 +69,9 @@ class SavedModel(Exporter):
     filename = "serving"
     timed = True
 
-    def write(self, net: Net, path: Path) -> list[str]:
-        write_saved_model(net, path / "1")
-        return []
+    def write(self, net: Net, path: Path, quantized: Quantized) -> Written:
+        write_saved_model(net, path / "1", quantized.weights)
+        return Written()
 
     def load(self, net: Net, path: Path, threads: int | None = None) -> Predict:
         # A session restores what the server would; tf.saved_model.load hides untracked variables.

@@ -4,13 +4,13 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-import flatbuffers
 import numpy as np
 import tensorflow as tf
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter
 
 from kerf.core.cost import Workload
+from kerf.exporters.integer.flatbuffer import serialised
 from kerf.exporters.saved_model import session_config
 
 Shape = tuple[int, int, int, int]
@@ -61,9 +61,7 @@ def in_litert(load: Workload, batch: int, threads: int) -> Callable[[], object]:
     options.padding, options.strideH, options.strideW = schema.Padding.VALID, 1, 1
     operator.inputs, operator.outputs, operator.builtinOptions = [0, 1, 2], [3], options
     model.operatorCodes, graph.operators, graph.inputs, graph.outputs = [code], [operator], [0], [3]
-    builder = flatbuffers.Builder(4 * math.prod(kernel) + 4096)
-    builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
-    interpreter = Interpreter(model_content=bytes(builder.Output()), num_threads=threads)
+    interpreter = Interpreter(model_content=serialised(model), num_threads=threads)
     interpreter.allocate_tensors()
     interpreter.set_tensor(0, np.ones(given, np.float32))
     return interpreter.invoke

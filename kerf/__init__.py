@@ -23,15 +23,17 @@ if TYPE_CHECKING:
     from kerf.api import compress
     from kerf.core.errors import KerfError
     from kerf.core.result import Result
+    from kerf.exporters.packed.model import load
     from kerf.nets.channels.rules import register_layer
 
 _PUBLIC = {
     "compress": "kerf.api",
     "KerfError": "kerf.core.errors",
+    "load": "kerf.exporters.packed.model",
     "Result": "kerf.core.result",
     "register_layer": "kerf.nets.channels.rules",
 }
-__all__ = ["KerfError", "Result", "compress", "register_layer"]
+__all__ = ["KerfError", "Result", "compress", "load", "register_layer"]
 
 
 def __getattr__(name: str) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from kerf.core.errors import ExportError
+from kerf.core.quantized import FLOAT_BITS, Quantized
 from kerf.exporters.formats import EXPORTERS, write_checked
 from kerf.exporters.timing import time_alternately
 from kerf.learners.job import Job
@@ -39,7 +40,7 @@ class Exports:
                     self._skipped[name] = self._give_up(name, error)
         self._tried = True
 
-    def write(self, net: Net, folder: Path) -> dict[str, Any]:
+    def write(self, net: Net, quantized: Quantized, folder: Path) -> dict[str, Any]:
         """The figures of each file, or the reason why it was skipped."""
         self.try_original()
         files: dict[str, Any] = {}
@@ -49,7 +50,7 @@ class Exports:
                     files[name] = {"skipped": self._skipped[name]}
                     continue
                 try:
-                    files[name] = self._write(name, net, folder)
+                    files[name] = self._write(name, net, quantized, folder)
                 except ExportError as error:
                     files[name] = {"skipped": self._give_up(name, error)}
                     path = folder / EXPORTERS[name].filename
@@ -58,10 +59,10 @@ class Exports:
             raise ExportError("No format can hold this model; the warnings above say why.")
         return files
 
-    def _write(self, name: str, net: Net, folder: Path) -> dict[str, Any]:
+    def _write(self, name: str, net: Net, quantized: Quantized, folder: Path) -> dict[str, Any]:
         job, exporter = self._job, EXPORTERS[name]
-        predict, error, notes = write_checked(exporter, net, folder, self._inputs)
-        for note in notes:
+        predict, error, written = write_checked(exporter, net, folder, self._inputs, quantized)
+        for note in written.notes:
             job.console.warn(f"{exporter.filename}: {note}.")
         paths = [root / exporter.filename for root in (self._originals, folder)]
         batches = job.batches(job.data.test, exporter.filename)
@@ -71,9 +72,15 @@ class Exports:
             "largest_output_error": error,
             "bytes_before": size_on_disk(paths[0]),
             "bytes": size_on_disk(paths[1]),
+            "activation_bits": 8 if written.rounds_activations else FLOAT_BITS,
+            **written.figures,
         }
+        if written.wide_twin:
+            paths.append(self._originals / f"wide-{exporter.filename}")
+            paths[-1].write_bytes(written.wide_twin)
         if exporter.timed:
-            figures["latency_ms_before"], figures["latency_ms"] = self._time(name, net, paths)
+            names = ("latency_ms_before", "latency_ms", "latency_ms_at_8_bits")
+            figures.update(zip(names, self._time(name, net, paths), strict=False))
         return figures
 
     def _time(self, name: str, net: Net, paths: list[Path]) -> list[float]:

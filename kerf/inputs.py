@@ -13,6 +13,8 @@ from kerf.core.settings import Settings
 from kerf.core.task_inference import infer_task
 from kerf.data_sources.binding import bind
 from kerf.data_sources.loading import load_data
+from kerf.exporters.packed.container import is_packed
+from kerf.exporters.packed.model import load as load_packed
 from kerf.learners.job import Job
 from kerf.learners.recovery import can_augment
 from kerf.nets import builtin
@@ -60,10 +62,10 @@ def _load(name: str) -> Any:
     path = Path(name).expanduser()
     if not path.exists():
         raise KerfError(
-            f"--model is a .keras or .h5 file, or one of {', '.join(builtin.NAMES)}; there is no "
-            f"file {name!r}.{'' if path.suffix else suggestion(name, builtin.NAMES)}"
+            f"--model is a .keras, .h5 or .kerf file, or one of {', '.join(builtin.NAMES)}; there "
+            f"is no file {name!r}.{'' if path.suffix else suggestion(name, builtin.NAMES)}"
         )
-    return load_model(path)
+    return load_packed(path) if is_packed(path) else load_model(path)
 
 
 def _try_on_data(model: Any, data: Data, settings: Settings) -> tuple[Net, Data, list[Any]]:

@@ -1,4 +1,4 @@
-"""The `Cost` that the pipeline hands to a learner."""
+"""The timings behind --keep_latency."""
 
 import hashlib
 import shutil
@@ -28,12 +28,13 @@ class Latency:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._settings = job.settings
+        self._runtime = job.settings.deploy or "litert"
         self._used: dict[str, float] = {}
 
     @cached_property
     def _table(self) -> LatencyTable:
         settings = self._settings
-        wanted = (settings.deploy, settings.latency_batch, settings.latency_threads)
+        wanted = (self._runtime, settings.latency_batch, settings.latency_threads)
         if settings.latency_table:
             table = LatencyTable.read(Path(settings.latency_table).expanduser())
             if (table.runtime, table.batch, table.threads) != wanted:
@@ -64,7 +65,7 @@ class Latency:
 
         def measure(load: Workload) -> float:
             return fastest(
-                RUNNERS[settings.deploy](load, settings.latency_batch, settings.latency_threads)
+                RUNNERS[self._runtime](load, settings.latency_batch, settings.latency_threads)
             )
 
         self._ensure({_key(load): partial(measure, load) for load in (_NOTHING, *workloads)})
@@ -90,7 +91,7 @@ class Latency:
 
     def confirm(self, report: dict[str, Any]) -> None:
         """Put the written file's own timing in the place of the table's estimate."""
-        file = report["files"].get(self._settings.deploy, {})
+        file = report["files"].get(self._runtime, {})
         if not self.is_local or "latency_ms" not in file:
             return
         figures = report["stages"][0]["budgets"]["keep_latency"]
@@ -130,7 +131,7 @@ class Latency:
 
     def _exported(self, net: Net) -> Callable[[], object]:
         settings, samples = self._settings, self._job.data.validation
-        exporter, folder = EXPORTERS[settings.deploy], Path(tempfile.mkdtemp(prefix="kerf-"))
+        exporter, folder = EXPORTERS[self._runtime], Path(tempfile.mkdtemp(prefix="kerf-"))
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
         inputs = samples.take(np.arange(settings.latency_batch) % len(samples)).inputs
         try:

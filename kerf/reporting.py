@@ -13,6 +13,7 @@ from kerf.learners.job import Job
 from kerf.nets.kernels import find_kernels
 from kerf.nets.net import Net
 from kerf.nets.profile import profile
+from kerf.nets.tree import hooked
 from kerf.reports.json_report import FORMAT, VERSION
 from kerf.rl_agents.problem import Trial
 
@@ -44,16 +45,22 @@ def make_report(
                 "kind": unit.kind,
                 "shape": list(unit.shape),
                 "parameters": unit.parameters,
-                "original_level": unit.levels[0],
-                "level": levels.get(unit.name, unit.levels[0]),
+                "original_level": unit.original or unit.levels[0],
+                "level": levels.get(unit.name, unit.original or unit.levels[0]),
             }
-            for unit in learner.space.units
+            for unit in learner.units
         ],
         "skipped": learner.skipped,
         "search": job.settings.search if trials else None,
         "trials": [{"source": trial.source, "divergence": trial.divergence} for trial in trials],
         **compressed.figures,
     }
+    after = _measure(job, compressed.net, "compressed")
+    if compressed.activations is not None:
+        # A net of its own, since `predict` keeps the graph that it first traced.
+        rounding = compressed.net.with_model(compressed.net.model)
+        with hooked(compressed.hooks()):
+            after["metric_with_8_bit_activations"] = job.evaluate(rounding, job.data.test, "8-bit")
     return {
         "format": FORMAT,
         "version": VERSION,
@@ -68,7 +75,7 @@ def make_report(
         "precision": "bfloat16" if job.bfloat16 else "float32",
         "timing": {"batch": job.settings.latency_batch, "threads": job.settings.latency_threads},
         "before": _measure(job, job.net, "original"),
-        "after": _measure(job, compressed.net, "compressed"),
+        "after": after,
         "stages": [stage],
         "recovery": dict(recovery),
         "files": {},

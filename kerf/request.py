@@ -6,8 +6,9 @@ from typing import Any
 
 from kerf.core.errors import KerfError
 from kerf.core.plan import Plan
-from kerf.core.settings import AGENT, BUDGET, DEFAULTS, OPTIONS, SEARCH, Settings
-from kerf.learners.registry import DEFAULT, LEARNERS, find_learner
+from kerf.core.quantized import FLOAT_BITS
+from kerf.core.settings import AGENT, BUDGET, DEFAULTS, OPTIONS, QUANTIZATION, SEARCH, Settings
+from kerf.learners.registry import DEFAULT, LEARNERS, Entry, find_learner
 from kerf.run_folder import check_destination
 from kerf.utils.console import Console
 
@@ -26,25 +27,77 @@ def resolve(settings: Settings, console: Console) -> tuple[Settings, Plan | None
             takes = " or ".join(f"--{other}" for other in entry.budgets) or "no budget"
             owners = " or ".join(key for key, other in LEARNERS.items() if budget in other.budgets)
             raise KerfError(f"--{budget} is a budget for {owners}; {name} takes {takes}.")
-    idle = dict.fromkeys(settings.changed(*(set(LEARNERS) - {name})), f"it is not for {name}")
-    if not entry.searches:
-        idle |= dict.fromkeys(settings.changed(SEARCH, AGENT), f"{name} doesn't search")
-    elif plan is not None:
+    groups = {other.group for other in LEARNERS.values()} - {entry.group}
+    idle = dict.fromkeys(settings.changed(*groups), f"it is not for {name}")
+    if entry.group == QUANTIZATION:
+        settings = _for_quantizing(settings, entry, idle)
+    if plan is not None:
         idle |= dict.fromkeys(settings.changed(SEARCH, AGENT, BUDGET), "--plan sets every level")
-        idle.pop("score_samples", None)
         no_budgets: dict[str, Any] = dict.fromkeys(entry.budgets)
         settings = dataclasses.replace(settings, **no_budgets)
+    elif not entry.searching(settings):
+        why = "one width leaves nothing to search" if entry.fixed else f"{name} doesn't search"
+        idle |= dict.fromkeys(settings.changed(SEARCH, AGENT), why)
     elif settings.search != "ddpg":
         unused = [*settings.changed(AGENT), *(["rollouts"] if settings.rollouts else [])]
         idle |= dict.fromkeys(unused, f"--search {settings.search} has no agent")
     if settings.latency_table and not settings.keep_latency:
         idle["latency_table"] = "it serves --keep_latency"
     idle.pop("plan", None)
+    if entry.budgets:
+        idle.pop("score_samples", None)  # They also judge the refit and the fine-tuning.
+    settings = _with_deploy(settings)
     for flag, reason in idle.items():
         console.warn(f"--{flag} has no effect: {reason}.")
     if settings.output_dir:
         check_destination(Path(settings.output_dir).expanduser(), settings.overwrite, settings)
     return dataclasses.replace(settings, learner=name), plan
+
+
+def _for_quantizing(settings: Settings, entry: Entry, idle: dict[str, str]) -> Settings:
+    """Adds the flags that have no effect to `idle`."""
+    if settings.weight_bits and entry.searching(settings):
+        raise KerfError(
+            "--weight_bits gives every layer one width, and --average_bits and --max_bytes search "
+            "for each layer's own. Give one kind."
+        )
+    buckets = settings.granularity == "bucket" and "granularity" in entry.options
+    for flag in {"granularity", "bucket_size"}.intersection(settings.changed(QUANTIZATION)):
+        if flag not in entry.options:
+            idle[flag] = "a codebook serves a whole layer"
+        elif flag == "bucket_size" and not buckets:
+            idle[flag] = "it serves --granularity bucket"
+    bits = settings.activation_bits
+    if bits is None:
+        bits = FLOAT_BITS if buckets else 8
+    if bits not in (8, FLOAT_BITS):
+        raise KerfError(f"--activation_bits is 8, or 32 for float; got {bits}.")
+    for_litert = settings.deploy == "litert" or (settings.max_bytes and not settings.deploy)
+    if buckets and (bits == 8 or settings.integer_io or for_litert):
+        raise KerfError(
+            "LiteRT has one step for each channel, so with --granularity bucket model.tflite is "
+            "all float. Choose --granularity channel, or --deploy packed with float activations."
+        )
+    if settings.integer_io and bits != 8:
+        raise KerfError("--integer_io needs --activation_bits 8.")
+    return dataclasses.replace(settings, activation_bits=bits)
+
+
+def _with_deploy(settings: Settings) -> Settings:
+    if not (settings.max_bytes or settings.keep_latency):
+        return settings
+    deploy = settings.deploy or "litert"
+    if settings.keep_latency and deploy == "packed":
+        raise KerfError(
+            "model.kerf is for download and has no runtime to time. With --keep_latency, --deploy "
+            "is litert or serving."
+        )
+    if settings.max_bytes and deploy not in (settings.exports or [deploy]):
+        raise KerfError(
+            f"--max_bytes is for the {deploy} file, which --exports leaves out. Add it there, or "
+            "choose another --deploy."
+        )
+    return dataclasses.replace(settings, deploy=deploy)
 
 
 def _for_measuring(settings: Settings) -> Settings:

@@ -13,6 +13,7 @@ from kerf.core.settings import DEFAULTS, Settings
 FILES = (
     "model.keras",
     "model.tflite",
+    "model.kerf",
     "serving",
     "plan.json",
     "latency.json",

@@ -1,20 +1,22 @@
 """What a learner supplies: its units, a quick way to try a plan, and a way to apply one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
-from kerf.core.constraint import Constraints
+from kerf.core.constraint import Constraint, Constraints, Range8
 from kerf.core.cost import Cost
 from kerf.core.errors import KerfError
-from kerf.core.space import Choice, Space
+from kerf.core.quantized import Quantized
+from kerf.core.space import Choice, Space, Unit
 from kerf.learners.calibration import calibrate
 from kerf.learners.job import Job
 from kerf.learners.scorer import Scorer
 from kerf.learners.statistics import Statistics
 from kerf.nets.net import Net
+from kerf.nets.tree import Hook
 from kerf.utils.arrays import Array
 from kerf.utils.text import suggestion
 
@@ -27,6 +29,34 @@ class Compressed:
     """For the report."""
     gradual: Callable[[], None] | None = None
     """Moves the net and its constraints to a gentler start, which fine-tuning then tightens."""
+    activations: Mapping[str, Range8] | None = None
+    """By layer path, the outputs that are trained at 8 bits. None leaves all activations float."""
+
+    def all_constraints(self) -> list[Constraint]:
+        on_weights = [constraint for chain in self.constraints.values() for constraint in chain]
+        return [*on_weights, *(self.activations or {}).values()]
+
+    def hooks(self) -> list[tuple[Any, Hook]]:
+        """Under these, the net rounds its activations as the integer file will."""
+        pairs = (self.activations or {}).items()
+        return [(self.net.layers[path], partial(_rounded, limits)) for path, limits in pairs]
+
+    def quantized(self, job: Job) -> Quantized:
+        """The integers behind the net's weights as they are now."""
+        forms = {
+            path: chain[-1].integers(self.net.weights[path].numpy())
+            for path, chain in self.constraints.items()
+        }
+        weights = {path: form for path, form in forms.items() if form is not None}
+        if self.activations is None:
+            return Quantized(weights)
+        ranges = {path: limits.ends() for path, limits in self.activations.items()}
+        batches = job.range_samples.batches(job.profile.batch_size(16))
+        return Quantized(weights, ranges, [b.inputs for b in batches], job.settings.integer_io)
+
+
+def _rounded(limits: Range8, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return limits.forward(call(*args, **kwargs))
 
 
 class Learner(ABC):
@@ -41,13 +71,26 @@ class Learner(ABC):
         self.skipped: dict[str, str] = {}
         """What stays as it is, by name, with the reason."""
 
+    @property
+    def units(self) -> Sequence[Unit]:
+        return self.space.units
+
+    @cached_property
+    def source(self) -> Job:
+        """The job with the original in the form that this learner starts from."""
+        return self.job
+
+    def fixed_levels(self) -> dict[str, float]:
+        """The plan for a run that has neither a search nor a saved plan."""
+        return {}
+
     @abstractmethod
     def apply(self, levels: Mapping[str, float]) -> Compressed:
         """A compressed copy of the model, refitted but not fine-tuned."""
 
     def check(self, levels: Mapping[str, float]) -> None:
         """Raise `KerfError` unless a saved or edited plan suits this model."""
-        names = [unit.name for unit in self.space.units]
+        names = [unit.name for unit in self.units]
         for name in levels:
             if name not in names:
                 why = f" ({self.skipped[name]})" if name in self.skipped else ""
@@ -60,11 +103,11 @@ class Learner(ABC):
 class SearchingLearner(Learner):
     @cached_property
     def statistics(self) -> dict[str, Statistics]:
-        return calibrate(self.job)
+        return calibrate(self.source)
 
     @cached_property
     def scorer(self) -> Scorer:
-        return Scorer(self.job, self.statistics)
+        return Scorer(self.source, self.statistics)
 
     @abstractmethod
     def divergence(self, choice: Choice) -> float:

@@ -43,7 +43,7 @@ def train_builtin(job: Job) -> None:
         except (KerfError, ValueError):
             job.console.warn(f"The cached net {path} is damaged, so it is trained again.")
     augmentation = Augmentation(crop=bool(settings.augment), flip=bool(settings.augment))
-    train(job, job.net, {}, Recipe("train", steps, 2e-3, 0.0, augmentation))
+    train(job, Compressed(job.net), Recipe("train", steps, 2e-3, 0.0, augmentation))
     try:
         with atomic(path) as draft:
             np.savez(draft, *model.get_weights())

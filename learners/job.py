@@ -65,6 +65,11 @@ class Job:
         count = self.settings.calibration_samples or self._affordable(5e11, 32, 1024)
         return self.data.train.draw(count, self.settings.seed, "calibration")
 
+    @property
+    def range_samples(self) -> Samples:
+        """For the ranges of activations, which need fewer samples than a refit does."""
+        return self.calibration_samples.select(slice(self.settings.calibration_samples or 256))
+
     @cached_property
     def score_samples(self) -> Samples:
         count = self.settings.score_samples or self._affordable(4e10, 8, 256)

@@ -18,8 +18,14 @@ class Optimizer:
     """
 
     def __init__(
-        self, weights: Sequence[Any], rates: Sequence[float], orthogonal: Mapping[int, bool]
+        self,
+        weights: Sequence[Any],
+        rates: Sequence[float],
+        orthogonal: Mapping[int, bool],
+        scales: Mapping[int, Any],
     ) -> None:
+        """A weight that has a scale is trained as `weight / scale` would be."""
+        self._scales = [scales.get(index) for index in range(len(weights))]
         self._weights = weights
         self._rates = rates
         self._means = [tf.Variable(tf.zeros_like(weight), trainable=False) for weight in weights]
@@ -31,18 +37,21 @@ class Optimizer:
     def apply(self, gradients: Sequence[Any], step: Any, factor: Any) -> None:
         """`step` counts from 1, and `factor` is the schedule's share of the peak rates."""
         correction = tf.sqrt(1 - _SQUARES**step) / (1 - _MOMENTUM**step)
-        for weight, gradient, rate, mean, square in zip(
-            self._weights, gradients, self._rates, self._means, self._squares, strict=True
+        states = (self._rates, self._scales, self._means, self._squares)
+        for weight, gradient, rate, scale, mean, square in zip(
+            self._weights, gradients, *states, strict=True
         ):
             if gradient is None:
                 continue
             gradient = tf.convert_to_tensor(gradient)
+            gradient = gradient if scale is None else gradient * scale
             average = mean.assign(_MOMENTUM * mean + (1 - _MOMENTUM) * gradient)
             if square is None:
                 direction = orthogonalised(_MOMENTUM * average + (1 - _MOMENTUM) * gradient)
             else:
                 power = square.assign(_SQUARES * square + (1 - _SQUARES) * tf.square(gradient))
                 direction = tf.cast(correction, weight.dtype) * average / (tf.sqrt(power) + 1e-9)
+            direction = direction if scale is None else direction * scale
             weight.assign_sub(tf.cast(rate * factor, weight.dtype) * direction)
 
 

@@ -25,8 +25,8 @@ def recover(job: Job, compressed: Compressed) -> dict[str, Any]:
     if not steps or not net.model.trainable_weights:
         return {"steps": 0}
     samples = job.data.validation.draw(4 * len(job.score_samples), settings.seed, "recovery")
-    divergence = comparison(job, net, samples)
-    state = [v for chain in compressed.constraints.values() for c in chain for v in c.state()]
+    divergence = comparison(job, net, samples, compressed.hooks())
+    state = [v for constraint in compressed.all_constraints() for v in constraint.state()]
     variables = [*net.model.weights, *state]
     start, before = [variable.numpy() for variable in variables], divergence()
     if compressed.gradual is not None:
@@ -37,7 +37,7 @@ def recover(job: Job, compressed: Compressed) -> dict[str, Any]:
     recipe = Recipe(
         "fine-tune", steps, settings.learning_rate, settings.distill_weight, augmentation, boldness
     )
-    losses = train(job, net, compressed.constraints, recipe)
+    losses = train(job, compressed, recipe)
     after = divergence()
     kept = after < before or (np.isfinite(after) and _metric_improved(job, compressed, start))
     if not kept:

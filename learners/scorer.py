@@ -35,11 +35,15 @@ class Scorer:
         self._run: Any = None
 
     def load(self, path: str, key: Hashable, compute: Callable[[], Array]) -> None:
-        """Give a kernel the matrix that `key` stands for, and keep its output's mean."""
+        """Give a kernel the matrix that `key` stands for, with its output's variance restored."""
         if self._loaded.get(path) == key:
             return
+        self.assign(path, self.cache.get((path, key), lambda: self._restored(path, compute())))
         self._loaded[path] = key
-        matrix = self.cache.get((path, key), lambda: self._restored(path, compute()))
+
+    def assign(self, path: str, matrix: Array) -> None:
+        """Give a kernel exactly this matrix, and keep its output's mean."""
+        self._loaded.pop(path, None)
         kernel = self.kernels[path]
         kernel.variable.assign(kernel.from_matrix(matrix))
         if path in self._offsets:

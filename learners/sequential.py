@@ -12,10 +12,11 @@ import numpy as np
 from keras import layers
 
 from kerf.learners.job import Job
-from kerf.learners.offsets import find_offset, following_norm, linear_step
+from kerf.learners.offsets import find_offset
 from kerf.learners.statistics import Moments, Statistics, row_picker
 from kerf.nets.graph import Step, Walk
 from kerf.nets.kernels import Kernel, find_kernels, is_stock
+from kerf.nets.linear import following_norm, linear_step, norm_gain
 from kerf.nets.net import Net
 from kerf.nets.profile import first_input
 from kerf.nets.tree import hooked, layers_by_path
@@ -109,9 +110,7 @@ class _Site:
             return None
         last, gain = self.step, np.ones(1, np.float32)
         if norm := following_norm(self.net, self.step):
-            last, layer = norm, norm.operation
-            gain = 1 / np.sqrt(layer.moving_variance.numpy() + layer.epsilon)
-            gain *= layer.gamma.numpy() if layer.scale else 1
+            last, gain = norm, norm_gain(norm.operation)
         add = self.net.graph.only_reader(last)
         if add is None or not is_stock(add.operation, layers.Add) or len(add.inputs) != 2:
             return None

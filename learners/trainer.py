@@ -13,11 +13,13 @@ import tensorflow as tf
 from kerf.core.constraint import Constraints, constrained, projected
 from kerf.core.data import Batch
 from kerf.data_sources.augment import Augmentation
+from kerf.learners.base import Compressed
 from kerf.learners.job import Job
 from kerf.learners.optimizer import Optimizer
 from kerf.nets.kernels import find_kernels
 from kerf.nets.net import Net
 from kerf.nets.speedups import sped_up
+from kerf.nets.tree import hooked
 from kerf.utils.arrays import generator
 
 _RELATIVE_RATE = 0.04
@@ -40,9 +42,9 @@ class Recipe:
     """A factor on the automatic rates."""
 
 
-def train(job: Job, net: Net, constraints: Constraints, recipe: Recipe) -> list[float]:
-    """Train `net` in place, project it onto its constraints, and return each step's loss."""
-    settings = job.settings
+def train(job: Job, student: Compressed, recipe: Recipe) -> list[float]:
+    """Train the net in place, project it onto its constraints, and return each step's loss."""
+    settings, net, constraints = job.settings, student.net, student.constraints
     _seed_random_layers(net, settings.seed)
     batches = job.data.train.shuffled(settings.batch_size, settings.seed)
     run: Callable[..., Any] | None = None
@@ -53,7 +55,7 @@ def train(job: Job, net: Net, constraints: Constraints, recipe: Recipe) -> list[
         if recipe.augmentation != Augmentation():
             rng = generator(settings.seed, "augment", step)
             batch = batch._replace(inputs=[recipe.augmentation(batch.inputs[0], rng)])
-        run = run or _traced_step(job, net, constraints, recipe, batch)
+        run = run or _traced_step(job, student, recipe, batch)
         factor = _schedule(step, recipe.steps)
         tensors = [tf.constant(array) for array in (*batch.inputs, *batch.labels)]
         losses.append(float(run(tf.constant(step + 1.0), tf.constant(factor), *tensors)))
@@ -104,15 +106,18 @@ def _quick_statistics(net: Net) -> Iterator[None]:
             norm.momentum = momentum
 
 
-def _optimizer(
-    job: Job, net: Net, learned: list[Any], recipe: Recipe
-) -> tuple[list[Any], Optimizer]:
+def _optimizer(job: Job, student: Compressed, recipe: Recipe) -> tuple[list[Any], Optimizer]:
+    net = student.net
     kernels = {id(kernel.variable): kernel for kernel in find_kernels(net)[0]}
-    weights, rates, orthogonal = [], [], {}
+    weights, rates, orthogonal, scales = [], [], {}, {}
     for index, weight in enumerate(net.model.trainable_weights):
         rate = _VECTOR_RATE
         if kernel := kernels.get(id(weight)):
             values = weight.numpy()
+            for constraint in student.constraints.get(kernel.path, ()):
+                if (scale := constraint.scale()) is not None:
+                    scales[index] = scale.reshape(values.shape)
+                    values = values / scales[index]
             rate = _RELATIVE_RATE * math.sqrt(
                 np.square(values).sum() / max(np.count_nonzero(values), 1)
             )
@@ -126,19 +131,16 @@ def _optimizer(
             )
         weights.append(weight.value)
         rates.append(recipe.rate or rate * recipe.boldness)
-    for state in learned:
-        weights.append(state)
-        rates.append(_VECTOR_RATE * float(np.abs(state.numpy()).mean()))
-    return weights, Optimizer(weights, rates, orthogonal)
+    for constraint in student.all_constraints():
+        learned = [variable for variable in constraint.state() if variable.trainable]
+        weights += learned
+        rates += [constraint.rate] * len(learned)
+    return weights, Optimizer(weights, rates, orthogonal, scales)
 
 
-def _traced_step(
-    job: Job, net: Net, constraints: Constraints, recipe: Recipe, example: Batch
-) -> Any:
-    task = job.task
-    chains = constraints.values()
-    learned = [v for chain in chains for c in chain for v in c.state() if v.trainable]
-    weights, optimizer = _optimizer(job, net, learned, recipe)
+def _traced_step(job: Job, student: Compressed, recipe: Recipe, example: Batch) -> Any:
+    task, net, constraints = job.task, student.net, student.constraints
+    weights, optimizer = _optimizer(job, student, recipe)
     distill = recipe.distill if task.labelled else 1.0
     count = len(example.inputs)
 
@@ -171,5 +173,6 @@ def _traced_step(
         for each in {id(net): net, id(job.net): job.net}.values():
             stack.enter_context(sped_up(each, job.bfloat16))
         stack.enter_context(_quick_statistics(net))
+        stack.enter_context(hooked(student.hooks()))
         scalar = tf.TensorSpec(())
         return tf.function(step, autograph=False).get_concrete_function(scalar, scalar, *specs)

@@ -23,7 +23,7 @@ def load_model(path: Path) -> Any:
         raise KerfError(f"{path} is a folder, and Kerf needs the Keras model itself. {_BRING}")
     try:
         config, suffix = _read_config(path)
-        if _holds_code(config):
+        if holds_code(config):
             raise KerfError(
                 f"{path} has a Lambda layer, and loading one runs the code stored in the file. If "
                 "you trust it, load it in Python and pass the model to kerf.compress."
@@ -32,15 +32,20 @@ def load_model(path: Path) -> Any:
     except KerfError:
         raise
     except Exception as error:  # A damaged file can fail in Keras, h5py, zipfile or json.
-        unknown = re.search(r"(?:locate \w+|Unknown \w+:) '([^']+)'", str(error))
-        if unknown:
+        if unknown := unknown_class(error):
             raise KerfError(
-                f"{path} uses {unknown[1]!r}, which is not part of Keras. Load the model in "
+                f"{path} uses {unknown!r}, which is not part of Keras. Load the model in "
                 "Python, where that is defined, and pass it to kerf.compress."
             ) from error
         raise KerfError(
             f"Can't load {path}; it may be cut off or damaged ({gist(error)}). {_BRING}"
         ) from error
+
+
+def unknown_class(error: Exception) -> str | None:
+    """The name that Keras could not resolve, if that is what the error is about."""
+    found = re.search(r"(?:locate \w+|Unknown \w+:|deserialize class) '([^']+)'", str(error))
+    return found[1] if found else None
 
 
 def _read_config(path: Path) -> tuple[Any, str]:
@@ -55,11 +60,11 @@ def _read_config(path: Path) -> tuple[Any, str]:
     raise KerfError(f"{path} is cut off, or is not a .keras or .h5 model. {_BRING}")
 
 
-def _holds_code(config: Any) -> bool:
+def holds_code(config: Any) -> bool:
     if isinstance(config, dict):
         named = config.get("class_name") in ("Lambda", "__lambda__")
-        return named or any(map(_holds_code, config.values()))
-    return isinstance(config, list) and any(map(_holds_code, config))
+        return named or any(map(holds_code, config.values()))
+    return isinstance(config, list) and any(map(holds_code, config))
 
 
 def _load(path: Path, suffix: str) -> Any:

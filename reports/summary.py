@@ -36,9 +36,10 @@ def _stage(stage: dict[str, Any]) -> list[str]:
         parts.append("\n".join(["Left alone:", *lines]))
     for name, figures in stage.get("budgets", {}).items():
         note = " (an estimate from the timing table)" if figures["estimate"] else ""
+        asked, found = (",", ",") if name == "max_bytes" else ("g", ".4f")
         parts.append(
-            f"--{name} {figures['budget']:g}: reached {figures['reached']:.4f}{note}, a gap of "
-            f"{figures['gap']:.4f}."
+            f"--{name} {figures['budget']:{asked}}: reached {figures['reached']:{found}}{note}, a "
+            f"gap of {figures['gap']:{found}}."
         )
     if stage["trials"]:
         best: dict[str, float] = {}
@@ -69,6 +70,11 @@ def _figures(report: dict[str, Any]) -> list[list[str]]:
     count = "{:,}".format
     rows = [
         metric(name, after["metric"]),
+        *(
+            [metric(f"{name}, 8-bit activations", after["metric_with_8_bit_activations"])]
+            if "metric_with_8_bit_activations" in after
+            else []
+        ),
         ["sparsity", f"{before['sparsity']:.2%}", f"{after['sparsity']:.2%}", ""],
         _ratio("parameters", before["parameters"], after["parameters"], count),
         _ratio("FLOPs", before["flops"], after["flops"], count),

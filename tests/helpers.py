@@ -2,6 +2,7 @@ from pathlib import Path
 
 import keras
 import numpy as np
+from keras import layers
 
 import kerf
 from kerf.core.settings import Settings
@@ -10,6 +11,23 @@ from kerf.utils.console import Console
 
 ROOT = Path(__file__).resolve().parent.parent
 QUICK = {"search": "uniform", "finetune_steps": 0, "calibration_samples": 128, "quiet": True}
+
+
+class Mystery(layers.Layer):
+    def build(self, shape):
+        self.table = self.add_weight((shape[-1], shape[-1]))
+
+    def call(self, x):
+        return x @ self.table
+
+
+class Subclassed(keras.Model):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.blocks = [layers.Dense(16, activation="relu"), layers.Dense(3)]
+
+    def call(self, x):
+        return self.blocks[1](self.blocks[0](x))
 
 
 def quick(model, data, **settings):
@@ -24,8 +42,8 @@ def noise(*shape, seed=0):
     return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
 
 
-def chain(shape, *layers, dtype="float32"):
-    return keras.Sequential([keras.Input(shape, dtype=dtype), *layers])
+def chain(shape, *stack, dtype="float32"):
+    return keras.Sequential([keras.Input(shape, dtype=dtype), *stack])
 
 
 def randomised(model, seed=0):

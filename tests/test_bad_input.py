@@ -41,6 +41,18 @@ def nothing_is_trained(monkeypatch):
         ({"metric": "acuracy"}, "Did you mean accuracy"),
         ({"loss": "nonsense"}, "Keras loss name"),
         ({"plan": "absent.json"}, "Can't read the plan"),
+        ({"learner": "uniform-quant", "weight_bits": 1}, "from 2 to 8"),
+        ({"learner": "uniform-quant", "activation_bits": 4}, "8, or 32 for float"),
+        ({"learner": "uniform-quant", "max_bytes": "9KB"}, "budget for mixed-quant"),
+        ({"learner": "uniform-quant", "activation_bits": "float", "integer_io": True}, "needs"),
+        ({"learner": "uniform-quant", "granularity": "bucket", "activation_bits": 8}, "all float"),
+        ({"learner": "mixed-quant", "max_bytes": "4,5KB"}, "such as 45000 or 45KB"),
+        ({"learner": "mixed-quant", "max_bytes": "1KB"}, "out of reach"),
+        ({"learner": "mixed-quant", "max_bytes": "99KB", "exports": "keras"}, "leaves out"),
+        ({"learner": "mixed-quant", "average_bits": 3, "deploy": "litert"}, "4 or 8 bits"),
+        ({"learner": "non-uniform-quant", "weight_bits": 3, "average_bits": 3}, "Give one kind"),
+        ({"learner": "non-uniform-quant", "max_bytes": "99KB"}, "give --deploy packed"),
+        ({"learner": "channel-pruned", "keep_latency": 0.5, "deploy": "packed"}, "no runtime"),
     ],
 )
 def test_a_bad_setting_names_the_cause_and_the_fix(settings, message):
@@ -68,6 +80,11 @@ def test_a_bad_setting_names_the_cause_and_the_fix(settings, message):
 def test_data_that_does_not_fit_is_refused(convnet, digits, spoil, message):
     with pytest.raises(kerf.KerfError, match=message):
         kerf.compress(convnet, spoil(*digits))
+
+
+@pytest.mark.parametrize("text", ["45000", "45KB", "45 kb", "45k", "45,000", "0.045MB", "45000 B"])
+def test_a_size_may_be_spelled_in_any_usual_way(text):
+    assert flags.parse([f"--max_bytes={text}"]).max_bytes == 45_000
 
 
 @pytest.mark.parametrize("name", ["model.keras", "model.h5", "data.npz"])

@@ -4,24 +4,7 @@ import pytest
 from keras import layers
 
 import kerf
-from tests.helpers import chain, noise, quick, same_weights, zero_share
-
-
-class Mystery(layers.Layer):
-    def build(self, shape):
-        self.table = self.add_weight((shape[-1], shape[-1]))
-
-    def call(self, x):
-        return x @ self.table
-
-
-class Subclassed(keras.Model):
-    def __init__(self, **options):
-        super().__init__(**options)
-        self.blocks = [layers.Dense(16, activation="relu"), layers.Dense(3)]
-
-    def call(self, x):
-        return self.blocks[1](self.blocks[0](x))
+from tests.helpers import Mystery, Subclassed, chain, noise, quick, same_weights, zero_share
 
 
 @pytest.mark.parametrize("schedule", ["one-shot", "polynomial"])

@@ -31,7 +31,8 @@ class ChannelPruned(SearchingLearner):
         if job.net.graph is None:
             raise KerfError(
                 "channel-pruned reads a model's graph, and a subclassed model has none. Rebuild it "
-                "as a Functional model, or use a learner that takes it: weight-sparse or full-prec."
+                "as a Functional model, or use a learner that takes it: weight-sparse, "
+                "uniform-quant, mixed-quant, non-uniform-quant or full-prec."
             )
         self._coupling = coupling = Coupling(job.net, job.left_alone)
         self.skipped = {**find_kernels(job.net)[1], **coupling.pinned}

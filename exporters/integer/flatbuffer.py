@@ -1,0 +1,125 @@
+"""Reads, edits and writes a .tflite file."""
+
+import math
+from typing import Any
+
+import flatbuffers
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+
+from kerf.utils.arrays import Array
+
+Type = schema.TensorType
+_NAMES = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
+
+
+class _AlignedBuffer(schema.BufferT):
+    def Pack(self, builder: Any) -> Any:
+        if self.data is not None:
+            builder.Prep(16, len(self.data))  # The schema asks for it; the generated code forgets.
+        return super().Pack(builder)
+
+
+def serialised(model: Any) -> bytes:
+    builder = flatbuffers.Builder(1 << 16)
+    builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
+    return bytes(builder.Output())
+
+
+class File:
+    def __init__(self, content: bytes) -> None:
+        self.model = schema.ModelT.InitFromPackedBuf(content, 0)
+
+    def name(self, operator: Any) -> str:
+        code = self.model.operatorCodes[operator.opcodeIndex]
+        return _NAMES[max(code.builtinCode, code.deprecatedBuiltinCode)]
+
+    def constant(self, tensor: Any) -> Array | None:
+        """The values of a float32 constant."""
+        data = self.model.buffers[tensor.buffer].data
+        if tensor.type != Type.FLOAT32 or data is None or not len(data):
+            return None
+        return np.frombuffer(bytes(data), "<f4").reshape(list(tensor.shape))
+
+    def operator(self, name: str, inputs: list[int], outputs: list[int]) -> Any:
+        operator = schema.OperatorT()
+        operator.opcodeIndex, operator.inputs, operator.outputs = self.code(name), inputs, outputs
+        return operator
+
+    def code(self, name: str, version: int = 1) -> int:
+        """The index of the op's entry, which then asks for at least this version of its kernel."""
+        number, codes = getattr(schema.BuiltinOperator, name), self.model.operatorCodes
+        for index, code in enumerate(codes):
+            if max(code.builtinCode, code.deprecatedBuiltinCode) == number:
+                code.version = max(code.version, version)
+                return index
+        code = schema.OperatorCodeT()
+        code.builtinCode, code.deprecatedBuiltinCode = number, min(number, 127)
+        code.version = version
+        codes.append(code)
+        return len(codes) - 1
+
+    def add_tensor(
+        self,
+        graph: Any,
+        like: Any,
+        kind: int,
+        steps: Any,
+        zero: int = 0,
+        axis: int = 0,
+        values: Array | None = None,
+    ) -> int:
+        tensor, numbers = schema.TensorT(), schema.QuantizationParametersT()
+        tensor.shape, tensor.shapeSignature = like.shape, like.shapeSignature
+        tensor.type, tensor.hasRank = kind, like.hasRank
+        tensor.quantization = None if kind == Type.FLOAT32 else numbers
+        numbers.scale = np.atleast_1d(steps).astype(np.float32)
+        numbers.zeroPoint = np.full(len(numbers.scale), zero, np.int64)
+        numbers.quantizedDimension = axis if len(numbers.scale) > 1 else 0
+        if values is not None:
+            tensor.buffer = len(self.model.buffers)
+            self.model.buffers.append(schema.BufferT())
+            self.model.buffers[-1].data = _stored(values, kind)
+        graph.tensors.append(tensor)
+        return len(graph.tensors) - 1
+
+    def finished(self) -> bytes:
+        """The file, less all that running it doesn't need."""
+        model, buffers = self.model, [_AlignedBuffer()]
+        places: dict[int, int] = {}
+        for number, graph in enumerate(model.subgraphs):
+            self._drop_unused_tensors(number, graph)
+            for tensor in graph.tensors:
+                data = model.buffers[tensor.buffer].data
+                if data is not None and tensor.buffer not in places:
+                    places[tensor.buffer] = len(buffers)
+                    buffers.append(_AlignedBuffer())
+                    buffers[-1].data = np.frombuffer(bytes(data), np.uint8)
+                tensor.buffer = places.get(tensor.buffer, 0)
+        # The converter's metadata describes the float file.
+        model.buffers, model.metadata, model.metadataBuffer = buffers, None, None
+        model.description = "Kerf"
+        return serialised(model)
+
+    def _drop_unused_tensors(self, number: int, graph: Any) -> None:
+        ends = [*graph.inputs, *graph.outputs]
+        used = {int(t) for op in graph.operators for t in (*op.inputs, *op.outputs)} | set(ends)
+        places = {old: new for new, old in enumerate(sorted(used - {-1}))}
+        for index, tensor in enumerate(graph.tensors):
+            tensor.name = tensor.name if index in ends else None
+        graph.tensors = [graph.tensors[old] for old in places]
+        for owner in (graph, *graph.operators):
+            owner.inputs = [places.get(t, -1) for t in owner.inputs]
+            owner.outputs = [places[t] for t in owner.outputs]
+        for signature in self.model.signatureDefs:
+            for port in (*signature.inputs, *signature.outputs):
+                if signature.subgraphIndex == number:
+                    port.tensorIndex = places[port.tensorIndex]
+
+
+def _stored(values: Array, kind: int) -> Array:
+    if kind != Type.INT4:
+        return values.astype("<i4" if kind == Type.INT32 else "i1").ravel().view(np.uint8)
+    nibbles = np.zeros(2 * math.ceil(values.size / 2), np.uint8)
+    nibbles[: values.size] = values.astype(np.int8).ravel().view(np.uint8) & 0x0F
+    return nibbles[::2] | (nibbles[1::2] << 4)

@@ -1,0 +1,51 @@
+"""What LiteRT's integer kernels accept."""
+
+from typing import NamedTuple
+
+
+class Product(NamedTuple):
+    """An op that multiplies by a kernel, its input 1."""
+
+    data: int
+    bias: int
+    channel_axis: int
+    int8_version: int
+    int4_version: int | None
+
+
+PRODUCTS = {
+    "CONV_2D": Product(0, 2, 0, 3, 7),
+    "DEPTHWISE_CONV_2D": Product(0, 2, 3, 3, 7),
+    "FULLY_CONNECTED": Product(0, 2, 0, 4, 10),
+    "TRANSPOSE_CONV": Product(2, 3, 0, 3, None),
+}
+
+# fmt: off
+RESCALING = {
+    "ABS", "ADD", "BATCH_MATMUL", "ELU", "GELU", "HARD_SWISH", "LEAKY_RELU", "MEAN", "MUL", "PRELU",
+    "RELU", "RELU6", "RELU_0_TO_1", "RELU_N1_TO_1", "SUB", "SUM",
+}
+"""Their output has a range of its own."""
+
+MOVING = {
+    "AVERAGE_POOL_2D", "BATCH_TO_SPACE_ND", "BROADCAST_TO", "DEPTH_TO_SPACE", "EXPAND_DIMS",
+    "GATHER", "MAX_POOL_2D", "MIRROR_PAD", "PAD", "REDUCE_MAX", "REDUCE_MIN", "RESHAPE",
+    "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR", "REVERSE_V2", "SLICE", "SPACE_TO_BATCH_ND",
+    "SPACE_TO_DEPTH", "SPLIT", "SPLIT_V", "SQUEEZE", "STRIDED_SLICE", "TILE", "TRANSPOSE", "UNPACK",
+}
+"""Their outputs have the range of their one input."""
+
+JOINING = {"CONCATENATION", "MAXIMUM", "MINIMUM", "PACK"}
+"""Their inputs must have the range of their output."""
+
+READING = {"ARG_MAX", "ARG_MIN", "SHAPE"}
+"""They take either type, and give indices."""
+# fmt: on
+
+FIXED = {"SOFTMAX": (1 / 256, -128), "LOGISTIC": (1 / 256, -128), "TANH": (1 / 128, 0)}
+"""The step and the zero point that their output must have."""
+
+TOO_COARSE = {"RSQRT", "SQUARED_DIFFERENCE"}
+"""They have integer kernels, but a variance spans far more than 8 bits can hold."""
+
+INTEGER = RESCALING | MOVING | JOINING | set(FIXED)

@@ -1,0 +1,1 @@
+"""model.kerf: the architecture and the entropy-coded weights. docs/packed.md is its format."""

@@ -1,0 +1,1 @@
+"""`uniform-quant`, `mixed-quant` and `non-uniform-quant`: weights as small integers."""

@@ -1,0 +1,90 @@
+"""Finds the tensors that an integer runtime rounds to 8 bits, and measures their ranges."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from keras import layers
+
+from kerf.core.constraint import Range8
+from kerf.core.ranges import Histogram
+from kerf.learners.job import Job
+from kerf.nets.graph import Graph, Step
+from kerf.nets.kernels import find_kernels, is_stock
+from kerf.nets.net import Net
+from kerf.nets.tree import hooked
+
+
+def activation_ranges(job: Job, net: Net, kernel_paths: set[str]) -> dict[str, Range8]:
+    """By layer path. The exporter calibrates what is left: the insides of layers, mostly."""
+    steps = _rounded_steps(net, kernel_paths)
+    histograms = {step.path: Histogram() for step in steps}
+
+    def record(path: str, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        output = call(*args, **kwargs)
+        histograms[path].add(np.asarray(output))
+        return output
+
+    with hooked((step.operation, partial(record, step.path)) for step in steps):
+        for batch in job.range_samples.batches(job.profile.batch_size(64)):
+            net(batch.inputs)
+    return {
+        path: Range8(*found.best_range())
+        for path, found in histograms.items()
+        if found.is_finite and found.high > found.low
+    }
+
+
+def _rounded_steps(net: Net, kernel_paths: set[str]) -> list[Step]:
+    """The ends of the runs that become one op: a product or a sum, a BatchNorm, a ReLU."""
+    graph = net.graph
+    if graph is None:
+        return []
+    products = {
+        id(kernel.source)
+        for kernel in find_kernels(net)[0]
+        if kernel.path in kernel_paths and kernel.kind != "recurrent"
+    }
+    found = []
+    for step in graph.steps:
+        layer = step.operation
+        if id(layer) not in products and not is_stock(layer, layers.Add):
+            continue
+        if _activation(layer) not in ("linear", "relu", "relu6"):
+            continue
+        end = _fused(graph, step)
+        readers = graph.readers.get(end.outputs[0], [])
+        # Clipping harms outputs and logits far more than their squared error says.
+        last = end.outputs[0] in graph.outputs or any(_is_softmax(r.operation) for r in readers)
+        if not last and len(graph.calls(end.operation)) == 1:
+            found.append(end)
+    return found
+
+
+def _fused(graph: Graph, step: Step) -> Step:
+    for fuses in (_is_norm, _is_relu):
+        reader = graph.only_reader(step)
+        if reader and _activation(step.operation) == "linear" and fuses(reader.operation):
+            step = reader
+    return step
+
+
+def _activation(layer: Any) -> str:
+    function = getattr(layer, "activation", None)
+    return "linear" if function is None else getattr(function, "__name__", "")
+
+
+def _is_norm(layer: Any) -> bool:
+    return is_stock(layer, layers.BatchNormalization)
+
+
+def _is_relu(layer: Any) -> bool:
+    if is_stock(layer, layers.ReLU):
+        return not layer.negative_slope and not layer.threshold and layer.max_value in (None, 6)
+    return is_stock(layer, layers.Activation) and _activation(layer) in ("relu", "relu6")
+
+
+def _is_softmax(layer: Any) -> bool:
+    plain = is_stock(layer, layers.Activation) and _activation(layer) == "softmax"
+    return plain or is_stock(layer, layers.Softmax)

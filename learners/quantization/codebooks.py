@@ -1,0 +1,69 @@
+"""Fits a codebook to a kernel: 2^bits values of its own choice, for the whole layer.
+
+The values lie on an 8-bit grid, so that every runtime can hold the result as int8 unchanged.
+"""
+
+import numpy as np
+
+from kerf.learners.quantization.rounding import Feedback, Rounded, snap_to
+from kerf.learners.statistics import Statistics
+from kerf.utils.arrays import Array
+
+_LLOYD_ROUNDS = 40
+_STRETCHES = (1.0, 1.1, 1.2, 1.35)
+_REFIT_WORK = 1e10
+
+
+def fit_codebook(
+    matrix: Array, statistics: Statistics, feedback: Feedback, bits: int, thorough: bool
+) -> Rounded:
+    weights = statistics.diagonal[:, :, None] * statistics.importance[:, None, :]
+    centres = weighted_k_means(matrix.ravel(), weights.ravel(), 2**bits)
+
+    def rounded(values: Array) -> Rounded:
+        step = np.float32(max(np.abs(values).max() / 127, 1e-12))
+        table = np.unique(np.rint(values / step)).astype(np.float32)
+        found = feedback.round(matrix, np.full((1, 1, 1), step), snap_to(table), 2 * thorough)
+        return Rounded(found.integers, found.steps, found.unrounded, table)
+
+    def error(candidate: Rounded) -> float:
+        return statistics.error(candidate.matrix(), matrix)
+
+    rounds = _REFIT_WORK / (matrix.size * matrix.shape[1] * len(centres))
+    if not thorough or not statistics.is_full or rounds < 1:
+        return rounded(centres)
+    best = min((rounded(centres * stretch) for stretch in _STRETCHES), key=error)
+    for _ in range(2 if bits <= 5 else 0):
+        best = min(best, rounded(_least_squares(best.integers, matrix, statistics)), key=error)
+    return best
+
+
+def weighted_k_means(values: Array, weights: Array, count: int) -> Array:
+    """Lloyd's algorithm in one dimension, where a cluster is a run of the sorted values."""
+    order = np.argsort(values)
+    values, weights = values[order].astype(float), weights[order].astype(float) + 1e-30
+    distinct = np.unique(values)
+    if len(distinct) <= count:
+        return distinct
+    # The best density of centres is the cube root of that of the values (Panter and Dite, 1951).
+    density, edges = np.histogram(values, 16 * count, weights=weights)
+    reach = np.concatenate([[0], np.cumsum(np.cbrt(density))])
+    centres = np.interp((np.arange(count) + 0.5) / count * reach[-1], reach, edges)
+    mass, moment = (np.concatenate([[0], np.cumsum(x)]) for x in (weights, weights * values))
+    for _ in range(_LLOYD_ROUNDS):
+        ends = [0, *np.searchsorted(values, (centres[1:] + centres[:-1]) / 2), len(values)]
+        held = np.diff(mass[ends])
+        means = np.diff(moment[ends]) / np.maximum(held, 1e-300)
+        centres = np.sort(np.where(held > 1e-12 * mass[-1], means, centres))
+    return centres
+
+
+def _least_squares(integers: Array, matrix: Array, statistics: Statistics) -> Array:
+    """The values that, for this assignment of weights to them, give the least output error."""
+    members = [integers == value for value in np.unique(integers)]
+    gram, target = [], []
+    for member in members:
+        pull = statistics.gram @ member.astype(np.float32) * statistics.importance[:, None, :]
+        gram.append([pull.sum(where=other, dtype=float) for other in members])
+        target.append((pull * matrix).sum(dtype=float))
+    return np.linalg.lstsq(np.array(gram), np.array(target), rcond=None)[0]

@@ -1,0 +1,243 @@
+"""The learners: one unit for each kernel, whose level is its number of bits."""
+
+import dataclasses
+from collections.abc import Mapping
+from functools import cached_property, partial
+
+import numpy as np
+
+from kerf.core.constraint import Constraint
+from kerf.core.cost import Cost
+from kerf.core.errors import KerfError
+from kerf.core.quantized import FLOAT_BITS, entropy_bits
+from kerf.core.space import Choice, Space, Unit
+from kerf.learners.base import Compressed, SearchingLearner
+from kerf.learners.job import Job
+from kerf.learners.quantization import budgets
+from kerf.learners.quantization.activations import activation_ranges
+from kerf.learners.quantization.codebooks import fit_codebook
+from kerf.learners.quantization.constraints import Codebook, Grid
+from kerf.learners.quantization.grids import Sharing, fit_grid
+from kerf.learners.quantization.rounding import Feedback, Rounded
+from kerf.learners.scorer import closest
+from kerf.learners.sequential import refit_in_order
+from kerf.learners.statistics import Statistics
+from kerf.learners.trainer import project
+from kerf.nets.folding import fold_batch_norms
+from kerf.nets.kernels import Kernel, find_kernels
+from kerf.nets.net import Net
+from kerf.utils.arrays import Array
+
+_ENTROPY_MARGIN = 0.1
+"""Bits a weight by which the final rounding and fine-tuning may raise a roll-out's entropy."""
+_PADDING = 16
+"""The bytes that aligning a tensor may add."""
+
+
+class UniformQuant(SearchingLearner):
+    """Evenly spaced levels: `uniform-quant` at one width, `mixed-quant` at searched ones."""
+
+    level_title = "bits"
+    _codebooks = False
+    _default_bits = 8
+
+    def __init__(self, job: Job, cost: Cost) -> None:
+        super().__init__(job, cost)
+        self.skipped = find_kernels(job.net)[1]
+        self._kernels = []
+        for kernel in job.kernels:
+            if reason := job.left_alone.get(kernel.layer_path):
+                self.skipped[kernel.name] = reason
+            elif kernel.variable.dtype != "float32":
+                self.skipped[kernel.name] = f"its weights are {kernel.variable.dtype}"
+            else:
+                self._kernels.append(kernel)
+        if not self._kernels:
+            reasons = "".join(f" {name}: {why}." for name, why in list(self.skipped.items())[:3])
+            raise KerfError(
+                f"The model has no kernel that {job.settings.learner} can quantize.{reasons}"
+            )
+        weights = sum(kernel.size for kernel in self._kernels)
+        self._budgets = budgets.Budgets(job.settings, self._codebooks, weights)
+        self._feedbacks: dict[str, Feedback] = {}
+        self._folded: list[str] = []
+
+    @cached_property
+    def units(self) -> list[Unit]:
+        widths = self._budgets.widths
+        kept = tuple(bits / FLOAT_BITS for bits in widths)
+        return [
+            Unit(k.name, k.kind, [k.variable], widths, kept, k.stride, FLOAT_BITS)
+            for k in self._kernels
+        ]
+
+    @cached_property
+    def space(self) -> Space:  # type: ignore[override]
+        """A size in bytes depends on the weights, so this waits until a search asks for it."""
+        return self._budgets.space(self.units, self._prices)
+
+    @cached_property
+    def source(self) -> Job:
+        if self.job.net.graph is None or self._codebooks:
+            return self.job
+        net, self._folded = fold_batch_norms(self.job.net, {k.path for k in self._kernels})
+        return dataclasses.replace(self.job, net=net)
+
+    def fixed_levels(self) -> dict[str, float]:
+        bits = self.job.settings.weight_bits or self._default_bits
+        return {kernel.name: bits for kernel in self._kernels}
+
+    def check(self, levels: Mapping[str, float]) -> None:
+        super().check(levels)
+        for name, level in levels.items():
+            if level not in (*range(2, 9), FLOAT_BITS):
+                raise KerfError(
+                    f"In the plan, the bits of {name!r} are a whole number from 2 to 8, or "
+                    f"{FLOAT_BITS} for float; got {level}."
+                )
+
+    def _sharing(self, kernel: Kernel) -> Sharing:
+        settings = self.job.settings
+        return Sharing.of(kernel.layout, settings.granularity, settings.bucket_size)
+
+    def _fit(
+        self, kernel: Kernel, matrix: Array, statistics: Statistics, bits: int, thorough: bool
+    ) -> Rounded:
+        feedback = self._feedback(kernel, statistics)
+        return fit_grid(matrix, statistics, feedback, bits, self._sharing(kernel).run, thorough)
+
+    def _constraint(self, kernel: Kernel, rounded: Rounded, bits: int) -> Constraint:
+        steps = kernel.from_matrix(np.broadcast_to(rounded.steps, kernel.layout.shape))
+        sharing = self._sharing(kernel)
+        return Grid(sharing.shape, sharing.compact(steps), bits)
+
+    def _feedback(self, kernel: Kernel, statistics: Statistics) -> Feedback:
+        if statistics is not self.statistics[kernel.path]:
+            return Feedback(statistics)
+        if kernel.path not in self._feedbacks:
+            self._feedbacks[kernel.path] = Feedback(statistics)
+        return self._feedbacks[kernel.path]
+
+    def _alone(self, kernel: Kernel, bits: int, thorough: bool = False) -> Rounded:
+        matrix, statistics = self.scorer.originals[kernel.path], self.statistics[kernel.path]
+        return self._fit(kernel, matrix, statistics, bits, thorough)
+
+    def _quick(self, kernel: Kernel, bits: int) -> Array:
+        return self.scorer.cache.get(
+            (kernel.path, "rounded", bits), lambda: self._alone(kernel, bits).matrix()
+        )
+
+    def divergence(self, choice: Choice) -> float:
+        for kernel, level in zip(self._kernels, choice, strict=True):
+            bits = self._budgets.widths[level]
+            self.scorer.load(kernel.path, bits, partial(self._quick, kernel, bits))
+        return self.scorer.divergence()
+
+    def errors(self, unit: int) -> Array:
+        kernel = self._kernels[unit]
+        statistics, original = self.statistics[kernel.path], self.scorer.originals[kernel.path]
+        widths = self._budgets.widths
+        return np.array([statistics.error(self._quick(kernel, b), original) for b in widths])
+
+    def rankings(self) -> Mapping[str, list[Array]]:
+        """One step size for the whole model: halving a kernel's levels doubles its step."""
+        widths = np.array(self._budgets.widths)
+        spreads = [self.scorer.originals[kernel.path].std() for kernel in self._kernels]
+        return {
+            "global step": [spread / 2.0**widths for spread in spreads],
+            # The same error from each kernel, the analogue of LAMP.
+            "global size": [1 / (kernel.size * 4.0**widths) for kernel in self._kernels],
+        }
+
+    def _prices(self) -> tuple[list[Array], int]:
+        """Each kernel's bytes at each width, and the rest of the file, from a trial export."""
+        file, widths = self._budgets.file, self._budgets.widths
+        fits = {kernel.path: self._alone(kernel, widths[-1]) for kernel in self._kernels}
+        trial = self._compressed(self._loaded(fits), fits, dict.fromkeys(fits, widths[-1]))
+        costs, fixed = [], self.cost.file_bytes(file, trial.net, trial.quantized(self.job))
+        for kernel in self._kernels:
+            if file == "packed":
+                bits = [entropy_bits(self._alone(kernel, b).integers) for b in widths]
+                sizes = np.maximum.accumulate(np.array(bits)[::-1])[::-1] / 8
+                # The coder's table has a byte for each level.
+                sizes += 2.0 ** np.array(widths)
+                margin = _ENTROPY_MARGIN * kernel.size / 8
+            else:
+                narrow = file == "serving" or kernel.kind != "transposed"
+                sizes = np.array([kernel.size * (b if narrow else 8) / 8 for b in widths])
+                margin = _PADDING
+            fixed -= int(sizes[-1])
+            costs.append(sizes + margin)
+        return costs, fixed
+
+    def apply(self, levels: Mapping[str, float]) -> Compressed:
+        """The better of rounding each kernel alone and rounding them in order."""
+        chosen = [k for k in self._kernels if levels.get(k.name, FLOAT_BITS) != FLOAT_BITS]
+        bits = {kernel.path: int(levels[kernel.name]) for kernel in chosen}
+        tracked = self.job.console.track(chosen, "round")
+        fits = {k.path: self._alone(k, bits[k.path], thorough=True) for k in tracked}
+        net = self._loaded(fits)
+        if net.graph is not None and fits:
+            later = dict(fits)
+
+            def compress(kernel: Kernel, matrix: Array, statistics: Statistics) -> Array:
+                found = self._fit(kernel, matrix, statistics, bits[kernel.path], thorough=True)
+                later[kernel.path] = found
+                return found.matrix()
+
+            in_order = net.copy()
+            refit_in_order(self.source, in_order, self.statistics, dict.fromkeys(bits, compress))
+            if closest(self.source, [net, in_order]) is in_order:
+                net, fits = in_order, later
+        return self._compressed(net, fits, bits)
+
+    def _loaded(self, fits: Mapping[str, Rounded]) -> Net:
+        """A copy of the model with these kernels, and biases that keep each output's mean."""
+        for kernel in self._kernels:
+            found = fits.get(kernel.path)
+            matrix = found.matrix() if found else self.scorer.originals[kernel.path]
+            self.scorer.assign(kernel.path, matrix)
+        return self.scorer.net.copy()
+
+    def _compressed(
+        self, net: Net, fits: Mapping[str, Rounded], bits: Mapping[str, int]
+    ) -> Compressed:
+        settings, kernels = self.job.settings, [k for k in self._kernels if k.path in fits]
+        constraints = {k.path: [self._constraint(k, fits[k.path], bits[k.path])] for k in kernels}
+        project(net, constraints)
+        activations = None
+        if settings.activation_bits == 8 and fits:
+            activations = activation_ranges(self.job, net, set(fits))
+
+        def unround() -> None:
+            # From the middle of its cell, a weight would need many steps to reach another level.
+            for kernel in kernels:
+                found = fits[kernel.path]
+                start = np.clip(found.unrounded - found.matrix(), *_reach(found))
+                net.weights[kernel.path].assign(kernel.from_matrix(found.matrix() + start))
+
+        figures = budgets.figures(settings, {k.path: k.size for k in kernels}, bits)
+        figures |= {"activation_bits": settings.activation_bits, "folded": self._folded}
+        return Compressed(net, constraints, figures, unround, activations)
+
+
+class NonUniformQuant(UniformQuant):
+    """A codebook for each layer. BatchNorm stays, since folding it would scale each channel."""
+
+    _codebooks = True
+    _default_bits = 4
+
+    def _fit(
+        self, kernel: Kernel, matrix: Array, statistics: Statistics, bits: int, thorough: bool
+    ) -> Rounded:
+        return fit_codebook(matrix, statistics, self._feedback(kernel, statistics), bits, thorough)
+
+    def _constraint(self, kernel: Kernel, rounded: Rounded, bits: int) -> Constraint:
+        assert rounded.table is not None
+        return Codebook(rounded.table, float(rounded.steps.item()))
+
+
+def _reach(found: Rounded) -> tuple[Array, Array]:
+    """How far a weight may lie from its level, downwards and upwards."""
+    gap = 1.0 if found.table is None else np.diff(found.table).max(initial=1.0)
+    return -0.49 * gap * found.steps, 0.49 * gap * found.steps
