@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import channels, sparsity
+from benchmarks import channels, quantization, sparsity
 from benchmarks.harness import Bench
 
 SUITES = {
@@ -11,6 +11,9 @@ SUITES = {
     "schedules": sparsity.schedules,
     "channels": channels.table,
     "coverage": channels.coverage,
+    "quantization": quantization.table,
+    "quantization-peers": quantization.peers,
+    "quantization-hard": quantization.hard_cases,
 }
 
 

@@ -57,14 +57,14 @@ class Bench:
             name, lambda out: ["main.py", *arguments, f"--output_dir={out}", "--overwrite"]
         )
 
-    def over_seeds(self, name: str, model: str, **flags: object) -> list[Record]:
+    def over_seeds(self, name: str, model: str | Path, **flags: object) -> list[Record]:
         runs = [self.kerf(f"{name}-seed{s}", model, seed=s, **flags) for s in self.seeds]
         return [run for run in runs if run]
 
 
-def accuracy(record: Record) -> float:
+def accuracy(record: Record, file: str = "litert") -> float:
     """In percent, from the exported file."""
-    return 100 * record["files"]["litert"]["metric"]
+    return 100 * record["files"][file]["metric"]
 
 
 def latency_share(record: Record) -> float:

@@ -7,34 +7,21 @@ import json
 import sys
 from pathlib import Path
 
-import numpy as np
-
-from kerf.cli import configure_process
+from benchmarks.peer import fit, load_peer_inputs
+from kerf.utils.tfmot import load_tfmot
 
 
 def main(
     model: str, data: str, sparsity: float, steps: int, rate: float, seed: int, out: Path
 ) -> None:
-    configure_process(verbose=False)
+    original, splits = load_peer_inputs(model, data, seed)
     import tf_keras
 
-    from kerf.data_sources.loading import load_data
-    from kerf.utils.console import Console
-    from kerf.utils.tfmot import load_tfmot
-
     pruning = load_tfmot().sparsity.keras
-    splits = load_data(data, None, Console())
-    tf_keras.utils.set_random_seed(seed)
     every = max(steps // 56, 1)
     schedule = pruning.PolynomialDecay(0.0, sparsity, 0, 28 * every, frequency=every)
-    net = pruning.prune_low_magnitude(tf_keras.models.load_model(model, compile=False), schedule)
-    optimizer = tf_keras.optimizers.Adam(tf_keras.optimizers.schedules.CosineDecay(rate, steps))
-    net.compile(optimizer, "sparse_categorical_crossentropy")
-    batches = (
-        (batch.inputs[0].astype(np.float32), batch.labels[0])
-        for batch in splits.train.shuffled(64, seed)
-    )
-    net.fit(batches, steps_per_epoch=steps, callbacks=[pruning.UpdatePruningStep()], verbose=0)
+    net = pruning.prune_low_magnitude(original, schedule)
+    fit(net, splits, steps, rate, seed, pruning.UpdatePruningStep())
     pruning.strip_pruning(net).save(out / "model.h5")
 
     loaded = tf_keras.models.load_model(out / "model.h5", compile=False)

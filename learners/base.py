@@ -31,6 +31,8 @@ class Compressed:
     """Moves the net and its constraints to a gentler start, which fine-tuning then tightens."""
     activations: Mapping[str, Range8] | None = None
     """By layer path, the outputs that are trained at 8 bits. None leaves all activations float."""
+    boldness: float = 1.0
+    """A factor on fine-tuning's automatic rates."""
 
     def all_constraints(self) -> list[Constraint]:
         on_weights = [constraint for chain in self.constraints.values() for constraint in chain]

@@ -33,7 +33,7 @@ def recover(job: Job, compressed: Compressed) -> dict[str, Any]:
         compressed.gradual()
     augmentation = choose_augmentation(job)
     # A model that lost little needs small steps, or they cost more than they win back.
-    boldness = float(np.clip(before**0.5, 0.05, 1.0))
+    boldness = compressed.boldness * float(np.clip(before**0.5, 0.05, 1.0))
     recipe = Recipe(
         "fine-tune", steps, settings.learning_rate, settings.distill_weight, augmentation, boldness
     )

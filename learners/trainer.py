@@ -131,7 +131,10 @@ def _optimizer(job: Job, student: Compressed, recipe: Recipe) -> tuple[list[Any]
             )
         weights.append(weight.value)
         rates.append(recipe.rate or rate * recipe.boldness)
+    fixed = [c for p, c in student.constraints.items() if not net.weights[p].trainable]
     for constraint in student.all_constraints():
+        if any(constraint in chain for chain in fixed):
+            continue
         learned = [variable for variable in constraint.state() if variable.trainable]
         weights += learned
         rates += [constraint.rate] * len(learned)

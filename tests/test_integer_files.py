@@ -83,7 +83,7 @@ def two_streams():
     image, signal = keras.Input((8, 8, 3), name="z_image"), keras.Input((12, 3), name="a_signal")
     x = layers.Conv2D(5, 3, 2, "same", activation="relu6")(layers.Rescaling(0.01)(image))
     y = layers.DepthwiseConv2D(3, padding="same", depth_multiplier=2, activation="hard_swish")(x)
-    y = y * layers.Dense(10, "sigmoid")(layers.GlobalAveragePooling2D(keepdims=True)(y))
+    y = y * layers.Dense(10, "sigmoid")(layers.AveragePooling2D(4)(y))
     x = layers.Conv2DTranspose(4, 2, 2)(layers.Concatenate()([x, layers.LeakyReLU()(y)]))
     x = layers.SeparableConv2D(3, 3)(layers.AveragePooling2D(2)(layers.ZeroPadding2D()(x)))
     s = layers.Conv1D(7, 3, padding="causal", dilation_rate=2, activation="tanh")(signal)

@@ -76,12 +76,31 @@ class File:
         numbers.scale = np.atleast_1d(steps).astype(np.float32)
         numbers.zeroPoint = np.full(len(numbers.scale), zero, np.int64)
         numbers.quantizedDimension = axis if len(numbers.scale) > 1 else 0
+        return self._append(graph, tensor, values)
+
+    def _append(self, graph: Any, tensor: Any, values: Array | None) -> int:
         if values is not None:
             tensor.buffer = len(self.model.buffers)
             self.model.buffers.append(schema.BufferT())
-            self.model.buffers[-1].data = _stored(values, kind)
+            self.model.buffers[-1].data = _stored(values, tensor.type)
         graph.tensors.append(tensor)
         return len(graph.tensors) - 1
+
+    def global_pool_to_mean(self, graph: Any, operator: Any) -> bool:
+        """A pool must keep its input's step, which is coarse for an average. MEAN has its own."""
+        given, pool = graph.tensors[operator.inputs[0]], operator.builtinOptions
+        sides = list(given.shape if given.shapeSignature is None else given.shapeSignature)[1:3]
+        plain = pool.padding == schema.Padding.VALID and not pool.fusedActivationFunction
+        if not plain or sides != [pool.filterHeight, pool.filterWidth]:
+            return False
+        axes = schema.TensorT()
+        axes.shape, axes.type = [2], Type.INT32
+        operator.inputs.append(self._append(graph, axes, np.array([1, 2])))
+        operator.opcodeIndex = self.code("MEAN", 2)
+        operator.builtinOptionsType = schema.BuiltinOptions.ReducerOptions
+        operator.builtinOptions = schema.ReducerOptionsT()
+        operator.builtinOptions.keepDims = True
+        return True
 
     def finished(self) -> bytes:
         """The file, less all that running it doesn't need."""

@@ -114,6 +114,8 @@ class Rewriter:
         return None
 
     def _make_integer(self, name: str, operator: Any, given: list[int]) -> None:
+        if name == "AVERAGE_POOL_2D" and self._file.global_pool_to_mean(self._graph, operator):
+            name = "MEAN"
         wanted = ops.FIXED.get(name) or affine(*self._calibration.ranges[operator.outputs[0]])
         if product := ops.PRODUCTS.get(name):
             self._product(name, operator, product)

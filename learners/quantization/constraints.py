@@ -9,50 +9,75 @@ from kerf.core.constraint import Constraint
 from kerf.core.quantized import Integers, integer_limits
 from kerf.utils.arrays import Array
 
+_LAST_PULL = 0.005
+
+
+class _Levels(Constraint):
+    def advance(self, step: int, steps: int, weight: Any) -> None:
+        """Draw each weight towards its level, more firmly as the run goes on (Nagel et al., 2022).
+
+        Otherwise many hover on the border of two levels, and end on either by chance.
+        """
+        if weight.trainable:
+            values = weight.numpy()
+            weight.assign(values + _LAST_PULL * step / steps * (self.project(values) - values))
+
+    def project(self, weight: Array) -> Array:
+        form = self.integers(weight)
+        assert form is not None
+        return form.floats().reshape(weight.shape)
+
 
 def _straight_through(value: Any, rounded: Any) -> Any:
     return value + tf.stop_gradient(rounded - value)
 
 
-class Grid(Constraint):
-    """Multiples of a learned step (LSQ; Esser et al., 2020)."""
+class Grid(_Levels):
+    """Multiples of a learned step.
+
+    Training rounds on the steps that it started with and learns a gain on each, whose gradient is
+    exact. Under LSQ (Esser et al., 2020) a changed step moves weights to other levels, which undoes
+    the error feedback that they were rounded with.
+    """
+
+    rate = 0.001
 
     def __init__(self, shape: tuple[int, ...], steps: Array, bits: int) -> None:
         """`steps` broadcasts to `shape`, which is a reshape of the weight."""
         self._shape = shape
-        self._start = steps
+        self._steps = tf.Variable(steps, trainable=False)
         self._low, self._high = integer_limits(bits)
-        # The logarithm keeps a step positive, and makes its changes relative.
-        self._growth = tf.Variable(np.zeros_like(steps))
-        self.rate = 0.008 / self._high
-
-    def _steps(self) -> Any:
-        return self._start * tf.exp(self._growth)
+        self._log_gain = tf.Variable(np.zeros_like(steps))
 
     def forward(self, weight: Any) -> Any:
-        steps = self._steps()
-        counts = tf.reshape(weight, self._shape) / steps
+        counts = tf.reshape(weight, self._shape) / self._steps
         # Half a step of room lets a weight on the last level still feel its gradient.
         counts = tf.clip_by_value(counts, self._low - 0.499, self._high + 0.499)
-        return tf.reshape(_straight_through(counts, tf.round(counts)) * steps, weight.shape)
+        counts = _straight_through(counts, tf.round(counts))
+        return tf.reshape(counts * (self._steps * tf.exp(self._log_gain)), weight.shape)
+
+    def advance(self, step: int, steps: int, weight: Any) -> None:
+        super().advance(step, steps, weight)
+        if step == steps:
+            gain = np.exp(self._log_gain.numpy())
+            weight.assign((weight.numpy().reshape(self._shape) * gain).reshape(weight.shape))
+            self._steps.assign(self._steps * gain)
+            self._log_gain.assign(np.zeros_like(gain))
 
     def integers(self, weight: Array) -> Integers:
-        steps = self._steps().numpy()
+        steps = self._steps.numpy()
         counts = np.rint(np.nan_to_num(weight.reshape(self._shape) / steps))
         return Integers(np.clip(counts, self._low, self._high).astype(np.int8), steps)
 
-    def project(self, weight: Array) -> Array:
-        return self.integers(weight).floats().reshape(weight.shape)
-
     def scale(self) -> Array:
-        typical = np.median(self._start)
-        return np.broadcast_to(np.clip(self._start / typical, 0.1, 10), self._shape)
+        steps = self._steps.numpy()
+        return np.broadcast_to(np.clip(steps / np.median(steps), 0.1, 10), self._shape)
 
     def state(self) -> list[Any]:
-        return [self._growth]
+        return [self._steps, self._log_gain]
 
 
-class Codebook(Constraint):
+class Codebook(_Levels):
     """A few learned values, each of them a multiple of one fixed step."""
 
     def __init__(self, table: Array, step: float) -> None:
@@ -79,9 +104,6 @@ class Codebook(Constraint):
         counts = tf.constant(np.nan_to_num(weight.ravel() / self._step))
         chosen = np.rint(np.nan_to_num(self._nearest(counts, self._values()).numpy()))
         return Integers(chosen.astype(np.int8), np.full(1, self._step))
-
-    def project(self, weight: Array) -> Array:
-        return self.integers(weight).floats().reshape(weight.shape)
 
     def state(self) -> list[Any]:
         return [self._table]

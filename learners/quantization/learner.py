@@ -30,6 +30,8 @@ from kerf.utils.arrays import Array
 
 _ENTROPY_MARGIN = 0.1
 """Bits a weight by which the final rounding and fine-tuning may raise a roll-out's entropy."""
+_BOLDNESS = 0.5
+"""Each weight that changes level adds noise, so large steps cost more here than in pruning."""
 _PADDING = 16
 """The bytes that aligning a tensor may add."""
 
@@ -218,7 +220,7 @@ class UniformQuant(SearchingLearner):
 
         figures = budgets.figures(settings, {k.path: k.size for k in kernels}, bits)
         figures |= {"activation_bits": settings.activation_bits, "folded": self._folded}
-        return Compressed(net, constraints, figures, unround, activations)
+        return Compressed(net, constraints, figures, unround, activations, _BOLDNESS)
 
 
 class NonUniformQuant(UniformQuant):

@@ -1,0 +1,40 @@
+"""What the peers' runs share: Kerf's splits, its order of batches, and a form of report."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kerf.cli import configure_process
+from kerf.core.data import Data
+
+
+def load_peer_inputs(model: str, data: str, seed: int) -> tuple[Any, Data]:
+    """The model as Keras 2, which is all that tfmot takes."""
+    configure_process(verbose=False)
+    import tf_keras
+
+    from kerf.data_sources.loading import load_data
+    from kerf.utils.console import Console
+
+    tf_keras.utils.set_random_seed(seed)
+    return tf_keras.models.load_model(model, compile=False), load_data(data, None, Console())
+
+
+def fit(net: Any, splits: Data, steps: int, rate: float, seed: int, *callbacks: Any) -> None:
+    """Adam on a cosine schedule, at batch 64."""
+    import tf_keras
+
+    optimizer = tf_keras.optimizers.Adam(tf_keras.optimizers.schedules.CosineDecay(rate, steps))
+    net.compile(optimizer, "sparse_categorical_crossentropy")
+    batches = (
+        (batch.inputs[0].astype(np.float32), batch.labels[0])
+        for batch in splits.train.shuffled(64, seed)
+    )
+    net.fit(batches, steps_per_epoch=steps, callbacks=list(callbacks), verbose=0)
+
+
+def write_report(out: Path, settings: str, file: Path, validation: float, test: float) -> None:
+    report = {"settings": settings, "validation": validation, "test": test}
+    (out / "report.json").write_text(json.dumps({**report, "bytes": file.stat().st_size}))
