@@ -47,6 +47,8 @@ setup(
         "tf_keras",
         "tqdm",
     ],
-    extras_require={"dev": ["hypothesis", "mypy", "pytest", "ruff", "setuptools>=70.1"]},
+    extras_require={
+        "dev": ["hypothesis", "mypy", "pytest", "pytest-xdist", "ruff", "setuptools>=70.1"]
+    },
     entry_points={"console_scripts": ["kerf = kerf.cli:main"]},
 )

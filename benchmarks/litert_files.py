@@ -11,15 +11,15 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 
 from kerf.core.data import Samples
+from kerf.exporters.litert import encoded
 from kerf.exporters.timing import time_alternately
 
 
 def accuracy_of(path: Path, samples: Samples) -> float:
-    """For a file with float inputs."""
     runner = Interpreter(str(path), num_threads=2).get_signature_runner()
-    (name,), right = runner.get_input_details(), 0
+    ((name, port),), right = runner.get_input_details().items(), 0
     for (x,), (y,) in samples.batches(100):
-        (output,) = runner(**{name: x.astype(np.float32)}).values()
+        (output,) = runner(**{name: encoded(x.astype(np.float32), *port["quantization"])}).values()
         right += int((output.argmax(-1) == y).sum())
     return right / len(samples)
 

@@ -73,7 +73,7 @@ class LiteRT(Exporter):
                     interpreter.resize_tensor_input(feed["index"], shape)
                 interpreter.allocate_tensors()
             for feed, values in zip(feeds, inputs, strict=True):
-                interpreter.set_tensor(feed["index"], _encoded(values, *feed["quantization"]))
+                interpreter.set_tensor(feed["index"], encoded(values, *feed["quantization"]))
             interpreter.invoke()
             return [
                 _decoded(interpreter.get_tensor(fetch["index"]), *fetch["quantization"])
@@ -83,7 +83,8 @@ class LiteRT(Exporter):
         return predict
 
 
-def _encoded(values: Array, step: float, zero: int) -> Array:
+def encoded(values: Array, step: float, zero: int) -> Array:
+    """As an input with this step and zero point takes them. A float one has a step of 0."""
     return np.clip(np.rint(values / step) + zero, -128, 127).astype(np.int8) if step else values
 
 

@@ -18,6 +18,7 @@ Kerf compresses a Keras model to a budget, and writes files for TF-Serving and L
 
   kerf --learner weight-sparse
   kerf --learner weight-sparse --model model.keras --dataset data.npz --sparsity 0.9
+  kerf --learner uniform-quant --model model.keras --dataset data.npz --weight_bits 4
 
 A switch --x is turned off by --nox. --flagfile FILE reads flags from a file, one to a line."""
 

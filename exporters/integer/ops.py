@@ -45,6 +45,9 @@ READING = {"ARG_MAX", "ARG_MIN", "SHAPE"}
 FIXED = {"SOFTMAX": (1 / 256, -128), "LOGISTIC": (1 / 256, -128), "TANH": (1 / 128, 0)}
 """The step and the zero point that their output must have."""
 
+ONE_STEP = {"BATCH_MATMUL", "GATHER"}
+"""With a kernel as their input, they would have to round it again, to one step for all."""
+
 TOO_COARSE = {"RSQRT", "SQUARED_DIFFERENCE"}
 """They have integer kernels, but a variance spans far more than 8 bits can hold."""
 

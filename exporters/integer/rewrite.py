@@ -96,6 +96,8 @@ class Rewriter:
             return "it has no integer kernel"
         constants = [values for t in given if (values := self._constant(t)) is not None]
         live = [t for t in given if self._constant(t) is None]
+        if name in ops.ONE_STEP and constants:
+            return "its integer kernel can't give each channel a step"
         if not live:
             return "it reads only constants"
         if any(t not in ranges for t in (*live, *operator.outputs)):

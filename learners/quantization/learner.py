@@ -32,6 +32,7 @@ _ENTROPY_MARGIN = 0.1
 """Bits a weight by which the final rounding and fine-tuning may raise a roll-out's entropy."""
 _BOLDNESS = 0.5
 """Each weight that changes level adds noise, so large steps cost more here than in pruning."""
+_ROLLOUT_WORK = 3e7
 _PADDING = 16
 """The bytes that aligning a tensor may add."""
 
@@ -122,6 +123,8 @@ class UniformQuant(SearchingLearner):
 
     def _alone(self, kernel: Kernel, bits: int, thorough: bool = False) -> Rounded:
         matrix, statistics = self.scorer.originals[kernel.path], self.statistics[kernel.path]
+        # A roll-out judges best by the rounding that will be applied, where it can afford that.
+        thorough = thorough or matrix.size * matrix.shape[1] < _ROLLOUT_WORK
         return self._fit(kernel, matrix, statistics, bits, thorough)
 
     def _quick(self, kernel: Kernel, bits: int) -> Array:
