@@ -38,6 +38,8 @@ class Quantized:
     calibration: Sequence[Sequence[Array]] = ()
     """Batches of inputs, for the other tensors' ranges. Without any, activations are float."""
     integer_io: bool = False
+    regresses: bool = False
+    """Whether an output's value is the answer itself, so that clipping it would be an error."""
 
 
 def fits_nibbles(values: Array) -> bool:

@@ -11,6 +11,7 @@ from kerf.core.cost import Cost
 from kerf.core.errors import KerfError
 from kerf.core.quantized import Quantized
 from kerf.core.space import Choice, Space, Unit
+from kerf.core.task import Kind
 from kerf.learners.calibration import calibrate
 from kerf.learners.job import Job
 from kerf.learners.scorer import Scorer
@@ -54,7 +55,9 @@ class Compressed:
             return Quantized(weights)
         ranges = {path: limits.ends() for path, limits in self.activations.items()}
         batches = job.range_samples.batches(job.profile.batch_size(16))
-        return Quantized(weights, ranges, [b.inputs for b in batches], job.settings.integer_io)
+        inputs = [batch.inputs for batch in batches]
+        regresses = any(head.kind is Kind.VALUES for head in job.task.heads)
+        return Quantized(weights, ranges, inputs, job.settings.integer_io, regresses)
 
 
 def _rounded(limits: Range8, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -139,6 +139,15 @@ def test_small_features_and_dead_channels_survive(tmp_path):
     assert "differ too much in size" in figures["float_ops"][0]["reason"] and error < 0.03
 
 
+def test_a_regression_is_not_clipped_at_the_extremes_of_its_calibration(tmp_path):
+    job, result = compressed(chain((1,), layers.Dense(1)), noise(400, 1), weight_bits=8)
+    exported(job, result, tmp_path)
+    (seen,) = job.range_samples.take(slice(None)).inputs
+    beyond = [1.2 * np.float32([[seen.min()], [seen.max()]])]
+    predict = EXPORTERS["litert"].load(result.net, tmp_path / "model.tflite")
+    np.testing.assert_allclose(predict(beyond), result.net.predict(beyond), rtol=0.02)
+
+
 def test_a_file_that_loses_accuracy_is_announced(convnet, digits, tmp_path, monkeypatch):
     calibrate = litert.calibrate
 

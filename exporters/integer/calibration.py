@@ -18,6 +18,8 @@ from kerf.nets.tree import hooked
 from kerf.utils.arrays import Array
 
 _FEWEST_LEVELS = 8
+_HEADROOM = 1.3
+"""Later samples will exceed the extremes of a few hundred."""
 _LOGITS_KEPT = 20_000
 """From each batch."""
 
@@ -61,7 +63,8 @@ def calibrate(content: bytes, net: Net, quantized: Quantized) -> Calibration:
         if tensor in given:
             ranges[tensor] = _input_range(given[tensor], *whole)
         elif tensor in graph.outputs:
-            ranges[tensor] = whole
+            room = _HEADROOM if quantized.regresses else 1.0
+            ranges[tensor] = (room * histogram.low, room * histogram.high)
         elif tensor in logits:
             ranges[tensor] = _softmax_range(np.concatenate(logits[tensor]), *whole)
         else:
@@ -114,6 +117,11 @@ def _input_range(batches: Sequence[Array], low: float, high: float) -> tuple[flo
     whole = high - low <= LEVELS and all(np.array_equal(x, np.rint(x)) for x in batches)
     if whole and high - low > LEVELS / 2:
         return low, low + LEVELS
+    # An extreme that comes up more than once is a bound of the data.
+    low, high = (
+        end if sum(np.count_nonzero(x == end) for x in batches) > 1 else _HEADROOM * end
+        for end in (low, high)
+    )
     return low, high
 
 
