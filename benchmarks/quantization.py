@@ -8,12 +8,13 @@ from benchmarks.harness import Bench, Record, accuracy, cost, markdown, spread
 from benchmarks.sparsity import RESNET8, STEPS
 
 _MIXED = {"learner": "mixed-quant", "average_bits": 3}
+_CODEBOOK = {"learner": "non-uniform-quant", "weight_bits": 3}
 _SETTINGS = (
     ("8 bits", "w8", "litert", {"learner": "uniform-quant"}, ("87.0", "")),
     ("4 bits", "w4", "litert", {"learner": "uniform-quant", "weight_bits": 4}, ("85.5", "86.7")),
     ("3 bits", "w3", "packed", {"learner": "uniform-quant", "weight_bits": 3}, ("82.5", "86.0")),
     ("`mixed-quant`, 3 bits", "mixed3", "packed", _MIXED, ("3 bits + 1", "3 bits")),
-    ("Codebook, 3 bits", "book3", "packed", {"learner": "non-uniform-quant", "weight_bits": 3}, ()),
+    ("Codebook, 3 bits", "book3", "packed", _CODEBOOK, ("", "")),
 )
 _FILENAMES = {"litert": "`.tflite`", "packed": "`.kerf`"}
 _HEADER = ["Setting", "Steps", "Target", "Accuracy", "File", "Bytes", "Seconds"]
@@ -37,8 +38,7 @@ def _fine_tuned(bench: Bench, name: str, file: str) -> list[Record]:
 
 def table(bench: Bench) -> str:
     rows = []
-    for title, name, file, flags, targets in _SETTINGS:
-        one_shot, tuned = targets or ("", "")
+    for title, name, file, flags, (one_shot, tuned) in _SETTINGS:
         runs = bench.over_seeds(f"quant-{name}-0", RESNET8, finetune_steps=0, exports=file, **flags)
         rows.append([title, "0", one_shot, *_cells(runs, file)])
         if tuned:
