@@ -1,24 +1,41 @@
-"""Converts a SavedModel to LiteRT. It runs as a child process: the converter can crash its own.
+"""Converts SavedModels to LiteRT. It runs as a child process: the converter can crash its own.
 
-Usage: python convert.py SAVED_MODEL OUT.tflite dense|sparse
+It reads a JSON line [source, target, sparse] and answers with one: the error, or "".
 """
 
+import json
+import os
 import sys
+import threading
 from pathlib import Path
 
+_IDLE_SECONDS = 120
+"""Loading TensorFlow takes longer than most conversions, so the process waits for more work."""
 
-def main(source: str, target: str, encoding: str) -> None:
+
+def main() -> None:
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # The converter prints.
     import tensorflow as tf
 
-    converter = tf.lite.TFLiteConverter.from_saved_model(source)
-    if encoding == "sparse":
-        converter.optimizations = [tf.lite.Optimize.EXPERIMENTAL_SPARSITY]
-    try:
-        Path(target).write_bytes(converter.convert())
-    except Exception as error:
-        print(error)
-        sys.exit(1)
+    while True:
+        idle = threading.Timer(_IDLE_SECONDS, os._exit, [0])
+        idle.start()
+        request = sys.stdin.readline()
+        idle.cancel()
+        if not request:
+            os._exit(0)
+        source, target, sparse = json.loads(request)
+        try:
+            converter = tf.lite.TFLiteConverter.from_saved_model(source)
+            if sparse:
+                converter.optimizations = [tf.lite.Optimize.EXPERIMENTAL_SPARSITY]
+            Path(target).write_bytes(converter.convert())
+            failure = ""
+        except Exception as error:
+            failure = str(error) or type(error).__name__
+        print(json.dumps(failure), file=answers)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

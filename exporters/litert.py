@@ -1,9 +1,6 @@
 """model.tflite: builtin ops only, for the stock LiteRT interpreter."""
 
 import os
-import re
-import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,8 +14,8 @@ from ai_edge_litert.interpreter import Interpreter
 from kerf.core.errors import ExportError
 from kerf.core.quantized import Quantized
 from kerf.core.task import Predict
-from kerf.exporters import convert
 from kerf.exporters.base import Exporter, Written
+from kerf.exporters.converter import CONVERTER
 from kerf.exporters.integer.calibration import calibrate
 from kerf.exporters.integer.model import to_integers
 from kerf.exporters.integer.rewrite import FOLLOWS
@@ -38,6 +35,7 @@ class LiteRT(Exporter):
     timed = True
 
     def write(self, net: Net, path: Path, quantized: Quantized) -> Written:
+        CONVERTER.start()
         kernels = [] if quantized.weights else find_kernels(net)[0]
         sparse = any(np.mean(k.variable.numpy() == 0) > _WORTH_ENCODING for k in kernels)
         with tempfile.TemporaryDirectory() as folder:
@@ -45,14 +43,14 @@ class LiteRT(Exporter):
                 write_saved_model(net, Path(folder), {})
             if sparse:
                 try:
-                    _convert(folder, path, "sparse")
+                    CONVERTER.convert(folder, path, sparse=True)
                     Interpreter(model_path=str(path)).allocate_tensors()
                     return Written()
                 except (ExportError, RuntimeError, ValueError) as error:
-                    _convert(folder, path, "dense")
+                    CONVERTER.convert(folder, path, sparse=False)
                     note = f"it is dense, because the sparse encoding failed: {gist(error)}"
                     return Written([note])
-            _convert(folder, path, "dense")
+            CONVERTER.convert(folder, path, sparse=False)
         return _make_integer(net, path, quantized) if quantized.weights else Written()
 
     def load(self, net: Net, path: Path, threads: int | None = None) -> Predict:
@@ -112,21 +110,6 @@ def _make_integer(net: Net, path: Path, quantized: Quantized) -> Written:
         twin = to_integers(content, quantized, calibration, nibbles=False).content
     figures = {"kernel_types": model.kernel_types, "float_ops": left}
     return Written(notes, figures, calibration is not None, twin)
-
-
-def _convert(source: str, target: Path, encoding: str) -> None:
-    command = [sys.executable, convert.__file__, source, str(target), encoding]
-    environment = {**os.environ, "TF_CPP_MIN_LOG_LEVEL": "3", "CUDA_VISIBLE_DEVICES": ""}
-    child = subprocess.run(
-        command, capture_output=True, text=True, errors="replace", env=environment
-    )
-    if child.returncode:
-        missing = sorted(set(re.findall(r"'tf\.(\w+)' op", child.stdout)))
-        if missing:
-            raise ExportError(f"LiteRT has no builtin op for {', '.join(missing)}")
-        raise ExportError(
-            f"the converter failed: {gist(child.stdout or f'status {child.returncode}')}"
-        )
 
 
 @contextmanager

@@ -101,6 +101,7 @@ def test_fine_tuning_helps_and_stays_on_learned_levels(convnet, digits, learner)
         "granularity": "tensor",
         "distill_weight": 1.0,
         "activation_bits": 32,
+        "calibration_samples": 2,  # A poor start: from a good one, this net has little to win.
     }
     before, after = (
         quantized(convnet, digits, learner, finetune_steps=n, **common).model for n in (0, 200)
