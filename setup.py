@@ -1,6 +1,9 @@
 """The package. The folders at the top of the repository install under one name, `kerf`."""
 
 import re
+import site
+import sys
+from importlib import metadata
 from pathlib import Path
 
 from setuptools import find_packages, setup
@@ -18,6 +21,22 @@ FOLDERS = [
 ]
 PACKAGES = find_packages(str(ROOT), include=[*FOLDERS, *(f"{name}.*" for name in FOLDERS)])
 VERSION = re.findall(r'__version__ = "(.+)"', (ROOT / "kerf/__init__.py").read_text("utf-8"))[0]
+OLDEST_TENSORFLOW = (2, 18)
+
+
+def tensorflow_requirements() -> list[str]:
+    """Keep the TensorFlow that is installed. The newest tf_keras would replace it with its own."""
+    # pip hides the environment's packages from a build, but not their folders.
+    folders = [*site.getsitepackages(), site.getusersitepackages()]
+    for found in metadata.distributions(name="tensorflow", path=folders):
+        major, minor = map(int, found.version.split(".")[:2])
+        if (major, minor) < OLDEST_TENSORFLOW:
+            sys.exit(
+                f"Kerf needs TensorFlow 2.18 or later; {found.version} is installed. Upgrade it."
+            )
+        return [f"tensorflow=={major}.{minor}.*", f"tf_keras=={major}.{minor}.*"]
+    return ["tensorflow>=2.18", "tf_keras"]
+
 
 setup(
     name="kerf",
@@ -29,26 +48,36 @@ setup(
     python_requires=">=3.10",
     packages=["kerf", *(f"kerf.{name}" for name in PACKAGES)],
     package_dir={"kerf": "kerf", **{f"kerf.{name}": name for name in FOLDERS}},
-    package_data={"kerf": ["py.typed"]},
+    package_data={"kerf": ["py.typed"], "kerf.reports": ["page.css"]},
     install_requires=[
         "absl-py",
         "ai-edge-litert",
         "flatbuffers",
         "h5py",
-        "keras>=3.8",
+        "keras>=3.12",
         "ml_dtypes",
         "numpy",
+        "pillow",
         "scikit-learn",
         "scipy",
         # tensorflow-model-optimization imports distutils, which setuptools supplies from 3.12 on.
         'setuptools; python_version >= "3.12"',
-        "tensorflow>=2.18",
         "tensorflow-model-optimization",
-        "tf_keras",
         "tqdm",
+        *tensorflow_requirements(),
     ],
     extras_require={
-        "dev": ["hypothesis", "mypy", "pytest", "pytest-xdist", "ruff", "setuptools>=70.1"]
+        "dev": [
+            "hypothesis",
+            "ipykernel",
+            "mypy",
+            "nbclient",
+            "pytest",
+            "pytest-xdist",
+            "ruff",
+            "setuptools>=70.1",
+            "tensorflow-serving-api",
+        ]
     },
     entry_points={"console_scripts": ["kerf = kerf.cli:main"]},
 )

@@ -8,6 +8,7 @@ import numpy as np
 
 from kerf.cli import configure_process
 from kerf.core.data import Data
+from kerf.core.settings import Settings
 
 
 def load_peer_inputs(model: str, data: str, seed: int) -> tuple[Any, Data]:
@@ -19,7 +20,7 @@ def load_peer_inputs(model: str, data: str, seed: int) -> tuple[Any, Data]:
     from kerf.utils.console import Console
 
     tf_keras.utils.set_random_seed(seed)
-    return tf_keras.models.load_model(model, compile=False), load_data(data, None, Console())
+    return tf_keras.models.load_model(model, compile=False), load_data(data, Settings(), Console())
 
 
 def fit(net: Any, splits: Data, steps: int, rate: float, seed: int, *callbacks: Any) -> None:

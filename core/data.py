@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kerf.core.column import Column
 from kerf.utils.arrays import Array, generator
 
 
@@ -18,20 +19,28 @@ class Port:
     shape: tuple[int | None, ...]
     """Without the batch axis."""
     dtype: str
+    alias: str = ""
+    """What Keras calls it, which a signature may not allow."""
+    example: tuple[int, ...] | None = None
+    """For an input, the shape that the data gives it."""
+
+    def zeros(self) -> Array:
+        """A batch of one that the model accepts."""
+        return np.zeros((1, *(self.example or (size or 1 for size in self.shape))), self.dtype)
 
 
 class Batch(NamedTuple):
     inputs: list[Array]
     labels: list[Array]
-    """One array for each output, or none at all."""
+    """One array for each output that has labels."""
 
 
 @dataclass(frozen=True)
 class Samples:
-    """A view of some rows of arrays. Values are cast and scaled a batch at a time."""
+    """A view of some rows of columns. Values are cast and scaled a batch at a time."""
 
-    inputs: dict[str, Array]
-    labels: dict[str, Array]
+    inputs: dict[str, Column]
+    labels: dict[str, Column]
     rows: Array
     dtypes: tuple[str, ...] = ()
     scale: float = 1.0
@@ -49,27 +58,27 @@ class Samples:
 
     def take(self, positions: Array | slice) -> Batch:
         rows = self.rows[positions]
-        inputs = [array[rows] for array in self.inputs.values()]
+        inputs = [column.read(rows) for column in self.inputs.values()]
         for index, dtype in enumerate(self.dtypes):
             values = inputs[index].astype(dtype, copy=False)
             if "float" in dtype and (self.scale, self.offset) != (1.0, 0.0):
                 values = (values * self.scale + self.offset).astype(dtype)
             inputs[index] = values
-        return Batch(inputs, [array[rows] for array in self.labels.values()])
+        return Batch(inputs, [column.read(rows) for column in self.labels.values()])
 
     def batches(self, size: int) -> Iterator[Batch]:
         for start in range(0, len(self), size):
             yield self.take(slice(start, start + size))
 
-    def shuffled(self, size: int, seed: int) -> Iterator[Batch]:
-        """Full batches without end, in a fresh order each epoch."""
+    def shuffled(self, size: int, seed: int, start: int = 0) -> Iterator[Batch]:
+        """Full batches without end, in a fresh order each epoch, from batch number `start`."""
         size = min(size, len(self))
-        epoch = 0
+        epoch, start = divmod(start, len(self) // size)
         while True:
             order = generator(seed, "shuffle", epoch).permutation(len(self))
-            for positions in np.split(order[: len(self) // size * size], len(self) // size):
+            for positions in order[: len(self) // size * size].reshape(-1, size)[start:]:
                 yield self.take(positions)
-            epoch += 1
+            epoch, start = epoch + 1, 0
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import math
 import numbers
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
@@ -55,7 +55,7 @@ class Option:
             return self._convert_one(name, value)
         if isinstance(value, str):
             value = [item.strip() for item in value.split(",") if item.strip()]
-        items = value if isinstance(value, list | tuple) else [value]
+        items = value if isinstance(value, Iterable) else [value]
         return tuple(self._convert_one(name, item) for item in items)
 
     def _convert_one(self, name: str, value: Any) -> Any:
@@ -66,6 +66,8 @@ class Option:
             return value
         if self.kind is not str:
             return self._convert_number(lead, value)
+        if self.many and isinstance(value, numbers.Integral):
+            value = str(value)  # A column's place, or a class that is named by a number.
         if not isinstance(value, str | os.PathLike) or not os.fspath(value):
             raise KerfError(f"{lead}; got {value!r}.")
         text = os.fspath(value)

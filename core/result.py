@@ -1,5 +1,6 @@
 """What `kerf.compress` returns."""
 
+import html
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -24,6 +25,7 @@ class Result:
     report: dict[str, Any] = field(repr=False)
     _export: Callable[[Path, bool], None] = field(repr=False)
     _summary: Callable[[dict[str, Any]], str] = field(repr=False)
+    _page: Callable[[dict[str, Any]], str] = field(repr=False)
 
     def export(self, output_dir: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
         """Write a run folder, load and measure each file in it, and return its path."""
@@ -34,3 +36,8 @@ class Result:
     def summary(self) -> str:
         """The plan and the before-and-after table, as the command line prints them."""
         return self._summary(self.report)
+
+    def _repr_html_(self) -> str:
+        """In a notebook, the report. A frame keeps its styles from the notebook's."""
+        page = html.escape(self._page(self.report))
+        return f'<iframe sandbox srcdoc="{page}" style="width:100%;height:900px;border:0"></iframe>'

@@ -17,6 +17,7 @@ QUANTIZATION = "Quantization"
 SEARCH = "Search"
 AGENT = "DDPG agent"
 RECOVERY = "Fine-tuning"
+RUNNING = "Long runs"
 OUTPUT = "Output"
 
 _COUNT = Range(1)
@@ -33,13 +34,24 @@ class Settings:
         None, INPUT, str, "the compression method",
         "{learners}. Default: that of --plan, or else weight-sparse.")
     model: str | None = option(
-        None, INPUT, str, "a .keras, .h5 or .kerf file, or a built-in net",
+        None, INPUT, str, "a .keras, .h5 or .kerf file, module:function, or a built-in net",
         "lenet (default), mlp, resnet20, resnet32, resnet56, mobilenet-v1, mobilenet-v2.")
+    custom_objects: tuple[str, ...] = option(
+        (), INPUT, str, "the modules or .py files that define the model's own layers", many=True)
+    allow_code: bool = option(
+        False, INPUT, bool, "load Lambda layers and other code in the model file, which runs it")
     dataset: str | None = option(
-        None, INPUT, str, "a .npz file, or a built-in set",
+        None, INPUT, str,
+        "a .npz or .csv file, a folder of images, module:function, or a built-in set",
         "digits (default for built-in nets), mnist, fashion-mnist, cifar10.")
     data_dir: str | None = option(
         None, INPUT, str, "a folder that holds a built-in set's files, in place of a download")
+    label_column: tuple[str, ...] = option(
+        (), INPUT, str, "the columns of a .csv file that hold labels, by name or place from 1",
+        "-1 is the last. Default: none.", many=True)
+    class_names: tuple[str, ...] = option(
+        (), INPUT, str, "the classes in the model's order, or a file with one to a line",
+        "Default: the labels' names, sorted.", many=True)
     input_scale: float = option(1.0, INPUT, float, "a factor for the input values")
     input_offset: float = option(0.0, INPUT, float, "a number added to the scaled input values")
     loss: str | None = option(None, INPUT, str, "a Keras loss name", "Default: inferred.")
@@ -164,9 +176,18 @@ class Settings:
         "Default: whichever the original is indifferent to; crops only from 4 epochs on.")
     precision: str = option(
         "auto", RECOVERY, str, "the arithmetic of convolutions while searching and training",
-        "auto takes bfloat16 on CPUs that have it. The files are the same type either way.",
-        choices=("auto", "float32", "bfloat16"))
+        "auto takes bfloat16 on CPUs that have it; on a GPU, ask for float16 or bfloat16. The "
+        "files are the same type either way.", choices=("auto", "float32", "bfloat16", "float16"))
     seed: int = option(0, RECOVERY, int, "the seed of every random draw", within=Range(0, 2**31))
+
+    time_limit: float | None = option(
+        None, RUNNING, float, "the number of seconds that the whole run may take",
+        "The search and the fine-tuning shorten to fit.", within=_POSITIVE)
+    resume: bool = option(False, RUNNING, bool, "go on with the run in --output_dir")
+    strategy: str | None = option(
+        None, RUNNING, str, "the way to use several devices",
+        "mirrored takes this machine's GPUs, and multi-worker the cluster in TF_CONFIG.",
+        choices=("mirrored", "multi-worker"))
 
     output_dir: str | None = option(
         None, OUTPUT, str, "the run folder", "Default: a fresh one under runs/.")
@@ -178,6 +199,9 @@ class Settings:
         None, OUTPUT, str, "the file that a budget is for",
         "Default: litert for --max_bytes and --keep_latency.",
         choices=("litert", "serving", "packed"))
+    serving_dir: str | None = option(
+        None, OUTPUT, str, "a TF-Serving model directory, to add the next version to")
+    tensorboard: bool = option(False, OUTPUT, bool, "write the curves for TensorBoard too")
     latency_batch: int = option(
         1, OUTPUT, int, "the batch size at which files are timed", within=_COUNT)
     latency_threads: int = option(

@@ -73,12 +73,21 @@ class Head:
 class Task:
     heads: tuple[Head, ...]
     metric: str
-    """Judges the first output. Without labels it compares with the original model."""
+    """Judges one output. Without labels it compares with the original model."""
     higher_is_better: bool
 
     @property
     def labelled(self) -> bool:
-        return self.heads[0].loss is not None
+        return self.head.loss is not None
+
+    @property
+    def judged(self) -> int:
+        """The output that the metric is about: the first with labels, or else the first."""
+        return next((index for index, head in enumerate(self.heads) if head.loss), 0)
+
+    @property
+    def head(self) -> Head:
+        return self.heads[self.judged]
 
     def divergence(
         self,
@@ -92,41 +101,53 @@ class Task:
         )
 
     def label_loss(self, labels: Sequence[Any], outputs: Sequence[Any]) -> Any:
+        pairs = [pair for pair in zip(self.heads, outputs, strict=True) if pair[0].loss]
         losses = [
             head.loss(label, tf.cast(output, tf.float32))
             / (head.spread if head.kind is Kind.VALUES else 1.0)
-            for head, label, output in zip(self.heads, labels, outputs, strict=True)
+            for (head, output), label in zip(pairs, labels, strict=True)
         ]
         return tf.add_n(losses) / len(losses)
 
     def evaluate(self, predict: Predict, batches: Any, original: Predict) -> float:
         """The metric over an iterable of batches."""
-        head = self.heads[0]
+        head, index = self.head, self.judged
         own = self.metric in ("accuracy", AGREEMENT, DEVIATION)
-        meter = keras.metrics.Mean() if own else keras_metric(self.metric)
+        meter, total, count = None, 0.0, 0
         batch: Batch
         for batch in batches:
-            output = np.asarray(predict(batch.inputs)[0], dtype=np.float32)
-            if self.metric == DEVIATION:
-                reference = np.asarray(original(batch.inputs)[0], dtype=np.float32)
-                meter.update_state(np.square(output - reference).ravel() / head.spread)
-            elif own:
-                truth = batch.labels[0] if self.labelled else head.decide(original(batch.inputs)[0])
-                meter.update_state((head.decide(output) == truth).ravel().astype(np.float32))
-            else:
+            output = np.asarray(predict(batch.inputs)[index], dtype=np.float32)
+            if not own:
+                meter = meter or _keras_metric(self.metric, output.shape[-1])
                 meter.update_state(*self._for_keras(batch.labels[0], output))
-        return float(np.mean(meter.result()))
+                continue
+            if self.metric == "accuracy":
+                values = head.decide(output) == batch.labels[0]
+            elif self.metric == AGREEMENT:
+                values = head.decide(output) == head.decide(original(batch.inputs)[index])
+            else:
+                values = np.square(output - original(batch.inputs)[index]) / head.spread
+            total, count = total + float(values.sum(dtype=float)), count + values.size
+        return float(np.mean(meter.result())) if meter else total / count
 
     def _for_keras(self, labels: Array, output: Array) -> tuple[Any, Any]:
         """Labels and outputs in the form that Keras's metrics assume."""
-        head = self.heads[0]
+        head = self.head
+        if _is_iou(self.metric):
+            return labels, head.decide(output).astype(np.int32)
         if head.picks_class and "sparse" not in self.metric.lower():
             labels = np.eye(output.shape[-1], dtype=np.float32)[labels]
         squash = {Kind.LOGITS: tf.nn.softmax, Kind.BINARY_LOGITS: tf.sigmoid}.get(head.kind)
         return labels, squash(output) if squash else output
 
 
-def keras_metric(name: str) -> Any:
+def _is_iou(name: str) -> bool:
+    return name.lower().replace("_", "") in ("iou", "miou", "meaniou")
+
+
+def _keras_metric(name: str, width: int) -> Any:
+    if _is_iou(name):
+        return keras.metrics.MeanIoU(max(width, 2))
     metric = keras.metrics.get(name)
     if isinstance(metric, keras.metrics.Metric):
         return metric

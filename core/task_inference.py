@@ -1,13 +1,15 @@
 """Works out the task from the model's outputs and the labels."""
 
 import dataclasses
+import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
+from kerf.core.column import Column
 from kerf.core.data import Batch, Data, Samples
 from kerf.core.errors import KerfError
 from kerf.core.settings import Settings
@@ -21,17 +23,20 @@ _LOWER_IS_BETTER = re.compile(
 )
 
 
-def infer_task(outputs: Sequence[Array], data: Data, settings: Settings) -> tuple[Task, Data]:
+def infer_task(outputs: Mapping[str, Array], data: Data, settings: Settings) -> tuple[Task, Data]:
     """The task, and the data with its labels in the form that the task uses.
 
-    `outputs` are the original model's, on a few samples.
+    `outputs` are the original model's by name, on a few samples.
     """
     splits = [data.train, data.validation, data.test]
-    names = list(data.train.labels)
-    if not names and (settings.loss or settings.metric):
-        raise KerfError("--loss and --metric need labels, and the data has no y_train.")
-    heads = []
-    for index, raw in enumerate(outputs):
+    compares = settings.metric in (AGREEMENT, DEVIATION)
+    if not data.train.labels and (settings.loss or (settings.metric and not compares)):
+        raise KerfError(
+            f"The data has no labels, so there is no --loss, and --metric is {AGREEMENT} or "
+            f"{DEVIATION}."
+        )
+    heads: list[Head] = []
+    for name, raw in outputs.items():
         output = np.asarray(raw, dtype=np.float32)
         if not np.isfinite(output).all():
             raise KerfError(
@@ -39,19 +44,18 @@ def infer_task(outputs: Sequence[Array], data: Data, settings: Settings) -> tupl
                 "--input_scale and --input_offset."
             )
         spread = float(output.var(axis=0).mean()) or float(np.square(output).mean()) or 1.0
-        if not names:
-            heads.append(
-                Head(Kind.PROBABILITIES if _sums_to_one(output) else Kind.VALUES, spread, None)
-            )
+        if name not in data.train.labels:
+            decides = settings.metric == AGREEMENT and not heads and not data.train.labels
+            heads.append(Head(_unlabelled_kind(output, decides), spread, None))
             continue
-        name = names[index]
         kind = _kind(output, data.train.labels[name], settings.loss)
         heads.append(Head(kind, spread, _loss(settings.loss, kind, output.shape[-1])))
         splits = [_with_labels(split, name, heads[-1], output.shape[1:]) for split in splits]
     data = Data(*splits)
-    metric = settings.metric or _default_metric(heads[0])
+    metric = settings.metric or _default_metric(next((h for h in heads if h.loss), heads[0]))
     task = Task(tuple(heads), metric, not _LOWER_IS_BETTER.search(metric))
-    _try_out(task, outputs, data.train.take(np.zeros(len(outputs[0]), dtype=int)), settings)
+    arrays = list(outputs.values())
+    _try_out(task, arrays, data.train.take(np.zeros(len(arrays[0]), dtype=int)), settings)
     return task, data
 
 
@@ -61,24 +65,31 @@ def _sums_to_one(output: Array) -> bool:
     return bool(np.allclose(output.sum(axis=-1), 1, atol=2e-2))
 
 
-def _is_whole(labels: Array) -> bool:
-    return labels.dtype.kind in "iub" or bool((labels == np.round(labels)).all())
+def _unlabelled_kind(output: Array, decides: bool) -> Kind:
+    """Only the user can tell logits from other values, by asking for the agreement."""
+    if _sums_to_one(output):
+        return Kind.PROBABILITIES
+    if not decides:
+        return Kind.VALUES
+    if output.min() >= 0 and output.max() <= 1:
+        return Kind.BINARY_PROBABILITIES
+    return Kind.LOGITS if output.ndim > 1 and output.shape[-1] > 1 else Kind.BINARY_LOGITS
 
 
-def _kind(output: Array, labels: Array, loss: str | None) -> Kind:
+def _kind(output: Array, labels: Column, loss: str | None) -> Kind:
     if _sums_to_one(output):
         return Kind.PROBABILITIES
     loss = (loss or "").lower()
     if loss and not re.search("entropy|hinge|^[bc]ce$", loss):
         return Kind.VALUES
-    if output.ndim > 1 and output.shape[-1] > 1 and labels[0].size != output[0].size:
-        return Kind.LOGITS if _is_whole(labels) else Kind.VALUES
-    if not loss and not np.isin(labels, (0, 1)).all():
+    if output.ndim > 1 and output.shape[-1] > 1 and math.prod(labels.shape) != output[0].size:
+        return Kind.LOGITS if labels.extent.whole else Kind.VALUES
+    low, high, whole = labels.extent
+    if not loss and not labels.classes and not (whole and low >= 0 and high <= 1):
         return Kind.VALUES
-    one_hot = output.ndim > 1 and output.shape[-1] > 1 and (labels.sum(axis=-1) == 1).all()
     if output.min() >= 0 and output.max() <= 1:
         return Kind.BINARY_PROBABILITIES
-    return Kind.LOGITS if one_hot and "binary" not in loss else Kind.BINARY_LOGITS
+    return Kind.LOGITS if labels.is_one_hot and "binary" not in loss else Kind.BINARY_LOGITS
 
 
 def _with_labels(split: Samples, name: str, head: Head, shape: tuple[int, ...]) -> Samples:
@@ -86,21 +97,29 @@ def _with_labels(split: Samples, name: str, head: Head, shape: tuple[int, ...]) 
     wanted = shape
     if head.picks_class:
         wanted = shape[:-1]
-        if labels.shape[1:] == shape:
-            labels = labels.argmax(axis=-1)
-    if [n for n in labels.shape[1:] if n != 1] != [n for n in wanted if n != 1]:
+        if labels.shape == shape:
+            labels = labels.mapped(lambda values: values.argmax(axis=-1))
+    if [n for n in labels.shape if n != 1] != [n for n in wanted if n != 1]:
         raise KerfError(
-            f"Each label has shape {split.labels[name].shape[1:]}, which doesn't fit the model's "
+            f"Each label has shape {split.labels[name].shape}, which doesn't fit the model's "
             f"output {name!r} of shape {shape}. Give class numbers, or labels of that shape."
         )
-    if head.picks_class and not (
-        _is_whole(labels) and labels.min() >= 0 and labels.max() < shape[-1]
-    ):
+    classes = shape[-1] if head.picks_class else 2
+    if labels.classes and len(labels.classes) != classes:
+        raise KerfError(
+            f"The model's output {name!r} has {classes} classes, and the labels name "
+            f"{len(labels.classes)}: {gist(', '.join(labels.classes), 100)}. Give all of the "
+            "model's classes, in its order, as --class_names."
+        )
+    low, high, whole = labels.extent
+    if head.picks_class and not (whole and low >= 0 and high < classes):
         raise KerfError(
             f"The model's output {name!r} has {shape[-1]} classes, so labels are whole numbers "
-            f"from 0 to {shape[-1] - 1}; these run from {labels.min():g} to {labels.max():g}."
+            f"from 0 to {shape[-1] - 1}; these run from {low:g} to {high:g}. If they stand for "
+            "those, list them in the model's order as --class_names."
         )
-    labels = labels.reshape(-1, *wanted).astype(np.int32 if head.picks_class else np.float32)
+    dtype = np.int32 if head.picks_class else np.float32
+    labels = labels.reshaped(wanted).mapped(lambda values: values.astype(dtype))
     return dataclasses.replace(split, labels={**split.labels, name: labels})
 
 
@@ -138,8 +157,10 @@ def _default_metric(head: Head) -> str:
 
 def _try_out(task: Task, outputs: Sequence[Array], batch: Batch, settings: Settings) -> None:
     """Fail now, not after the search, if the user's loss or metric doesn't suit the model."""
-    if task.metric == "accuracy" and task.heads[0].kind is Kind.VALUES:
-        raise KerfError("--metric accuracy needs classes, and the model gives values. Try mae.")
+    if task.metric in ("accuracy", AGREEMENT) and task.head.kind is Kind.VALUES:
+        raise KerfError(
+            f"--metric {task.metric} needs classes, and the model gives values. Try mae."
+        )
     try:
         task.evaluate(lambda _: list(outputs), [batch], lambda _: list(outputs))
     except Exception as error:

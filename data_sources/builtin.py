@@ -3,12 +3,13 @@
 import gzip
 import math
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import keras
 import numpy as np
 
+from kerf.core.column import Column
 from kerf.core.errors import KerfError
 from kerf.data_sources.npz import read_npz
 from kerf.utils.arrays import Array
@@ -28,7 +29,7 @@ _CIFAR_FILES = {
 }
 
 
-def load_builtin(name: str, data_dir: str | None) -> dict[str, Array]:
+def load_builtin(name: str, data_dir: str | None) -> Mapping[str, Array | Column]:
     """The set's arrays under their .npz names. Images are (height, width, channels)."""
     if name == "digits":
         from sklearn.datasets import load_digits
@@ -45,13 +46,13 @@ def load_builtin(name: str, data_dir: str | None) -> dict[str, Array]:
             "and the files that come with it."
         )
     arrays = arrays or _download(name)
+    columns = {key: x if isinstance(x, Column) else Column.of(x) for key, x in arrays.items()}
     return {
-        key: array[..., None] if key.startswith("x") and array.ndim == 3 else array
-        for key, array in arrays.items()
+        key: x.reshaped((*x.shape, 1)) if len(x.shape) == 2 else x for key, x in columns.items()
     }
 
 
-def _from_folder(name: str, root: Path) -> dict[str, Array] | None:
+def _from_folder(name: str, root: Path) -> Mapping[str, Array | Column] | None:
     read: Callable[[Path], dict[str, Array] | None]
     read = _read_cifar if name == "cifar10" else _read_idx_set
     for folder in (root / name, root / "cifar-10-batches-bin", root):

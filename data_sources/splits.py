@@ -1,15 +1,30 @@
 """Train, validation and test splits that never overlap."""
 
 import hashlib
+import math
+import re
 
 import numpy as np
 
+from kerf.core.column import rows_per_chunk
 from kerf.core.data import Data, Samples
 from kerf.core.errors import KerfError
 from kerf.utils.arrays import Array, generator
 from kerf.utils.console import Console
 
 _LEAST = 8
+_NAMES = {"train": "train(ing)?", "val": "val(id|idation)?|dev", "test": "test(ing)?"}
+
+
+def split_named(word: str) -> str | None:
+    """train, val or test, for any usual way to write it."""
+    matches = (name for name, form in _NAMES.items() if re.fullmatch(form, word.strip().lower()))
+    return next(matches, None)
+
+
+def in_fixed_order(samples: Samples) -> Samples:
+    """A stream that shuffles comes in another order each time, and a run must repeat."""
+    return samples.select(np.argsort(fingerprints(samples, with_labels=True), kind="stable"))
 
 
 def make_splits(
@@ -50,17 +65,19 @@ def _cut(samples: Samples, count: int, purpose: str) -> tuple[Samples, Samples]:
     return samples.select(np.sort(order[count:])), samples.select(np.sort(order[:count]))
 
 
-def fingerprints(samples: Samples) -> Array:
+def fingerprints(samples: Samples, with_labels: bool = False) -> Array:
     """A 64-bit hash of each sample's inputs, whatever their dtype."""
-    digests = []
-    for batch in samples.batches(256):
+    digests = bytearray()
+    width = sum(math.prod(column.shape) for column in samples.inputs.values())
+    for batch in samples.batches(min(rows_per_chunk((width,)), 256)):
         parts = [
             values.reshape(len(values), -1)
             for _, values in sorted(zip(samples.inputs, batch.inputs, strict=True))
         ]
+        parts += [values.reshape(len(values), -1) for values in batch.labels if with_labels]
         rows = np.ascontiguousarray(np.concatenate(parts, axis=1, dtype=np.float32))
-        digests += [hashlib.sha1(row, usedforsecurity=False).digest()[:8] for row in rows]
-    return np.frombuffer(b"".join(digests), dtype=np.uint64)
+        digests += b"".join(hashlib.sha1(row, usedforsecurity=False).digest()[:8] for row in rows)
+    return np.frombuffer(digests, dtype=np.uint64)
 
 
 def _without(samples: Samples, others: Samples) -> Samples:

@@ -1,9 +1,12 @@
 """The formats by name, and the check that every written file must pass."""
 
+import errno
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+import tensorflow as tf
 
 from kerf.core.errors import ExportError
 from kerf.core.quantized import Quantized
@@ -40,24 +43,28 @@ def write_checked(
         written = exporter.write(net, path, quantized or Quantized())
         predict = exporter.load(net, path)
         outputs = predict(inputs)
-    except (OSError, ExportError):
+    except OSError:
         raise
     except Exception as error:  # Each runtime has errors of its own.
-        raise ExportError(gist(error)) from error
+        if os.strerror(errno.ENOSPC) in str(error):  # No fault of the format's.
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from error
+        raise ExportError(gist(error, 400)) from error
+    # A GPU multiplies float32 with fewer bits than the files' runtimes do.
+    coarse = bool(tf.config.list_logical_devices("GPU"))
+    coarse |= any("16" in layer.compute_dtype for layer in net.layers.values())
     worst = 0.0
     for port, got, wanted in zip(net.outputs, outputs, net.predict(inputs), strict=True):
         if got.shape != wanted.shape:
             raise ExportError(f"its output {port.name!r} has shape {got.shape}, not {wanted.shape}")
         got, wanted = got.astype(np.float64), wanted.astype(np.float64)
         error_share = float(np.abs(got - wanted).max() / (np.abs(wanted).max() + 1e-12))
-        half = any("16" in layer.compute_dtype for layer in net.layers.values())
         if written.rounds_activations:
             if not np.linalg.norm(got - wanted) <= _ROUNDED_TOLERANCE * np.linalg.norm(wanted):
                 raise ExportError(
                     f"with 8-bit activations its output {port.name!r} is far from the model's; "
                     "--activation_bits 32 keeps them float"
                 )
-        elif not error_share <= (5e-2 if half else 2e-3):
+        elif not error_share <= (5e-2 if coarse else 2e-3):
             raise ExportError(
                 f"its output {port.name!r} differs from the model's by {error_share:.1%}"
             )

@@ -2,8 +2,8 @@
 
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,8 @@ from kerf.exporters.integer.rewrite import FOLLOWS
 from kerf.exporters.saved_model import SIGNATURE, write_saved_model
 from kerf.nets.kernels import find_kernels
 from kerf.nets.net import Net
+from kerf.nets.speedups import in_float32
+from kerf.nets.tree import overridden
 from kerf.utils.arrays import Array
 from kerf.utils.text import gist
 
@@ -39,7 +41,7 @@ class LiteRT(Exporter):
         kernels = [] if quantized.weights else find_kernels(net)[0]
         sparse = any(np.mean(k.variable.numpy() == 0) > _WORTH_ENCODING for k in kernels)
         with tempfile.TemporaryDirectory() as folder:
-            with _unrolled(net):
+            with _unrolled(net), in_float32(net):
                 write_saved_model(net, Path(folder), {})
             if sparse:
                 try:
@@ -112,21 +114,10 @@ def _make_integer(net: Net, path: Path, quantized: Quantized) -> Written:
     return Written(notes, figures, calibration is not None, twin)
 
 
-@contextmanager
-def _unrolled(net: Net) -> Iterator[None]:
+def _unrolled(net: Net) -> AbstractContextManager[None]:
     """A recurrent loop over a free batch axis has no builtin ops; its unrolled steps do."""
-    loops = [
-        layer
-        for layer in net.layers.values()
-        if isinstance(layer, keras.layers.RNN) and not layer.unroll and _is_short(layer)
-    ]
-    try:
-        for layer in loops:
-            layer.unroll = True
-        yield
-    finally:
-        for layer in loops:
-            layer.unroll = False
+    loops = (layer for layer in net.layers.values() if isinstance(layer, keras.layers.RNN))
+    return overridden((layer, "unroll", True) for layer in loops if _is_short(layer))
 
 
 def _is_short(layer: Any) -> bool:

@@ -13,7 +13,9 @@ import tensorflow as tf
 from kerf.core.quantized import Integers, Quantized
 from kerf.core.task import Predict
 from kerf.exporters.base import Exporter, Written
+from kerf.exporters.warm_up import write_warm_up
 from kerf.nets.net import Net
+from kerf.nets.portable import portable
 from kerf.utils.arrays import Array
 
 SIGNATURE = "serving_default"
@@ -40,21 +42,35 @@ class _StoredIntegers(tf.Module):
         return tf.reshape(values, self._shape) * self.steps
 
 
-def write_saved_model(net: Net, folder: Path, integers: Mapping[str, Integers]) -> None:
+def write_saved_model(net: Net, folder: Path, integers: Mapping[str, Integers]) -> Any:
+    """Returns the GraphDef of its signature."""
     stored = [(net.weights[path], _StoredIntegers(form)) for path, form in integers.items()]
 
     def serve(*inputs: Any) -> dict[str, Any]:
         values = [(weight, tf.reshape(form.floats(), weight.shape)) for weight, form in stored]
         with keras.StatelessScope(values) if values else nullcontext():
-            return dict(zip((port.name for port in net.outputs), net(inputs), strict=True))
+            pairs = zip(net.outputs, net(inputs), strict=True)
+            return {port.name: tf.cast(output, port.dtype) for port, output in pairs}
 
-    # Tracking the Keras model itself would store every weight twice.
+    with portable(net):
+        function = tf.function(serve, autograph=False).get_concrete_function(*net.specs)
+    # Only what inference reads. Tracking the Keras model would store every weight twice.
     module = tf.Module()
-    replaced = {id(weight) for weight, _ in stored}
-    module.weights = [v.value for v in net.model.variables if id(v) not in replaced]
-    module.integers = [form for _, form in stored]
-    function = tf.function(serve, input_signature=net.specs, autograph=False)
-    tf.saved_model.save(module, str(folder), {SIGNATURE: function.get_concrete_function()})
+    module.weights = list(function.variables)
+    tf.saved_model.save(module, str(folder), {SIGNATURE: function})
+    return function.graph.as_graph_def()
+
+
+def unportable_ops(graph: Any) -> list[str]:
+    """The ops that need XLA or a GPU. Only a layer of the user's own can still bring them."""
+    nodes = [*graph.node, *(node for f in graph.library.function for node in f.node_def)]
+    found = {node.op for node in nodes if node.op.startswith(("Xla", "Cudnn", "PyFunc", "EagerPy"))}
+    for node in nodes:
+        if "_XlaMustCompile" in node.attr and node.attr["_XlaMustCompile"].b:
+            found.add("a function compiled with XLA")
+        if "data_format" in node.attr and node.attr["data_format"].s.startswith(b"NC"):
+            found.add(f"{node.op} with channels first")
+    return sorted(found)
 
 
 def session_config(threads: int | None) -> Any:
@@ -70,8 +86,9 @@ class SavedModel(Exporter):
     timed = True
 
     def write(self, net: Net, path: Path, quantized: Quantized) -> Written:
-        write_saved_model(net, path / "1", quantized.weights)
-        return Written()
+        graph = write_saved_model(net, path / "1", quantized.weights)
+        write_warm_up(path / "1", SIGNATURE, net.inputs)
+        return Written([f"not every server can run {op}" for op in unportable_ops(graph)])
 
     def load(self, net: Net, path: Path, threads: int | None = None) -> Predict:
         # A session restores what the server would; tf.saved_model.load hides untracked variables.

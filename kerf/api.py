@@ -1,12 +1,14 @@
 """The Python front door."""
 
 import os
+import sys
+from collections.abc import Mapping
 from typing import Any
 
 from kerf.core.errors import KerfError
 from kerf.core.result import Result
 from kerf.core.settings import Settings
-from kerf.request import resolve
+from kerf.request import Given, resolve
 from kerf.utils.console import Console
 
 
@@ -14,12 +16,14 @@ def compress(model: Any = None, data: Any = None, **settings: Any) -> Result:
     """Compress a model. The one that you pass is not changed.
 
     Args:
-        model: A Keras 3 model, the path of a .keras or .h5 file, or a built-in net's name.
-        data: `(x, y)`, `x` alone, a dict with a .npz file's keys (`x_train`, `y_train`, `x_val`
-            and so on), the path of a .npz file, or a built-in set's name. For several inputs or
-            outputs, `x` and `y` are dicts by name or lists in the model's order.
-        **settings: Any flag of the command line; `kerf --help` lists them. No file is written
-            unless `output_dir` is given or `Result.export` is called.
+        model: A Keras model, or anything that `--model` takes.
+        data: `(x, y)`, `x` alone, a `tf.data.Dataset`, a `keras.utils.PyDataset`, a dict of these
+            under `train`, `val` and `test`, a dict with a .npz file's keys, or anything that
+            `--dataset` takes. For several inputs or outputs, `x` and `y` are dicts by name or
+            lists in the model's order.
+        **settings: Any flag of the command line; `kerf --help` lists them. `custom_objects` may
+            also be a dict, and `strategy` a `tf.distribute.Strategy`. No file is written unless
+            `output_dir` is given or `Result.export` is called.
 
     Raises:
         KerfError: The input is bad. The message names the cause and the fix.
@@ -35,12 +39,27 @@ def compress(model: Any = None, data: Any = None, **settings: Any) -> Result:
         model, settings["model"] = None, model
     if isinstance(data, str | os.PathLike):
         data, settings["dataset"] = None, data
-    given = Settings.from_keywords(settings)
-    if given.measure_latency:
+    objects = {}
+    if isinstance(settings.get("custom_objects"), Mapping):
+        objects = settings.pop("custom_objects")
+    strategy = None if isinstance(settings.get("strategy"), str) else settings.pop("strategy", None)
+    asked = Settings.from_keywords(settings)
+    if asked.serving_dir and not asked.output_dir:
+        raise KerfError(
+            "serving_dir gets a copy of the run folder's model, so give output_dir too."
+        )
+    if asked.measure_latency:
         raise KerfError("--measure_latency compresses nothing; run it from the command line.")
-    console = Console(given.quiet)
-    checked, plan = resolve(given, console)
+    console = Console(asked.quiet)
+    given = Given(model, data, objects, strategy or _strategy_in_scope(asked))
+    checked, plan = resolve(asked, console, given)
 
     from kerf.pipeline import run  # TensorFlow takes seconds to load, so the checks come first.
 
-    return run(model, data, checked, plan, console)
+    return run(given, checked, plan, console)
+
+
+def _strategy_in_scope(settings: Settings) -> Any:
+    tf = sys.modules.get("tensorflow")
+    in_scope = tf is not None and not settings.strategy and tf.distribute.has_strategy()
+    return tf.distribute.get_strategy() if tf and in_scope else None

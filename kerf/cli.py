@@ -10,7 +10,8 @@ import warnings
 import kerf
 from kerf import flags, run_folder
 from kerf.core.errors import KerfError
-from kerf.request import resolve
+from kerf.request import Given, is_chief, resolve
+from kerf.resuming import is_finished
 from kerf.utils.console import Console
 from kerf.utils.text import printable
 
@@ -34,11 +35,10 @@ def main() -> None:
 
 
 def _run(arguments: list[str]) -> None:
-    start = time.perf_counter()
-    settings = flags.parse(arguments)
-    console = Console(settings.quiet)
-    settings, plan = resolve(settings, console)
-    if settings.output_dir is None and not settings.measure_latency:
+    settings, given = flags.parse(arguments), Given()
+    console, writes = Console(settings.quiet), is_chief(settings, given)
+    settings, plan = resolve(settings, console, given)
+    if settings.output_dir is None and writes and not settings.measure_latency:
         folder = run_folder.fresh_name(str(settings.learner))
         run_folder.check_destination(folder, False, settings)
         settings = dataclasses.replace(settings, output_dir=str(folder))
@@ -50,8 +50,16 @@ def _run(arguments: list[str]) -> None:
         pipeline.measure_latency(settings, console)
         print(f"Wrote {printable(settings.measure_latency)}. Pass it as --latency_table.")
         return
-    print(f"\n{pipeline.run(None, None, settings, plan, console).summary()}")
-    print(f"\nWrote {printable(str(settings.output_dir))} in {time.perf_counter() - start:.0f} s.")
+    finished = is_finished(settings)
+    result = pipeline.run(given, settings, plan, console)
+    if finished:
+        print(f"\n{result.summary()}\n\nThat run had already finished.")
+    elif writes:
+        seconds = time.perf_counter() - console.started
+        print(f"\n{result.summary()}\n")
+        print(
+            f"Wrote {printable(str(settings.output_dir))} in {seconds:.0f} s; open its report.html."
+        )
 
 
 def configure_process(verbose: bool) -> None:

@@ -40,6 +40,16 @@ class Exports:
                     self._skipped[name] = self._give_up(name, error)
         self._tried = True
 
+    def expected_seconds(self) -> float:
+        """An estimate for the end of the run: measuring the model, then each of its files."""
+        job, size = self._job, self._job.profile.batch_size()
+        inputs = job.data.validation.take(slice(size)).inputs
+        (milliseconds,) = time_alternately([partial(job.net.predict, inputs)])
+        test_pass = milliseconds / 1000 * len(job.data.test) / len(inputs[0])
+        files = len(self._names) if self._tried else 0
+        passes = (3 + files) * (1 if job.task.labelled else 2)
+        return passes * test_pass + 1.5 * job.console.seconds.get("export", 0.0) + files + 1
+
     def write(self, net: Net, quantized: Quantized, folder: Path) -> dict[str, Any]:
         """The figures of each file, or the reason why it was skipped."""
         self.try_original()
@@ -66,9 +76,10 @@ class Exports:
             job.console.warn(f"{exporter.filename}: {note}.")
         paths = [root / exporter.filename for root in (self._originals, folder)]
         batches = job.batches(job.data.test, exporter.filename)
+        evaluate = partial(job.task.evaluate, predict, batches, job.net.predict)
         figures = {
             "path": exporter.filename,
-            "metric": job.task.evaluate(predict, batches, job.net.predict),
+            "metric": job.checkpoint.remember(("metric", name, net.digest()), evaluate),
             "largest_output_error": error,
             "bytes_before": size_on_disk(paths[0]),
             "bytes": size_on_disk(paths[1]),

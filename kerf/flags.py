@@ -11,6 +11,7 @@ from kerf.core.errors import KerfError
 from kerf.core.options import Option
 from kerf.core.settings import DEFAULTS, OPTIONS, Settings
 from kerf.learners.registry import LEARNERS
+from kerf.utils.files import open_text
 from kerf.utils.text import gist, suggestion
 
 _USAGE = """\
@@ -60,8 +61,8 @@ def _expanded(arguments: Sequence[str], parents: tuple[Path, ...]) -> list[str]:
 
 def _read_flagfile(path: Path) -> list[str]:
     try:
-        raw = path.read_bytes()
-        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        with open_text(path, "strict") as file:
+            text = file.read()
     except OSError as error:
         raise KerfError(f"Can't read the flagfile {path}: {error.strerror}.") from error
     except UnicodeError as error:

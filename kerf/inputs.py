@@ -7,19 +7,27 @@ from typing import Any
 import keras
 import numpy as np
 
+from kerf.chance import warn_near_chance
 from kerf.core.data import Data
 from kerf.core.errors import KerfError
 from kerf.core.settings import Settings
 from kerf.core.task_inference import infer_task
+from kerf.core.user_code import call_function, is_function, objects_in
 from kerf.data_sources.binding import bind
-from kerf.data_sources.loading import load_data
+from kerf.data_sources.loading import Wanted, load_data
+from kerf.data_sources.splits import fingerprints
 from kerf.exporters.packed.container import is_packed
 from kerf.exporters.packed.model import load as load_packed
+from kerf.learners.devices import Devices
 from kerf.learners.job import Job
 from kerf.learners.recovery import can_augment
 from kerf.nets import builtin
+from kerf.nets.keras2.translation import is_keras2, translate
 from kerf.nets.loading import load_model
 from kerf.nets.net import Net
+from kerf.nets.tree import is_graph, layers_by_path
+from kerf.request import Given
+from kerf.utils.bundles import digest
 from kerf.utils.console import Console
 from kerf.utils.text import gist, suggestion
 
@@ -28,18 +36,14 @@ def is_builtin(settings: Settings) -> bool:
     return settings.model in builtin.NAMES
 
 
-def make_job(model: Any, source: Any, settings: Settings, console: Console) -> Job:
-    """`model` and `source` are the objects passed in Python, or None to go by the settings."""
+def make_job(given: Given, settings: Settings, console: Console) -> Job:
     if keras.backend.backend() != "tensorflow":
         raise KerfError("Kerf needs Keras's TensorFlow backend. Set KERAS_BACKEND=tensorflow.")
-    if model is None:
+    devices = Devices.of(given.strategy or settings.strategy)  # A cluster must come before any op.
+    if given.model is None:
         settings = dataclasses.replace(settings, model=settings.model or "lenet")
-        model = None if is_builtin(settings) else _load(str(settings.model))
-    elif not isinstance(model, keras.Model):
-        raise KerfError(
-            "The model is a Keras 3 model, a .keras or .h5 path, or a built-in net's name; got "
-            f"{type(model).__module__}.{type(model).__name__}."
-        )
+    model = None if is_builtin(settings) else _own_model(given, settings)
+    source = given.data
     if source is None:
         if settings.dataset is None and model is not None:
             raise KerfError("Your own model needs its data: give --dataset, such as a .npz file.")
@@ -47,36 +51,81 @@ def make_job(model: Any, source: Any, settings: Settings, console: Console) -> J
         source = settings.dataset
     if model is not None and settings.train_steps:
         console.warn("--train_steps has no effect: only built-in nets are trained from scratch.")
-    data = load_data(source, settings.data_dir, console)
+    data = load_data(source, settings, console, _wanted(model))
     if model is None:
         model = builtin.build(str(settings.model), data.train, settings.seed)
     net, data, outputs = _try_on_data(model, data, settings)
     task, data = infer_task(outputs, data, settings)
-    job = Job(net, task, data, settings, console)
+    job = Job(net, task, data, settings, console, devices, given.clock)
     can_augment(job)
     _ = job.left_alone
+    if min(settings.batch_size, len(data.train)) < devices.replicas:
+        raise KerfError(f"--batch_size must give each of the {devices.replicas} devices a sample.")
+    if not is_builtin(settings):
+        warn_near_chance(job)
     return job
 
 
-def _load(name: str) -> Any:
+def digests(job: Job) -> dict[str, str]:
+    """These tell whether a resumed run has the same inputs. Some samples stand for the data."""
+    splits = vars(job.data).values()
+    samples = [(len(s), fingerprints(s.draw(256, 0, "digest"), with_labels=True)) for s in splits]
+    return {"model": job.net.digest(), "dataset": digest(samples)}
+
+
+def _own_model(given: Given, settings: Settings) -> Any:
+    objects = {**objects_in(settings.custom_objects), **given.objects}
+    model = _load(settings, objects) if given.model is None else given.model
+    if is_keras2(model):
+        model = translate(model, objects)
+    if not isinstance(model, keras.Model):
+        raise KerfError(
+            "The model is a Keras model, a .keras or .h5 path, a module:function that returns a "
+            f"model, or a built-in net's name; got {type(model).__module__}.{type(model).__name__}."
+        )
+    for path, layer in layers_by_path(model).items():
+        if isinstance(layer, keras.layers.RNN) and layer.stateful:
+            raise KerfError(
+                f"{path!r} is stateful, and a served model keeps nothing between calls. Rebuild "
+                "it with initial_state as inputs and return_state=True, and copy the weights."
+            )
+    return model
+
+
+def _load(settings: Settings, objects: dict[str, Any]) -> Any:
+    name = str(settings.model)
     path = Path(name).expanduser()
+    if not path.exists() and is_function(name):
+        return call_function(name, "--model")
     if not path.exists():
         raise KerfError(
-            f"--model is a .keras, .h5 or .kerf file, or one of {', '.join(builtin.NAMES)}; there "
-            f"is no file {name!r}.{'' if path.suffix else suggestion(name, builtin.NAMES)}"
+            "--model is a .keras, .h5 or .kerf file, module:function, or one of "
+            f"{', '.join(builtin.NAMES)}; there is no file {name!r}."
+            + ("" if path.suffix else suggestion(name, builtin.NAMES))
         )
-    return load_packed(path) if is_packed(path) else load_model(path)
+    if is_packed(path):
+        return load_packed(path, custom_objects=objects, allow_code=settings.allow_code)
+    return load_model(path, objects, settings.allow_code)
 
 
-def _try_on_data(model: Any, data: Data, settings: Settings) -> tuple[Net, Data, list[Any]]:
+def _wanted(model: Any) -> Wanted:
+    if model is None or not is_graph(model):
+        return Wanted()
+    return Wanted([tuple(tensor.shape[1:]) for tensor in model.inputs], len(model.outputs))
+
+
+def _try_on_data(model: Any, data: Data, settings: Settings) -> tuple[Net, Data, dict[str, Any]]:
     try:
         net = Net.of(model, data.train)
         data = bind(data, net.inputs, net.outputs, settings)
         _check_tokens(net, data)
-        values = sum(np.prod(array.shape[1:]) for array in data.train.inputs.values())
+        columns = data.train.inputs
+        shaped = (dataclasses.replace(p, example=columns[p.name].shape) for p in net.inputs)
+        net = dataclasses.replace(net, inputs=tuple(shaped))
+        values = sum(np.prod(column.shape) for column in columns.values())
         sample = data.train.draw(int(np.clip(400_000 // values, 4, 64)), 0, "task")
         inputs = sample.take(slice(None)).inputs
-        outputs = net.predict(inputs)
+        outputs = dict(zip((p.name for p in net.outputs), net.predict(inputs), strict=True))
         _check_copy(net.with_model(model), [values[:2] for values in inputs], net)
         return net, data, outputs
     except KerfError:
@@ -107,9 +156,9 @@ def _check_tokens(net: Net, data: Data) -> None:
             if not isinstance(step.operation, keras.layers.Embedding):
                 continue
             for split in (data.train, data.validation, data.test):
-                tokens, size = split.inputs[port.name], step.operation.input_dim
-                if tokens.min() < 0 or tokens.max() >= size:
+                (low, high, _), size = split.inputs[port.name].extent, step.operation.input_dim
+                if low < 0 or high >= size:
                     raise KerfError(
                         f"The embedding {step.path!r} takes tokens from 0 to {size - 1}, and the "
-                        f"data's run from {tokens.min():g} to {tokens.max():g}."
+                        f"data's run from {low:g} to {high:g}."
                     )

@@ -19,6 +19,7 @@ from kerf.exporters.timing import fastest, time_alternately
 from kerf.exporters.workloads import RUNNERS
 from kerf.learners.job import Job
 from kerf.nets.net import Net
+from kerf.utils.bundles import digest
 
 _NOTHING = Workload(False, 1, 1, 1, 1)
 """Its time is that of the call alone, which a whole model pays only once."""
@@ -74,8 +75,8 @@ class Latency:
     def original_milliseconds(self) -> float:
         job = self._job
         shapes = [tuple(weight.shape) for weight in job.net.weights.values()]
-        digest = hashlib.sha256(repr((shapes, job.profile.flops)).encode()).hexdigest()[:16]
-        key = f"model {digest}"
+        name = hashlib.sha256(repr((shapes, job.profile.flops)).encode()).hexdigest()[:16]
+        key = f"model {name}"
         self._ensure({key: lambda: fastest(self._original, seconds=0.5)})
         return self._used[key]
 
@@ -83,7 +84,10 @@ class Latency:
         if not self.is_local:
             return None
         with self._job.console.timed("time"):
-            before, after = time_alternately([self._original, self._exported(net)])
+            before, after = self._job.checkpoint.remember(
+                ("latency", net.digest()),
+                lambda: time_alternately([self._original, self._exported(net)]),
+            )
         self._job.console.say(
             f"The exported plan takes {after / before:.2f} of the original's time."
         )
@@ -103,6 +107,10 @@ class Latency:
             )
 
     def _ensure(self, measures: dict[str, Callable[[], float]]) -> None:
+        key = ("timings", digest(list(measures)))
+        self._used |= self._job.checkpoint.remember(key, partial(self._looked_up, measures))
+
+    def _looked_up(self, measures: dict[str, Callable[[], float]]) -> dict[str, float]:
         table, console = self._table, self._job.console
         missing = [key for key in measures if key not in table.milliseconds]
         if missing and self._settings.latency_table:
@@ -123,7 +131,7 @@ class Latency:
                 console.warn(
                     f"Can't cache the timings in {table.cache_path.parent}: {error.strerror}."
                 )
-        self._used.update({key: table.milliseconds[key] for key in measures})
+        return {key: table.milliseconds[key] for key in measures}
 
     @cached_property
     def _original(self) -> Callable[[], object]:

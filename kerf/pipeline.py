@@ -1,105 +1,146 @@
 """The steps of a run: units, calibrate and search, apply, recover, export."""
 
-from collections.abc import Sequence
+import dataclasses
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-from kerf import run_folder
+import tensorflow as tf
+
 from kerf.core.errors import KerfError
 from kerf.core.plan import Plan, Stage
 from kerf.core.result import Result
 from kerf.core.settings import Settings
 from kerf.costs import Costs
 from kerf.exporting import Exports
-from kerf.inputs import is_builtin, make_job
+from kerf.inputs import digests, is_builtin, make_job
 from kerf.learners.base import SearchingLearner
+from kerf.learners.devices import outside_scope
 from kerf.learners.full_prec import train_builtin
+from kerf.learners.job import Job
 from kerf.learners.recovery import recover
 from kerf.learners.registry import find_learner
+from kerf.nets.untouched import global_state_kept
+from kerf.outcome import Outcome, finished_result
 from kerf.reporting import describe_job, make_report
-from kerf.reports.json_report import to_json
-from kerf.reports.summary import summary
-from kerf.rl_agents.problem import Problem, Trial
-from kerf.rl_agents.rl_helper import RLHelper
-from kerf.rl_agents.searches import SEARCHES
+from kerf.request import Given
+from kerf.resuming import is_finished, open_checkpoint
+from kerf.rl_agents.problem import Trial
+from kerf.searching import search
 from kerf.utils.console import Console
-from kerf.verdicts import judge_files
+from kerf.utils.text import gist
 
 
-def run(model: Any, data: Any, settings: Settings, plan: Plan | None, console: Console) -> Result:
+def run(given: Given, settings: Settings, plan: Plan | None, console: Console) -> Result:
     """`settings` and `plan` come from `request.resolve`."""
-    with console.timed("load"):
-        job = make_job(model, data, settings, console)
-        settings, entry = job.settings, find_learner(str(settings.learner))
-        costs = Costs(job)
-        learner = entry.load()(job, costs)
-        levels = dict(plan.stages[0].levels) if plan else learner.fixed_levels()
-        learner.check(levels)
-    console.say(describe_job(job))
-    if is_builtin(settings):
-        with console.timed("train"):
-            train_builtin(job)
-    exports = Exports(job)
-    if settings.output_dir:
-        exports.try_original()
 
-    trials: Sequence[Trial] = ()
-    if plan is None and entry.searching(settings):
-        with console.timed("search"):
-            problem = search(learner)
-            levels, trials = learner.levels(problem.best.choice), list(problem.trials.values())
+    def whole() -> Result:
+        with global_state_kept(), _explained():
+            with console.timed("load"):
+                job = make_job(given, settings, console)
+                inputs = digests(job)
+            if job.devices.share(is_finished(settings)):
+                return finished_result(job, inputs)
+            checkpoint = open_checkpoint(job.settings, inputs, console)
+            return _compress(dataclasses.replace(job, checkpoint=checkpoint), plan, inputs)
+
+    with given.clock.listening():
+        return outside_scope(whole)
+
+
+def _compress(job: Job, plan: Plan | None, inputs: dict[str, str]) -> Result:
+    settings, console = job.settings, job.console
+    entry, costs, exports = find_learner(str(settings.learner)), Costs(job), Exports(job)
+    with _nothing_kept_if_refused(job):
+        with console.timed("load"):
+            learner = entry.load()(job, costs)
+            levels = dict(plan.stages[0].levels) if plan else learner.fixed_levels()
+            learner.check(levels)
+        console.say(describe_job(job))
+        if is_builtin(settings):
+            with console.timed("train"):
+                train_builtin(job)
+        if settings.output_dir:
+            exports.try_original()
+        if settings.time_limit:
+            job.clock.reserve = exports.expected_seconds()
+        job.clock.has_result = True
+        if isinstance(learner, SearchingLearner):
+            _ = learner.statistics  # All workers calibrate together.
+        trials: Sequence[Trial] = ()
+        if plan is None and entry.searching(settings):
+            with console.timed("search"):
+                levels, trials = search(learner)
+
     with console.timed("apply"):
         compressed = learner.apply(levels)
     with console.timed("recover"):
         wanted = entry.fine_tunes or settings.finetune_steps
         recovery = recover(learner.source, compressed) if wanted else {"steps": 0}
+    _say_what_was_cut(job)
 
     options = {name: getattr(settings, name) for name in entry.options}
     applied = Plan((Stage(str(settings.learner), options, levels),))
     with console.timed("evaluate"):
-        report = make_report(learner, compressed, levels, trials, recovery)
-
-    def export(folder: Path, overwrite: bool) -> None:
-        run_folder.check_destination(folder, overwrite, settings)
-        with run_folder.staged(folder) as draft:
-            report["files"] = exports.write(compressed.net, compressed.quantized(job), draft)
-            judge_files(job, report)
-            if table := costs.used():
-                table.write(draft / "latency.json")
-                costs.confirm(report)
-            (draft / "plan.json").write_text(applied.to_json(), "utf-8")
-            (draft / "flags.txt").write_text(run_folder.flagfile(settings), "utf-8")
-            (draft / "report.json").write_text(to_json(report), "utf-8")
-
-    result = Result(compressed.net.model, applied, report, export, summary)
-    if settings.output_dir:
-        result.export(settings.output_dir, overwrite=settings.overwrite)
+        report = make_report(learner, compressed, levels, trials, recovery) | {"digests": inputs}
+    result = Outcome(job, compressed, applied, report, exports, costs).finish()
+    job.devices.share(None)  # A worker that left early would look lost to the others.
+    if (over := time.perf_counter() - job.clock.end) > 1:
+        console.warn(
+            f"The run took {over:.0f} s more than --time_limit. Loading, calibrating, one plan "
+            "and the exports can't be shortened; fewer --exports or test samples would help."
+        )
     return result
+
+
+def _say_what_was_cut(job: Job) -> None:
+    if stages := ", ".join(job.clock.shortened):
+        can_resume = job.clock.interrupted and job.settings.output_dir
+        job.console.warn(
+            f"{'Ctrl-C' if job.clock.interrupted else '--time_limit'} shortened these stages: "
+            f"{stages}. The result is the best so far.{' --resume goes on.' if can_resume else ''}"
+        )
+
+
+@contextmanager
+def _nothing_kept_if_refused(job: Job) -> Iterator[None]:
+    """The user will change a flag, and shouldn't then need --overwrite."""
+    try:
+        yield
+    except KerfError:
+        job.checkpoint.close(keep=job.settings.resume)
+        raise
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise KerfError(
+            f"Can't use {error.filename or 'a temporary file'}: {error.strerror or error}. Put "
+            "that right, and pass --resume to go on."
+        ) from error
+    except (tf.errors.UnavailableError, tf.errors.AbortedError) as error:
+        raise KerfError(
+            f"A worker was lost ({gist(error, 120)}). Start all of them again with --resume."
+        ) from error
+    except (MemoryError, tf.errors.ResourceExhaustedError) as error:
+        raise KerfError(
+            f"The memory ran out ({gist(error, 120)}). Try a smaller --batch_size."
+        ) from error
 
 
 def measure_latency(settings: Settings, console: Console) -> None:
     """Time the model's layers on this machine, and write the table for use on another."""
-    job = make_job(None, None, settings, console)
-    costs = Costs(job)
-    find_learner("channel-pruned").load()(job, costs)
+    with _explained():
+        job = make_job(Given(), settings, console)
+        costs = Costs(job)
+        find_learner("channel-pruned").load()(job, costs)
     table, path = costs.used(), Path(str(settings.measure_latency)).expanduser()
     assert table is not None
     try:
         table.write(path)
     except OSError as error:
         raise KerfError(f"Can't write {path}: {error.strerror}.") from error
-
-
-def search(learner: SearchingLearner) -> Problem:
-    job = learner.job
-    problem = Problem(
-        RLHelper(learner.space),
-        learner.divergence,
-        learner.errors,
-        learner.rankings,
-        job.rollouts,
-        job.settings,
-        job.console,
-    )
-    SEARCHES[job.settings.search](problem)
-    return problem

@@ -1,6 +1,7 @@
 """Measures the original and the compressed model, and gathers the figures of a run."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import keras
@@ -19,7 +20,7 @@ from kerf.rl_agents.problem import Trial
 
 
 def describe_job(job: Job) -> str:
-    data, head = job.data, job.task.heads[0]
+    data, head = job.data, job.task.head
     loss = head.loss.__name__ if head.loss else "none (no labels)"
     return (
         f"{job.net.model.name}: {job.net.model.count_params():,} parameters, gives "
@@ -72,12 +73,14 @@ def make_report(
         "model": job.net.model.name,
         "metric": {"name": job.task.metric, "higher_is_better": job.task.higher_is_better},
         "samples": {name: len(samples) for name, samples in vars(job.data).items()},
-        "precision": "bfloat16" if job.bfloat16 else "float32",
+        "precision": job.precision,
+        "devices": job.devices.replicas,
         "timing": {"batch": job.settings.latency_batch, "threads": job.settings.latency_threads},
         "before": _measure(job, job.net, "original"),
         "after": after,
         "stages": [stage],
         "recovery": dict(recovery),
+        "shortened": job.clock.shortened,
         "files": {},
         # These two are the console's own, so an export adds to them.
         "warnings": job.console.warnings,
@@ -89,8 +92,9 @@ def _measure(job: Job, net: Net, label: str) -> dict[str, Any]:
     kernels = [kernel.variable.numpy() for kernel in find_kernels(net)[0]]
     weights = sum(kernel.size for kernel in kernels)
     nonzero = sum(int(np.count_nonzero(kernel)) for kernel in kernels)
+    evaluate = partial(job.evaluate, net, job.data.test, label)
     return {
-        "metric": job.evaluate(net, job.data.test, label),
+        "metric": job.checkpoint.remember(("metric", label, net.digest()), evaluate),
         "parameters": int(net.model.count_params()),
         "nonzero_kernel_weights": nonzero,
         "sparsity": (weights - nonzero) / max(weights, 1),

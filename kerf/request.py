@@ -1,20 +1,63 @@
 """Completes and checks the settings as a whole, before TensorFlow is loaded."""
 
 import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from kerf.core.clock import Clock
+from kerf.core.cluster import number_from_environment, number_in
 from kerf.core.errors import KerfError
 from kerf.core.plan import Plan
 from kerf.core.quantized import FLOAT_BITS
 from kerf.core.settings import AGENT, BUDGET, DEFAULTS, OPTIONS, QUANTIZATION, SEARCH, Settings
 from kerf.learners.registry import DEFAULT, LEARNERS, Entry, find_learner
+from kerf.resuming import check_unchanged, resumed
 from kerf.run_folder import check_destination
+from kerf.serving import check_model_directory
 from kerf.utils.console import Console
 
 
-def resolve(settings: Settings, console: Console) -> tuple[Settings, Plan | None]:
+@dataclass(frozen=True)
+class Given:
+    """The objects that a caller in Python passes. Where one is None, the settings name it."""
+
+    model: Any = None
+    data: Any = None
+    objects: Mapping[str, Any] = field(default_factory=dict)
+    strategy: Any = None
+    clock: Clock = field(default_factory=Clock)
+
+
+def resolve(settings: Settings, console: Console, given: Given) -> tuple[Settings, Plan | None]:
     """The settings with the learner filled in, and the plan that they name, if any."""
+    if settings.time_limit:
+        given.clock.end = console.started + settings.time_limit
+    earlier = None
+    if settings.resume:
+        settings, earlier = resumed(settings, given.model is not None)
+    settings, plan = _completed(settings, console)
+    if earlier is not None:
+        check_unchanged(settings, earlier)
+    if not is_chief(settings, given):
+        return dataclasses.replace(settings, output_dir=None, serving_dir=None), plan
+    if settings.output_dir and earlier is None:
+        check_destination(Path(settings.output_dir).expanduser(), settings.overwrite, settings)
+    if settings.serving_dir:
+        if "serving" not in (settings.exports or ["serving"]):
+            raise KerfError("--serving_dir takes the serving export, which --exports leaves out.")
+        check_model_directory(Path(settings.serving_dir).expanduser())
+    return settings, plan
+
+
+def is_chief(settings: Settings, given: Given) -> bool:
+    if settings.strategy == "multi-worker":
+        return not number_from_environment()
+    return not number_in(given.strategy)
+
+
+def _completed(settings: Settings, console: Console) -> tuple[Settings, Plan | None]:
     if settings.measure_latency:
         settings = _for_measuring(settings)
     plan = Plan.read(Path(settings.plan).expanduser()) if settings.plan else None
@@ -49,8 +92,6 @@ def resolve(settings: Settings, console: Console) -> tuple[Settings, Plan | None
     settings = _with_deploy(settings)
     for flag, reason in idle.items():
         console.warn(f"--{flag} has no effect: {reason}.")
-    if settings.output_dir:
-        check_destination(Path(settings.output_dir).expanduser(), settings.overwrite, settings)
     return dataclasses.replace(settings, learner=name), plan
 
 

@@ -6,23 +6,31 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
+from kerf.core import checkpoint
 from kerf.core.errors import KerfError
 from kerf.core.settings import DEFAULTS, Settings
+from kerf.core.user_code import is_function, located
+from kerf.utils.files import flush_to_disk
 
 FILES = (
+    "flags.txt",
     "model.keras",
     "model.tflite",
     "model.kerf",
     "serving",
     "plan.json",
     "latency.json",
-    "flags.txt",
+    "request.json",
+    "tensorboard",
+    "report.html",
     "report.json",
 )
+"""In the order in which they appear: flags.txt marks a run folder, report.json a finished one."""
 _FLAGS_HEADER = "# kerf-flags, version 1. To repeat the run: kerf --flagfile flags.txt"
-_NOT_REPEATED = ("output_dir", "overwrite", "quiet", "verbose")
-_PATHS = ("model", "dataset", "data_dir", "plan", "latency_table")
+_NOT_REPEATED = ("output_dir", "overwrite", "resume", "quiet", "verbose")
+_PATHS = ("model", "dataset", "data_dir", "plan", "latency_table", "serving_dir")
 
 
 def fresh_name(learner: str) -> Path:
@@ -37,10 +45,15 @@ def check_destination(folder: Path, overwrite: bool, settings: Settings) -> None
         raise KerfError(f"The run folder can't be {folder}: {existing} is a file.")
     if not os.access(existing, os.W_OK | os.X_OK):
         raise KerfError(f"Can't write to {existing}. Choose another --output_dir.")
+    if (folder / checkpoint.FOLDER).exists() and not overwrite:
+        raise KerfError(
+            f"{folder} holds a run that didn't finish. Pass --resume to go on with it, or "
+            "--overwrite to start again."
+        )
     taken = [folder / name for name in FILES if os.path.lexists(folder / name)]
     if taken and not overwrite:
         raise KerfError(
-            f"{folder} already holds {taken[0].name}. Choose another --output_dir, or pass "
+            f"{folder} already holds {taken[-1].name}. Choose another --output_dir, or pass "
             "--overwrite to replace that run."
         )
     source = Path(settings.model or "").expanduser().resolve()
@@ -65,28 +78,41 @@ def staged(folder: Path) -> Iterator[Path]:
             new.mkdir()
             old.mkdir()
             yield new
-            for name in FILES:
+            flush_to_disk(new)
+            for name in reversed(FILES[1:]):
                 if os.path.lexists(folder / name):
                     (folder / name).rename(old / name)
+            for name in FILES:
                 if (new / name).exists():
-                    (new / name).rename(folder / name)
+                    (new / name).replace(folder / name)
     except OSError as error:
         raise KerfError(
             f"Can't write the run folder {folder}: {error.strerror or error}."
         ) from error
 
 
+def portable(name: str, value: Any) -> Any:
+    """A setting's value in a form that means the same from any folder."""
+    if name == "custom_objects":
+        return tuple(map(located, value))
+    if name == "class_names" and len(value) == 1:
+        return (str(Path(value[0]).expanduser().resolve()),)
+    if name not in _PATHS or value is None:
+        return value
+    if name == "serving_dir" or Path(value).expanduser().exists():
+        return str(Path(value).expanduser().resolve())
+    return located(value) if is_function(value) else value
+
+
 def flagfile(settings: Settings) -> str:
     """Every setting, defaults too, so that a later change of a default changes nothing."""
     lines = [_FLAGS_HEADER]
     for name in DEFAULTS:
-        value = getattr(settings, name)
+        value = portable(name, getattr(settings, name))
         if value is None and name in ("model", "dataset"):
             lines.append(f"# The {name} was passed in Python: add --{name}=FILE.")
         if value is None or value == () or name in _NOT_REPEATED:
             continue
-        if name in _PATHS and Path(value).expanduser().exists():
-            value = Path(value).expanduser().resolve()
         if isinstance(value, bool):
             lines.append(f"--{'' if value else 'no'}{name}")
         else:

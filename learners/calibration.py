@@ -12,7 +12,7 @@ from kerf.learners.offsets import find_offset
 from kerf.learners.statistics import Moments, Statistics, row_picker
 from kerf.nets.kernels import Kernel
 from kerf.nets.profile import first_input
-from kerf.nets.speedups import sped_up
+from kerf.nets.speedups import in_float32, sped_up
 from kerf.nets.tree import hooked
 from kerf.utils.arrays import Array, generator
 
@@ -20,32 +20,45 @@ _GRADIENT_BATCHES = 8
 
 
 def calibrate(job: Job) -> dict[str, Statistics]:
-    """The statistics by kernel path."""
+    """The statistics by kernel path. Workers share out the kernels, whose sums are the cost."""
+    devices = job.devices
+    found: dict[str, Statistics] = {}
+    with job.console.timed("calibrate"):
+        key = ("calibration", devices.workers)
+        own = job.checkpoint.remember(key, partial(_own_statistics, job))
+        for worker in range(devices.workers):
+            found |= {
+                path: Statistics(*parts) for path, parts in devices.share(own, worker).items()
+            }
+    return {k.path: found.get(k.path) or Statistics.unknown(k) for k in job.kernels}
+
+
+def _own_statistics(job: Job) -> dict[str, tuple[Array, Array, Array]]:
     samples, size = job.calibration_samples, job.profile.batch_size(64)
     rng = generator(job.settings.seed, "calibration rows")
     read = [kernel for kernel in job.kernels if kernel.source is not None]
-    moments = {k.path: Moments(k, find_offset(job.net, k) is not None) for k in read}
+    own = sorted(read, key=lambda k: -k.layout.shape[1])[job.devices.worker :: job.devices.workers]
+    moments = {k.path: Moments(k, find_offset(job.net, k) is not None) for k in own}
     share = min(size / len(samples), 1.0)
 
     def record(kernel: Kernel, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         rows = kernel.rows(first_input(args, kwargs), row_picker(kernel, share, rng))
-        moments[kernel.path].add(rows)
+        if kernel.path in moments:
+            moments[kernel.path].add(rows)
         return call(*args, **kwargs)
 
-    with job.console.timed("calibrate"):
-        with hooked((kernel.source, partial(record, kernel)) for kernel in read):
-            batches = job.console.track(
-                samples.batches(size), "calibrate", -(-len(samples) // size)
-            )
-            for batch in batches:
-                job.net(batch.inputs)
-        importances = _importances(job, read, rng)
-        found = {
-            path: moments.pop(path).statistics(importances[path])
-            for path in list(moments)
-            if moments[path].count
-        }
-    return {k.path: found.get(k.path) or Statistics.unknown(k) for k in job.kernels}
+    with in_float32(job.net), hooked((k.source, partial(record, k)) for k in read):
+        for batch in job.console.track(
+            samples.batches(size), "calibrate", -(-len(samples) // size)
+        ):
+            job.net(batch.inputs)
+    importances = _importances(job, read, rng)
+    found = (
+        (path, moments.pop(path).statistics(importances[path]))
+        for path in list(moments)
+        if moments[path].count
+    )
+    return {path: (each.gram, each.mean, each.importance) for path, each in found}
 
 
 def _importances(job: Job, kernels: Sequence[Kernel], rng: np.random.Generator) -> dict[str, Array]:
@@ -57,7 +70,7 @@ def _importances(job: Job, kernels: Sequence[Kernel], rng: np.random.Generator) 
     sums = [np.zeros(kernel.layout.shape[::2], np.float32) for kernel in kernels]
     weights = [kernel.variable.value for kernel in kernels]
     size = job.profile.batch_size(32)
-    with sped_up(job.net, bfloat16=False):
+    with sped_up(job.net, "float32"):
         for batch in job.calibration_samples.select(slice(_GRADIENT_BATCHES * size)).batches(size):
             with tf.GradientTape(watch_accessed_variables=False) as tape:
                 tape.watch(weights)

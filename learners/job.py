@@ -1,15 +1,18 @@
 """Everything that a learner works from."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
+from kerf.core.checkpoint import Checkpoint
+from kerf.core.clock import Clock
 from kerf.core.data import Data, Samples
 from kerf.core.errors import KerfError
 from kerf.core.settings import Settings
 from kerf.core.task import Task
+from kerf.learners.devices import Devices
 from kerf.nets.kernels import Kernel, find_kernels
 from kerf.nets.net import Net
 from kerf.nets.profile import Profile, profile
@@ -27,6 +30,9 @@ class Job:
     data: Data
     settings: Settings
     console: Console
+    devices: Devices = field(default_factory=Devices)
+    clock: Clock = field(default_factory=Clock)
+    checkpoint: Checkpoint = field(default_factory=Checkpoint)
 
     @cached_property
     def profile(self) -> Profile:
@@ -54,11 +60,11 @@ class Job:
         return reasons
 
     @cached_property
-    def bfloat16(self) -> bool:
+    def precision(self) -> str:
         if self.settings.precision != "auto":
-            return self.settings.precision == "bfloat16"
+            return self.settings.precision
         # In a tiny net the casts cost more than the arithmetic saves.
-        return self.profile.flops > 10_000_000 and cpu_has_bfloat16()
+        return "bfloat16" if self.profile.flops > 10_000_000 and cpu_has_bfloat16() else "float32"
 
     @cached_property
     def calibration_samples(self) -> Samples:

@@ -34,6 +34,9 @@ class Optimizer:
             for index, weight in enumerate(weights)
         ]
 
+    def state(self) -> list[Any]:
+        return [*self._means, *(square for square in self._squares if square is not None)]
+
     def apply(self, gradients: Sequence[Any], step: Any, factor: Any) -> None:
         """`step` counts from 1, and `factor` is the schedule's share of the peak rates."""
         correction = tf.sqrt(1 - _SQUARES**step) / (1 - _MOMENTUM**step)

@@ -9,7 +9,8 @@ from kerf.data_sources.augment import Augmentation, shifted
 from kerf.learners.base import Compressed
 from kerf.learners.job import Job
 from kerf.learners.scorer import comparison
-from kerf.learners.trainer import Recipe, train
+from kerf.learners.step import Recipe
+from kerf.learners.trainer import assign, train, values_of
 from kerf.utils.arrays import generator
 
 _INDIFFERENT = 0.8
@@ -17,6 +18,7 @@ _INDIFFERENT = 0.8
 _EPOCHS_BEFORE_CROPPING = 4
 """In a shorter run there is nothing to overfit yet, and cropped images only slow it down."""
 _CURVE_POINTS = 100
+_LABEL = "fine-tune"
 
 
 def recover(job: Job, compressed: Compressed) -> dict[str, Any]:
@@ -24,29 +26,33 @@ def recover(job: Job, compressed: Compressed) -> dict[str, Any]:
     net, settings, steps = compressed.net, job.settings, job.finetune_steps
     if not steps or not net.model.trainable_weights:
         return {"steps": 0}
+    # Getting ready takes about as long as applying the plan did.
+    late = job.clock.left() < 1.5 * job.console.seconds.get("apply", 0.0)
+    if job.devices.share(late or job.clock.interrupted):
+        job.clock.shorten(_LABEL)
+        return {"steps": 0}
     samples = job.data.validation.draw(4 * len(job.score_samples), settings.seed, "recovery")
     divergence = comparison(job, net, samples, compressed.hooks())
     state = [v for constraint in compressed.all_constraints() for v in constraint.state()]
     variables = [*net.model.weights, *state]
-    start, before = [variable.numpy() for variable in variables], divergence()
+    start, before = values_of(variables), job.devices.share(divergence())
     if compressed.gradual is not None:
         compressed.gradual()
     augmentation = choose_augmentation(job)
     # A model that lost little needs small steps, or they cost more than they win back.
     boldness = compressed.boldness * float(np.clip(before**0.5, 0.05, 1.0))
     recipe = Recipe(
-        "fine-tune", steps, settings.learning_rate, settings.distill_weight, augmentation, boldness
+        _LABEL, steps, settings.learning_rate, settings.distill_weight, augmentation, boldness
     )
-    losses = train(job, compressed, recipe)
+    losses = train(job, compressed, recipe, job.clock.deadline(0.95))
     after = divergence()
     kept = after < before or (np.isfinite(after) and _metric_improved(job, compressed, start))
     if not kept:
         job.console.say("Fine-tuning did no better on the validation samples, so it is undone.")
-        for variable, value in zip(variables, start, strict=True):
-            variable.assign(value)
+        assign(variables, start)
     parts = np.array_split(losses, min(_CURVE_POINTS, len(losses)))
     return {
-        "steps": steps,
+        "steps": len(losses),
         "kept": bool(kept),
         "crop": augmentation.crop,
         "flip": augmentation.flip,
@@ -83,7 +89,7 @@ def can_augment(job: Job) -> bool:
 
 
 def choose_augmentation(job: Job) -> Augmentation:
-    wish, head = job.settings.augment, job.task.heads[0]
+    wish, head = job.settings.augment, job.task.head
     if wish is not None:
         return Augmentation(wish, wish)
     epochs = job.finetune_steps * job.settings.batch_size / len(job.data.train)
@@ -94,7 +100,7 @@ def choose_augmentation(job: Job) -> Augmentation:
     for batch in job.score_samples.batches(job.profile.batch_size()):
         (images,) = batch.inputs
         views = (images, shifted(images, rng), images[:, :, ::-1])
-        plain, *others = (head.decide(job.net.predict([view])[0]) for view in views)
+        plain, *others = (head.decide(job.net.predict([view])[job.task.judged]) for view in views)
         same.append(np.equal(others, plain))
     crop, flip = np.concatenate(same, axis=1).mean(axis=1) >= _INDIFFERENT
     return Augmentation(bool(crop) and epochs >= _EPOCHS_BEFORE_CROPPING, bool(flip))

@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from kerf.core.data import Samples
+from kerf.learners.devices import Devices
 from kerf.learners.job import Job
 from kerf.learners.offsets import find_offset
 from kerf.learners.statistics import Statistics
@@ -65,14 +66,22 @@ class Scorer:
     def divergence(self, hooks: Iterable[tuple[Any, Hook]] = ()) -> float:
         """The score of the kernels now loaded. The hooks of the first call stay in the graph."""
         if self._run is None:
-            self._run = comparison(self._job, self.net, self._job.score_samples, hooks)
+            self._run = comparison(self._job, self.net, self._job.score_samples, hooks, True)
         return self._run()
 
 
 def comparison(
-    job: Job, net: Net, samples: Samples, hooks: Iterable[tuple[Any, Hook]] = ()
+    job: Job,
+    net: Net,
+    samples: Samples,
+    hooks: Iterable[tuple[Any, Hook]] = (),
+    everywhere: bool = False,
 ) -> Callable[[], float]:
-    """A function that gives the divergence of `net`, as it then is, from the original."""
+    """A function that gives the divergence of `net`, as it then is, from the original.
+
+    With `everywhere`, the devices take whole batches in turn, which gives one device's result to
+    the last bit. All workers must then call the function together.
+    """
     batches = [
         [tf.constant(values) for values in batch.inputs]
         for batch in samples.batches(job.profile.batch_size(64))
@@ -81,16 +90,26 @@ def comparison(
     sizes = [len(inputs[0]) for inputs in batches]
     specs = [tf.TensorSpec((None, *x.shape[1:]), x.dtype) for x in (*batches[0], *originals[0])]
     count = len(job.net.inputs)
-    with sped_up(net, job.bfloat16), hooked(hooks):
+    with sped_up(net, job.precision), hooked(hooks):
         traced = tf.function(
-            lambda *tensors: job.task.divergence(net(tensors[:count]), tensors[count:])
+            lambda *tensors: job.task.divergence(net(tensors[:count]), tensors[count:]),
+            autograph=False,
         ).get_concrete_function(*specs)
 
-    def run() -> float:
-        values = [float(traced(*x, *y)) for x, y in zip(batches, originals, strict=True)]
-        return float(np.average(values, weights=sizes))
+    devices = job.devices if everywhere else Devices()
 
-    return run
+    def own_values() -> tuple[list[Any], None]:
+        own = range(devices.replica(), len(batches), devices.replicas)
+        values = [
+            traced(*batches[i], *originals[i]) if i in own else 0.0 for i in range(len(batches))
+        ]
+        return [tf.stack(values)], None
+
+    def values() -> Any:
+        return devices.summed(own_values)[0][0]
+
+    run = tf.function(values, autograph=False) if devices.strategy else values
+    return lambda: float(np.average(run().numpy().astype(float), weights=sizes))
 
 
 def closest(job: Job, nets: list[Net]) -> Net:

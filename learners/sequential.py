@@ -6,6 +6,7 @@ A roll-out can't afford this; the one plan that is applied can.
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,8 +23,9 @@ from kerf.nets.profile import first_input
 from kerf.nets.tree import hooked, layers_by_path
 from kerf.utils.arrays import Array, generator
 
-Compress = Callable[[Kernel, Array, Statistics], Array]
-"""From a kernel's best unconstrained matrix, and its statistics, to the matrix to keep."""
+Compress = Callable[[Kernel, Array, Statistics], tuple[Array, Any]]
+"""From a kernel's best unconstrained matrix, and its statistics, to the matrix to keep and to
+any arrays that the learner wants back, such as a mask."""
 
 _LIVE_VALUES = 40_000_000
 """The most values of one layer's output, over all the samples, that are held at once."""
@@ -35,10 +37,11 @@ def refit_in_order(
     statistics: Mapping[str, Statistics],
     compress: Mapping[str, Compress],
     columns: Mapping[str, Array] | None = None,
-) -> None:
+) -> dict[str, Any]:
     """Refit in place the student's kernels that `compress` names. The model must have a graph.
 
     `columns` gives, for a kernel that lost outputs, those of the original that it keeps.
+    Returns what `compress` gave besides each matrix. A time limit may leave later kernels out.
     """
     assert student.graph is not None and job.net.graph is not None
     count = max(_LIVE_VALUES // job.profile.largest_tensor, 16)
@@ -48,11 +51,16 @@ def refit_in_order(
     originals = {kernel.path: kernel for kernel in job.kernels}
     by_step = _kernels_by_step(student)
     pairs = list(zip(student.graph.steps, job.net.graph.steps, strict=True))
+    start, extras = student.digest(), {}
     for index, (step, original_step) in enumerate(job.console.track(pairs, "refit")):
+        if job.clock.left() < 0:
+            job.clock.shorten("refit")
+            break
         for kernel in by_step.get(step, []):
             if kernel.path in compress and statistics[kernel.path].is_full:
                 kept = (columns or {}).get(kernel.path, slice(None))
-                _refit(
+                refit = partial(
+                    _refit,
                     _Site(student, kernel, step, ours),
                     _Site(job.net, originals[kernel.path], original_step, theirs),
                     kept,
@@ -60,8 +68,14 @@ def refit_in_order(
                     compress[kernel.path],
                     generator(job.settings.seed, "refit rows", index),
                 )
+                if found := job.checkpoint.remember(("refit", start, kernel.path), refit):
+                    matrix, shifted, extras[kernel.path] = found
+                    kernel.variable.assign(kernel.from_matrix(matrix))
+                    if shifted is not None and (offset := find_offset(student, kernel)):
+                        offset.variable.assign(shifted)
         ours.advance(step)
         theirs.advance(original_step)
+    return extras
 
 
 def _kernels_by_step(net: Net) -> dict[Step, list[Kernel]]:
@@ -130,10 +144,12 @@ def _refit(
     importance: Array,
     compress: Compress,
     rng: np.random.Generator,
-) -> None:
+) -> tuple[Array, Array | None, Any] | None:
     """Ridge regression from our rows X to their outputs Y, around the best matrix W so far:
 
     W* = W + H^-1 X^T (Y - X W) / n
+
+    Returns the compressed matrix, the value of its offset, and what else `compress` gave.
     """
     kernel = ours.kernel
     groups, _, outputs = kernel.layout.shape
@@ -164,12 +180,12 @@ def _refit(
             wanted = wanted.reshape(-1, groups, outputs).transpose(1, 0, 2)
             moments.add(rows, wanted - rows @ start)
     if not moments.count:
-        return
+        return None
     found = moments.statistics(importance.reshape(groups, outputs))
     missing, cross = moments.targets()
-    matrix = compress(kernel, start + found.inverse @ cross, found)
-    kernel.variable.assign(kernel.from_matrix(matrix))
-    if offset is not None and original_offset is not None:
-        shift = missing[:, None, :] + found.mean[:, None, :] @ (start - matrix)
-        before = original_offset.variable.numpy().ravel()[kept].reshape(offset.variable.shape)
-        offset.variable.assign(offset.shifted(before, shift))
+    matrix, extra = compress(kernel, start + found.inverse @ cross, found)
+    if offset is None or original_offset is None:
+        return matrix, None, extra
+    shift = missing[:, None, :] + found.mean[:, None, :] @ (start - matrix)
+    before = original_offset.variable.numpy().ravel()[kept].reshape(offset.variable.shape)
+    return matrix, offset.shifted(before, shift), extra

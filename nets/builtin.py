@@ -129,8 +129,8 @@ def build(name: str, samples: Samples, seed: int) -> Any:
     if len(samples.inputs) != 1 or len(samples.labels) != 1:
         raise KerfError(f"The built-in {name} trains on one input and one label: x_train, y_train.")
     (labels,) = samples.labels.values()
-    one_hot = labels.ndim == 2 and labels.shape[1] > 1 and (labels.sum(axis=1) == 1).all()
-    numbers = labels.size == len(labels) and labels.min() >= 0 and (labels % 1 == 0).all()
+    one_hot = len(labels.shape) == 1 and labels.is_one_hot
+    numbers = labels.shape in ((), (1,)) and labels.extent.low >= 0 and labels.extent.whole
     if not (one_hot or numbers):
         raise KerfError(f"The built-in {name} is a classifier, so y_train must hold class numbers.")
     (values,) = samples.draw(2048, 0, "normalise").take(slice(None)).inputs
@@ -150,7 +150,9 @@ def build(name: str, samples: Samples, seed: int) -> Any:
         variance=np.where(variance > 0, variance, 1).tolist(),
         name="normalise",
     )(inputs)
-    classes = labels.shape[1] if one_hot else max(int(labels.max()) + 1, 2)
+    classes = (
+        labels.shape[0] if one_hot else max(int(labels.extent.high) + 1, len(labels.classes), 2)
+    )
     outputs = layers.Dense(classes, name="logits")(_BODIES[name](x))
     model = keras.Model(inputs, outputs, name=name.replace("-", "_"))
     _initialise(model, seed)

@@ -1,76 +1,140 @@
-"""Loads a user's model file without running any code in it."""
+"""Loads a user's model file, and runs no code in it unless that is allowed."""
 
 import json
-import re
 import shutil
 import tempfile
 import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import h5py
 import keras
 
 from kerf.core.errors import KerfError
-from kerf.nets.keras2 import KERAS2_LAYERS
+from kerf.nets.configs import code_in, entries, foreign_name, unknown_class
+from kerf.nets.keras2.operations import OPERATION_LAYERS
+from kerf.nets.keras2.stand_ins import KERAS2_LAYERS
+from kerf.nets.keras2.translation import HARD_SIGMOID, known_operation, translate
+from kerf.nets.keras2.wrappers import tfmot_classes
 from kerf.utils.text import gist
 
 _BRING = "Bring the file that model.save('model.keras') writes."
+_ONLY_WEIGHTS = (
+    "holds weights but no architecture. Build the model and load them, then save it with "
+    "model.save('model.keras'), or give the function that does so as --model module:function."
+)
 
 
-def load_model(path: Path) -> Any:
-    if path.is_dir():
-        raise KerfError(f"{path} is a folder, and Kerf needs the Keras model itself. {_BRING}")
+class _File(NamedTuple):
+    config: Any
+    suffix: str
+    from_keras2: bool
+
+
+def load_model(
+    path: Path, objects: Mapping[str, Any] | None = None, allow_code: bool = False
+) -> Any:
+    _refuse_other_formats(path)
     try:
-        config, suffix = _read_config(path)
-        if holds_code(config):
+        file = _read(path)
+        if (kind := code_in(file.config)) and not allow_code:
             raise KerfError(
-                f"{path} has a Lambda layer, and loading one runs the code stored in the file. If "
-                "you trust it, load it in Python and pass the model to kerf.compress."
+                f"{path} has a {kind} layer, and loading one runs code that comes with the file. "
+                "If you trust it, pass --allow_code."
             )
-        return _load(path, suffix)
+        with _named(path, file.suffix) as named:
+            return _load(named, file, dict(objects or {}), allow_code)
     except KerfError:
         raise
     except Exception as error:  # A damaged file can fail in Keras, h5py, zipfile or json.
         if unknown := unknown_class(error):
-            raise KerfError(
-                f"{path} uses {unknown!r}, which is not part of Keras. Load the model in "
-                "Python, where that is defined, and pass it to kerf.compress."
-            ) from error
+            raise _unknown(path, unknown) from error
         raise KerfError(
             f"Can't load {path}; it may be cut off or damaged ({gist(error)}). {_BRING}"
         ) from error
 
 
-def unknown_class(error: Exception) -> str | None:
-    """The name that Keras could not resolve, if that is what the error is about."""
-    found = re.search(r"(?:locate \w+|Unknown \w+:|deserialize class) '([^']+)'", str(error))
-    return found[1] if found else None
+def _unknown(path: Path, name: str) -> KerfError:
+    return KerfError(
+        f"{path} uses {name!r}, which is not part of Keras. Give the module that defines it as "
+        "--custom_objects."
+    )
 
 
-def _read_config(path: Path) -> tuple[Any, str]:
+def _refuse_other_formats(path: Path) -> None:
+    if path.name == "saved_model.pb" or (path.is_dir() and any(path.glob("*/saved_model.pb"))):
+        path = path.parent if path.is_file() else next(path.glob("*/saved_model.pb")).parent
+    if (path / "saved_model.pb").is_file():
+        older = " If Keras 2 wrote it, load it with tf_keras and save it as model.h5."
+        raise KerfError(
+            f"{path} is a SavedModel, which has a graph but no layers. {_BRING}"
+            + older * (path / "keras_metadata.pb").is_file()
+        )
+    if path.is_dir():
+        raise KerfError(f"{path} is a folder, and Kerf needs the Keras model itself. {_BRING}")
+    if path.suffix == ".index" or ".data-0" in path.name:
+        raise KerfError(f"{path} {_ONLY_WEIGHTS}")
+    with path.open("rb") as file:
+        if file.read(8)[4:] == b"TFL3":
+            raise KerfError(
+                f"{path} is a LiteRT file, which can't be trained or converted back. Kerf needs "
+                f"the Keras model that it was made from. {_BRING}"
+            )
+
+
+def _read(path: Path) -> _File:
     if h5py.is_hdf5(path):
         with h5py.File(path, "r") as file:
             if "model_config" not in file.attrs:
-                raise KerfError(f"{path} holds weights but no architecture. {_BRING}")
-            return json.loads(file.attrs["model_config"]), ".h5"
+                raise KerfError(f"{path} {_ONLY_WEIGHTS}")
+            version = file.attrs.get("keras_version", "")
+            old = (version.decode() if isinstance(version, bytes) else version).startswith("2")
+            return _File(json.loads(file.attrs["model_config"]), ".h5", old)
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
-            return json.loads(archive.read("config.json")), ".keras"
+            old = json.loads(archive.read("metadata.json"))["keras_version"].startswith("2")
+            return _File(json.loads(archive.read("config.json")), ".keras", old)
     raise KerfError(f"{path} is cut off, or is not a .keras or .h5 model. {_BRING}")
 
 
-def holds_code(config: Any) -> bool:
-    if isinstance(config, dict):
-        named = config.get("class_name") in ("Lambda", "__lambda__")
-        return named or any(map(holds_code, config.values()))
-    return isinstance(config, list) and any(map(holds_code, config))
-
-
-def _load(path: Path, suffix: str) -> Any:
-    if path.suffix == suffix:
-        stand_ins = KERAS2_LAYERS if suffix == ".h5" else None
-        return keras.saving.load_model(path, stand_ins, compile=False, safe_mode=True)
-    # Keras goes by the file's ending, and people rename files.
+@contextmanager
+def _named(path: Path, suffix: str) -> Iterator[Path]:
+    """Keras goes by the file's ending, and people rename files."""
     with tempfile.TemporaryDirectory() as folder:
-        return _load(Path(shutil.copy(path, Path(folder) / f"model{suffix}")), suffix)
+        copy = Path(folder) / f"model{suffix}"
+        yield path if path.suffix == suffix else Path(shutil.copy(path, copy))
+
+
+def _load(path: Path, file: _File, objects: dict[str, Any], allow_code: bool) -> Any:
+    if file.from_keras2:
+        _check_keras2(file.config, objects)
+    stand_ins = KERAS2_LAYERS if file.suffix == ".h5" else {}
+    # Keras 3 builds a Keras 2 Lambda without complaint, but from the wrong globals.
+    if not (file.from_keras2 and code_in(file.config)) or objects:
+        try:
+            return keras.saving.load_model(
+                path, {**stand_ins, **objects}, compile=False, safe_mode=not allow_code
+            )
+        except Exception:
+            if not file.from_keras2:
+                raise
+    if not allow_code and (name := foreign_name(file.config, objects)):
+        raise _unknown(path, name)
+    import tf_keras
+
+    with tfmot_classes():
+        old = tf_keras.models.load_model(
+            str(path), objects, compile=False, safe_mode=not allow_code
+        )
+    return translate(old, objects)
+
+
+def _check_keras2(config: Any, objects: Mapping[str, Any]) -> None:
+    for entry in entries(config):
+        if "hard_sigmoid" in entry.values() and "hard_sigmoid" not in objects:
+            raise KerfError(HARD_SIGMOID)
+        # Loading such a layer calls the function that it names, which may be any.
+        if entry.get("class_name") in OPERATION_LAYERS:
+            known_operation(entry["config"]["function"])

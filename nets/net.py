@@ -1,7 +1,6 @@
 """A Keras model together with the names and order of its inputs and outputs."""
 
 import dataclasses
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,18 +10,19 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from kerf.core.column import Column
 from kerf.core.data import Port, Samples
 from kerf.core.errors import KerfError
-from kerf.nets.graph import Graph, functional_of, operation_of
+from kerf.nets.graph import Graph, functional_of
+from kerf.nets.ports import graph_ports, legal_name, ports
 from kerf.nets.rewrite import Edit, rewrite, transfer
-from kerf.nets.tree import is_graph, layers_by_path, weights_by_path
+from kerf.nets.tree import is_graph, layers_by_path, overridden, weights_by_path
 from kerf.utils.arrays import Array
+from kerf.utils.bundles import digest
 
 
 @dataclass(frozen=True, eq=False)
 class Net:
-    """The one place where inputs and outputs get the names that every export uses."""
-
     model: Any
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
@@ -36,14 +36,13 @@ class Net:
             raise KerfError("The model is not built. Bring a trained model.")
         if is_graph(model):
             copy = rewrite(model)
-            graph = functional_of(copy)
-            inputs = _ports(graph.input, [operation_of(t).name for t in graph.inputs], graph.inputs)
-            names = [operation_of(tensor).name for tensor in graph.outputs]
-            structure = keras.tree.pack_sequence_as(graph.input, list(range(len(inputs))))
-            return cls(copy, inputs, _ports(graph.output, names, graph.outputs), structure)
+            inputs, outputs = graph_ports(copy)
+            places = list(range(len(inputs)))
+            structure = keras.tree.pack_sequence_as(functional_of(copy).input, places)
+            return cls(copy, inputs, outputs, structure)
         arrays = {
-            name: values[:1].astype(_dtype_for(model, values))
-            for name, values in sorted(samples.inputs.items())
+            name: column.read(samples.rows[:1]).astype(_dtype_for(model, column))
+            for name, column in sorted(samples.inputs.items())
         }
         example: Any = arrays
         if all(name.isdigit() or not name for name in arrays):
@@ -55,14 +54,21 @@ class Net:
         made = keras.tree.flatten(result)
         return cls(
             copy,
-            _ports(example, ["input"] * len(flat), flat),
-            _ports(result, ["output"] * len(made), made),
+            ports(example, ["input"] * len(flat), flat),
+            ports(result, ["output"] * len(made), made),
             keras.tree.pack_sequence_as(example, list(range(len(flat)))),
         )
 
     def __call__(self, inputs: Sequence[Any], training: bool = False) -> list[Any]:
         nested = keras.tree.map_structure(lambda i: tf.convert_to_tensor(inputs[i]), self.structure)
-        return keras.tree.flatten(self.model(nested, training=training))
+        with overridden(self._legal_names):
+            return keras.tree.flatten(self.model(nested, training=training))
+
+    @cached_property
+    def _legal_names(self) -> list[tuple[Any, str, str]]:
+        """Keras takes any name for a layer, and then makes it the scope of a graph's nodes."""
+        names = ((layer, legal_name(layer.name)) for layer in self.layers.values())
+        return [(layer, "name", name) for layer, name in names if name != layer.name]
 
     def with_model(self, model: Any) -> "Net":
         return dataclasses.replace(self, model=model)
@@ -72,7 +78,7 @@ class Net:
     ) -> "Net":
         twin = self.with_model(rewrite(self.model, edits, weights))
         if not is_graph(self.model):
-            twin([np.zeros((1, *(n or 1 for n in port.shape)), port.dtype) for port in self.inputs])
+            twin([port.zeros() for port in self.inputs])
             transfer(self.model, twin.model, weights or {})
         return twin
 
@@ -88,34 +94,24 @@ class Net:
     def graph(self) -> Graph | None:
         return Graph(self.model) if is_graph(self.model) else None
 
+    def digest(self) -> str:
+        """Of the weights as they are now."""
+        return digest([digest(np.asarray(weight.numpy())) for weight in self.weights.values()])
+
     @property
     def specs(self) -> list[Any]:
         return [tf.TensorSpec((None, *port.shape), port.dtype, port.name) for port in self.inputs]
 
     @cached_property
     def _traced(self) -> Any:
-        return tf.function(lambda inputs: self(inputs), input_signature=[self.specs])
+        function = tf.function(lambda *inputs: self(inputs), autograph=False)
+        return function.get_concrete_function(*self.specs)
 
     def predict(self, inputs: Sequence[Array]) -> list[Array]:
-        return [output.numpy() for output in self._traced(list(inputs))]
+        return [output.numpy() for output in self._traced(*inputs)]
 
 
-def _dtype_for(model: Any, values: Array) -> str:
+def _dtype_for(model: Any, values: Column) -> str:
     """A subclassed model declares no dtypes: integers are tokens if it has an embedding."""
     embeds = any(isinstance(x, keras.layers.Embedding) for x in layers_by_path(model).values())
-    return "int32" if embeds and values.dtype.kind in "iu" else "float32"
-
-
-def _ports(structure: Any, names: Sequence[str], tensors: Sequence[Any]) -> tuple[Port, ...]:
-    if isinstance(structure, Mapping) and len(structure) == len(tensors):
-        names = [str(path[0]) for path, _ in keras.tree.flatten_with_path(structure)]
-    # A signature's names become those of graph nodes, which allow only these characters.
-    names = [re.sub(r"[^A-Za-z0-9_.\-]|^[_\-]", "x", name) for name in names]
-    return tuple(
-        Port(
-            name if names.count(name) == 1 else f"{name}_{names[:index].count(name)}",
-            tuple(tensor.shape[1:]),
-            keras.backend.standardize_dtype(tensor.dtype),
-        )
-        for index, (name, tensor) in enumerate(zip(names, tensors, strict=True))
-    )
+    return "int32" if embeds and values.extent.whole else "float32"

@@ -1,7 +1,7 @@
-"""Faster arithmetic for searching and training. No exported file is made under it."""
+"""Faster arithmetic for searching and training."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -38,19 +38,33 @@ def is_plain_convolution(layer: Any) -> bool:
 
 
 @contextmanager
-def sped_up(net: Net, bfloat16: bool) -> Iterator[None]:
-    """While a graph is traced: fuse BatchNorm and, if asked, run feature maps in bfloat16."""
-    lowered = _lowered_layers(net) if bfloat16 else []
-    policies = [layer.dtype_policy for layer in lowered]
+def sped_up(net: Net, precision: str) -> Iterator[None]:
+    """While a graph is traced: fuse BatchNorm, and run feature maps at this precision."""
     norms = [x for x in net.layers.values() if is_stock(x, layers.BatchNormalization)]
+    with (
+        in_float32(net),
+        _with_policy([] if precision == "float32" else _lowered_layers(net), f"mixed_{precision}"),
+        hooked((norm, partial(_fused_batch_norm, norm)) for norm in norms),
+    ):
+        yield
+
+
+def in_float32(net: Net) -> AbstractContextManager[None]:
+    """Suspends a model's own mixed precision, which most CPUs and LiteRT can only emulate."""
+    mixed = [x for x in net.layers.values() if x.dtype_policy.name.startswith("mixed_")]
+    return _with_policy(mixed, "float32")
+
+
+@contextmanager
+def _with_policy(chosen: list[Any], policy: str) -> Iterator[None]:
+    policies = [layer.dtype_policy for layer in chosen]
     try:
-        for layer in lowered:
-            layer.dtype_policy = "mixed_bfloat16"
-        with hooked((norm, partial(_fused_batch_norm, norm)) for norm in norms):
-            yield
-    finally:
-        for layer, policy in zip(lowered, policies, strict=True):
+        for layer in chosen:
             layer.dtype_policy = policy
+        yield
+    finally:
+        for layer, own in zip(chosen, policies, strict=True):
+            layer.dtype_policy = own
 
 
 def _lowered_layers(net: Net) -> list[Any]:
@@ -85,6 +99,7 @@ def _fused_batch_norm(
         or mask is not None
         or inputs.dtype == tf.float64
         or getattr(layer, "renorm", False)
+        or (training and layer.synchronized)
     ):
         return call(inputs, training=training, mask=mask)
     learning = bool(training and layer.trainable)

@@ -2,7 +2,7 @@
 
 import fnmatch
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import keras
@@ -88,20 +88,24 @@ def matches(path: str, pattern: str) -> bool:
 
 
 @contextmanager
-def hooked(hooks: Iterable[tuple[Any, Hook]]) -> Iterator[None]:
-    """Route these layers' calls through their hooks. Only ever used on Kerf's own copies."""
+def overridden(changes: Iterable[tuple[Any, str, Any]]) -> Iterator[None]:
+    """Give each (layer, attribute) this value for a while. Only ever used on Kerf's own copies."""
     undo = []
     try:
-        for layer, hook in hooks:
-            undo.append((layer, vars(layer).get("call")))
-            vars(layer)["call"] = _routed(hook, layer.call)
+        for layer, name, value in changes:
+            own = vars(layer)
+            undo.append((own, name, {name: own[name]} if name in own else {}))
+            own[name] = value
         yield
     finally:
-        for layer, previous in reversed(undo):
-            if previous is None:
-                del vars(layer)["call"]
-            else:
-                vars(layer)["call"] = previous
+        for own, name, previous in reversed(undo):
+            del own[name]
+            own.update(previous)
+
+
+def hooked(hooks: Iterable[tuple[Any, Hook]]) -> AbstractContextManager[None]:
+    """Route these layers' calls through their hooks."""
+    return overridden((layer, "call", _routed(hook, layer.call)) for layer, hook in hooks)
 
 
 def _routed(hook: Hook, call: Callable[..., Any]) -> Callable[..., Any]:

@@ -2,7 +2,10 @@
 
 import json
 import math
+from pathlib import Path
 from typing import Any
+
+from kerf.core.plan import read_document
 
 FORMAT = "kerf-report"
 VERSION = 1
@@ -10,6 +13,20 @@ VERSION = 1
 
 def to_json(report: dict[str, Any]) -> str:
     return json.dumps(_finite(report), indent=2, ensure_ascii=False, allow_nan=False) + "\n"
+
+
+def read(path: Path) -> dict[str, Any]:
+    report = read_document(path, "report", FORMAT, VERSION)
+    return json.loads(json.dumps(report), object_hook=_with_nan)
+
+
+def _with_nan(entry: dict[str, Any]) -> dict[str, Any]:
+    for key, value in entry.items():
+        if key == "loss_curve":
+            entry[key] = [math.nan if loss is None else loss for loss in value]
+        elif value is None and key.startswith(("metric", "divergence")):
+            entry[key] = math.nan
+    return entry
 
 
 def _finite(value: Any) -> Any:

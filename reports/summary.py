@@ -8,13 +8,8 @@ from kerf.utils.text import printable, table
 
 def summary(report: dict[str, Any]) -> str:
     parts = [part for stage in report["stages"] for part in _stage(stage)]
-    parts.append(table([["", "before", "after", "change"], *_figures(report)]))
-    if any("latency_ms" in file for file in report["files"].values()):
-        timing = report["timing"]
-        parts[-1] += (
-            f"\nMetrics are on {report['samples']['test']:,} test samples. Latency is the median "
-            f"at batch {timing['batch']} on {timing['threads']} thread(s)."
-        )
+    parts.append(table([["", "before", "after", "change"], *figure_rows(report)]))
+    parts[-1] += f"\n{method_note(report)}"
     return "\n\n".join(parts)
 
 
@@ -26,7 +21,7 @@ def _stage(stage: dict[str, Any]) -> list[str]:
                 unit["name"],
                 "x".join(map(str, unit["shape"])),
                 f"{unit['parameters']:,}",
-                _level(unit),
+                level_text(unit),
             ]
             for unit in stage["units"]
         ]
@@ -34,13 +29,7 @@ def _stage(stage: dict[str, Any]) -> list[str]:
     if stage["skipped"]:
         lines = [printable(f"  {name}: {why}") for name, why in stage["skipped"].items()]
         parts.append("\n".join(["Left alone:", *lines]))
-    for name, figures in stage.get("budgets", {}).items():
-        note = " (an estimate from the timing table)" if figures["estimate"] else ""
-        asked, found = (",", ",") if name == "max_bytes" else ("g", ".4f")
-        parts.append(
-            f"--{name} {figures['budget']:{asked}}: reached {figures['reached']:{found}}{note}, a "
-            f"gap of {figures['gap']:{found}}."
-        )
+    parts += budget_lines(stage)
     if stage["trials"]:
         best: dict[str, float] = {}
         for trial in stage["trials"]:
@@ -52,13 +41,34 @@ def _stage(stage: dict[str, Any]) -> list[str]:
     return parts
 
 
-def _level(unit: dict[str, Any]) -> str:
+def budget_lines(stage: dict[str, Any]) -> list[str]:
+    lines = []
+    for name, figures in stage.get("budgets", {}).items():
+        note = " (an estimate from the timing table)" if figures["estimate"] else ""
+        asked, found = (",", ",") if name == "max_bytes" else ("g", ".4f")
+        lines.append(
+            f"--{name} {figures['budget']:{asked}}: reached {figures['reached']:{found}}{note}, a "
+            f"gap of {figures['gap']:{found}}."
+        )
+    return lines
+
+
+def method_note(report: dict[str, Any]) -> str:
+    note, timing = f"Metrics are on {report['samples']['test']:,} test samples.", report["timing"]
+    if any("latency_ms" in file for file in report["files"].values()):
+        note += (
+            f" Latency is the median at batch {timing['batch']} on {timing['threads']} thread(s)."
+        )
+    return note
+
+
+def level_text(unit: dict[str, Any]) -> str:
     if unit["original_level"] == 0:
         return f"{unit['level']:.1%}"
     return f"{unit['level']:g} of {unit['original_level']:g}"
 
 
-def _figures(report: dict[str, Any]) -> list[list[str]]:
+def figure_rows(report: dict[str, Any]) -> list[list[str]]:
     before, after, name = report["before"], report["after"], report["metric"]["name"]
 
     def metric(title: str, value: float) -> list[str]:

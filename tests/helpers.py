@@ -7,6 +7,7 @@ from keras import layers
 import kerf
 from kerf.core.settings import Settings
 from kerf.inputs import make_job
+from kerf.request import Given
 from kerf.utils.console import Console
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -34,8 +35,8 @@ def quick(model, data, **settings):
     return kerf.compress(model, data, **{**QUICK, **settings})
 
 
-def job_for(model, data, **settings):
-    return make_job(model, data, Settings(**{**QUICK, **settings}), Console(quiet=True))
+def job_for(model, data, /, **settings):
+    return make_job(Given(model, data), Settings(**{**QUICK, **settings}), Console(quiet=True))
 
 
 def noise(*shape, seed=0):

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from keras import layers
 
+from kerf.core.settings import Settings
 from kerf.data_sources.augment import Augmentation
 from kerf.data_sources.loading import load_data
 from kerf.utils.console import Console
@@ -27,7 +28,7 @@ def values(samples):
     ],
 )
 def test_the_splits_never_overlap_and_lose_nothing(arrays):
-    parts = [values(split) for split in vars(load_data(arrays, None, Console())).values()]
+    parts = [values(split) for split in vars(load_data(arrays, Settings(), Console())).values()]
     assert all(parts)
     assert sum(map(len, parts)) == len(set.union(*parts)) == 300
 
@@ -40,7 +41,9 @@ def test_idx_files_are_read_from_a_folder(tmp_path):
             (tmp_path / f"{stem}-{name}-ubyte.gz").write_bytes(
                 gzip.compress(head + array.tobytes())
             )
-    (x,), (y,) = load_data("fashion-mnist", str(tmp_path), Console()).test.take(slice(None))
+    (x,), (y,) = load_data("fashion-mnist", Settings(data_dir=tmp_path), Console()).test.take(
+        slice(None)
+    )
     np.testing.assert_array_equal(x[..., 0], images[30:])
     np.testing.assert_array_equal(y, images[30:, 0, 0] % 10)
 
@@ -51,7 +54,7 @@ def test_cifar_binary_files_are_read_from_a_folder(tmp_path):
         [*(f"data_batch_{n}" for n in range(1, 6)), "test_batch"], records, strict=True
     ):
         part.tofile(tmp_path / f"{name}.bin")
-    (x,), (y,) = load_data("cifar10", str(tmp_path), Console()).test.take(slice(None))
+    (x,), (y,) = load_data("cifar10", Settings(data_dir=tmp_path), Console()).test.take(slice(None))
     assert (y[2], x[2, 5, 7, 1]) == (records[5, 2, 0], records[5, 2, 1 + 1024 + 5 * 32 + 7])
 
 

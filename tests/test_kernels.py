@@ -76,7 +76,7 @@ def test_fused_batch_norm_trains_like_the_stock_layer():
         chain((5, 5, 3), layers.Conv2D(4, 3), layers.BatchNormalization(momentum=0.5))
     )
     stock, fused = net_of(model, x), net_of(model, x)
-    with sped_up(fused, bfloat16=False):
+    with sped_up(fused, "float32"):
         output = fused([x], training=True)[0]
     np.testing.assert_allclose(output, stock([x], training=True)[0], atol=1e-4)
     for ours, theirs in zip(fused.model.weights, stock.model.weights, strict=True):
@@ -85,7 +85,7 @@ def test_fused_batch_norm_trains_like_the_stock_layer():
 
 def test_bfloat16_leaves_no_trace_on_the_model(convnet, digits):
     net = net_of(convnet, digits[0])
-    with sped_up(net, bfloat16=True):
+    with sped_up(net, "bfloat16"):
         assert net.layers["inner"].compute_dtype == "bfloat16"
     assert {layer.compute_dtype for layer in net.model.layers} == {"float32"}
     assert not any("call" in vars(layer) for layer in net.model.layers)

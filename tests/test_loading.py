@@ -1,22 +1,76 @@
 import shutil
+import sys
 
+import keras
 import numpy as np
-import tf_keras
+import pytest
 from keras import layers
 
+import kerf
 from kerf.nets.loading import load_model
-from tests.helpers import chain, job_for, noise, same_weights
+from tests.helpers import chain, job_for, noise, quick, same_weights
+
+MODULE = """
+import keras
+import numpy as np
+
+class Doubled(keras.layers.Layer):
+    def call(self, x):
+        return 2 * x
+
+def model():
+    return keras.Sequential([keras.Input((4,)), Doubled(), keras.layers.Dense(3)])
+
+def data():
+    return np.random.default_rng(0).normal(size=(60, 4))
+"""
 
 
-def test_a_keras_2_file_that_keras_3_refuses_gives_the_same_outputs(tmp_path):
-    old = tf_keras.layers
-    image = tf_keras.Input((6, 6, 3))
-    x = old.Conv2DTranspose(4, 2)(old.SeparableConv2D(4, 2)(old.DepthwiseConv2D(2)(image)))
-    model = tf_keras.Model(image, old.GRU(3)(old.Reshape((25, 4))(x)))
-    model.save(tmp_path / "old.h5")
-    loaded, images = load_model(tmp_path / "old.h5"), noise(2, 6, 6, 3)
-    np.testing.assert_allclose(loaded(images), model(images), atol=1e-5)
-    assert all(type(layer).__module__.startswith("keras.") for layer in loaded.layers)
+@pytest.fixture
+def own_module(tmp_path, monkeypatch):
+    (tmp_path / "mine.py").write_text(MODULE)
+    monkeypatch.chdir(tmp_path)
+    yield
+    sys.modules.pop("mine", None)
+
+
+@pytest.mark.parametrize("suffix", [".keras", ".h5"])
+def test_the_users_own_functions_and_layers_are_imported(own_module, suffix):
+    made = job_for(None, None, model="mine:model", dataset="mine.py:data").net.model
+    made.save(f"model{suffix}")
+    flags = {"model": f"model{suffix}", "dataset": "mine:data"}
+    with pytest.raises(kerf.KerfError, match=r"'Doubled'.*--custom_objects"):
+        job_for(None, None, **flags)
+    assert same_weights(job_for(None, None, custom_objects="mine", **flags).net.model, made)
+
+
+@pytest.mark.parametrize("suffix", [".keras", ".h5"])
+def test_code_in_a_file_loads_when_it_is_allowed(tmp_path, suffix):
+    model = chain((4,), layers.Lambda(lambda x: x * 2, output_shape=(4,)), layers.Dense(2))
+    model.save(tmp_path / f"m{suffix}")
+    result = quick(tmp_path / f"m{suffix}", noise(50, 4), learner="full-prec", allow_code=True)
+    np.testing.assert_allclose(result.model(noise(3, 4)), model(noise(3, 4)))
+
+
+def test_a_file_of_another_kind_gets_advice(convnet, tmp_path):
+    convnet.save_weights(tmp_path / "m.weights.h5")
+    (tmp_path / "m.tflite").write_bytes(b"\x1c\0\0\0TFL3" + bytes(99))
+    (tmp_path / "saved/1").mkdir(parents=True)
+    (tmp_path / "saved/1/saved_model.pb").touch()
+    for name, advice in (
+        ("m.weights.h5", "no architecture.*module:function"),
+        ("m.tflite", "LiteRT file.*model.save"),
+        ("saved", "SavedModel.*model.save"),
+        ("saved/1", "SavedModel"),
+    ):
+        with pytest.raises(kerf.KerfError, match=advice):
+            quick(tmp_path / name, noise(50, 8, 8, 1))
+
+
+def test_a_stateful_model_is_told_how_to_pass_its_state():
+    model = keras.Sequential([keras.Input((2, 3), 4), layers.GRU(2, stateful=True)])
+    with pytest.raises(kerf.KerfError, match="initial_state"):
+        quick(model, noise(50, 2, 3))
 
 
 def test_a_file_is_read_by_its_content_whatever_its_name(files, convnet, tmp_path):

@@ -1,5 +1,6 @@
 """Progress, notes and warnings on standard error, and the time that each stage took."""
 
+import math
 import sys
 import time
 from collections.abc import Iterable, Iterator
@@ -12,11 +13,13 @@ from kerf.utils.text import printable
 
 T = TypeVar("T")
 _BAR = "{desc:<12} {percentage:3.0f}%|{bar:24}| {n_fmt}/{total_fmt} [{elapsed}, {remaining} left]"
+_COUNT = "{desc:<12} {n_fmt} [{elapsed}]"
 
 
 class Console:
     def __init__(self, quiet: bool = False) -> None:
         self._quiet = quiet
+        self.started = time.perf_counter()
         self.warnings: list[str] = []
         self.seconds: dict[str, float] = {}
 
@@ -33,12 +36,13 @@ class Console:
     def track(self, items: Iterable[T], label: str, total: int | None = None) -> Iterable[T]:
         # A log file gets a line now and then, not ten a second.
         interval = 0.2 if sys.stderr.isatty() else 10.0
+        total = len(items) if total is None and isinstance(items, list | range) else total
         return tqdm(
             items,
             label,
-            total,
+            math.inf if total is None else total,
             disable=self._quiet,
-            bar_format=_BAR,
+            bar_format=_COUNT if total is None else _BAR,
             mininterval=interval,
             delay=0.5,
         )

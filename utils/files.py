@@ -1,10 +1,11 @@
-"""Sizes of files, the cache folder, and writes that leave no half-written file."""
+"""Sizes of files, the cache folder, text files, and writes that leave no half-written file."""
 
 import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TextIO
 
 
 def cache_dir() -> Path:
@@ -20,6 +21,20 @@ def size_on_disk(path: Path) -> int:
     return sum(item.stat().st_size for item in path.rglob("*") if item.is_file())
 
 
+def open_text(path: Path, errors: str = "replace") -> TextIO:
+    """UTF-8, or UTF-16 where a byte-order mark says so."""
+    with path.open("rb") as file:
+        wide = file.read(2) in (b"\xff\xfe", b"\xfe\xff")
+    return path.open(encoding="utf-16" if wide else "utf-8-sig", errors=errors, newline="")
+
+
+def flush_to_disk(path: Path) -> None:
+    """Without this, a power cut could keep a file's new name and lose its content."""
+    for item in [path] if path.is_file() else filter(Path.is_file, path.rglob("*")):
+        with item.open("rb+") as file:
+            os.fsync(file.fileno())
+
+
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a path to write to. It becomes `path` only if the block succeeds."""
@@ -27,4 +42,5 @@ def atomic(path: Path) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".kerf-") as folder:
         draft = Path(folder) / path.name
         yield draft
+        flush_to_disk(draft)
         draft.replace(path)

@@ -16,7 +16,7 @@ from kerf.core.task import Predict
 from kerf.exporters.base import Exporter, Written
 from kerf.exporters.packed import container
 from kerf.exporters.packed.tensors import DTYPES
-from kerf.nets.loading import holds_code, unknown_class
+from kerf.nets.configs import code_in, unknown_class
 from kerf.nets.net import Net
 from kerf.nets.rewrite import custom_objects as objects_of
 from kerf.nets.tree import is_graph, layers_by_path, weights_by_path
@@ -35,7 +35,7 @@ class Packed(Exporter):
         config.pop("compile_config", None)
         about: dict[str, Any] = {"model": config}
         if not is_graph(net.model):
-            inputs = [[[n or 1 for n in port.shape], port.dtype] for port in net.inputs]
+            inputs = [[list(port.zeros().shape[1:]), port.dtype] for port in net.inputs]
             about["call"] = {"structure": net.structure, "inputs": inputs}
         about["vocabularies"] = {
             name: [int(token) for token in layer.get_vocabulary()]
@@ -77,10 +77,10 @@ def load(
     path = path / Packed.filename if path.is_dir() else path
     manifest, weights = container.read(path, max_memory)
     try:
-        if holds_code(manifest["model"]) and not allow_code:
+        if (kind := code_in(manifest["model"])) and not allow_code:
             raise KerfError(
-                f"{path} has a Lambda layer, and loading one runs the code stored in the file. If "
-                "you trust it, use kerf.load(path, allow_code=True)."
+                f"{path} has a {kind} layer, and loading one runs code that comes with the file. "
+                "If you trust it, pass --allow_code, or allow_code=True to kerf.load."
             )
         objects, shapes = dict(custom_objects or {}), {n: w.shape for n, w in weights.items()}
         # Keras keeps its list of weights still to be made per thread, so they end with this one.
@@ -94,8 +94,8 @@ def load(
     except Exception as error:  # Keras's layers may raise anything.
         if unknown := unknown_class(error):
             raise KerfError(
-                f"{path} uses {unknown!r}, which is not part of Keras. Pass it to kerf.load in "
-                "custom_objects."
+                f"{path} uses {unknown!r}, which is not part of Keras. Give it in "
+                "--custom_objects, or to kerf.load in custom_objects."
             ) from error
         raise container.damaged(path, gist(error)) from error
 

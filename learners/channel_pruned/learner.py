@@ -135,7 +135,7 @@ class ChannelPruned(SearchingLearner):
                 :, 0
             ].ravel()
         free = [k.path for k in self.job.kernels if k.layer_path not in self.job.left_alone]
-        as_found = dict.fromkeys(free, lambda kernel, matrix, statistics: matrix)
+        as_found = dict.fromkeys(free, lambda kernel, matrix, statistics: (matrix, None))
         refit_in_order(self.job, net, self.statistics, as_found, columns)
         return net
 

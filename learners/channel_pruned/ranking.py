@@ -1,6 +1,7 @@
 """For each group, the order in which its channels go. A level keeps the last ones."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -48,13 +49,8 @@ class Ranking:
                 for path, channels in self.rows.items()
                 if group.channels[0] in channels
             ]
-            order = None
-            # Only a user's own layer, which has no statistics, reads a group without readers.
-            if criterion == "l1" or not readers:
-                order = np.argsort(norms, kind="stable")
-            elif criterion == "lasso":
-                order = lasso_order(readers, len(norms))
-            order, errors = eliminate(readers, len(norms), order)
+            rank = partial(_ranked, readers, norms, criterion)
+            order, errors = job.checkpoint.remember(("rank", group.name), rank)
             self._orders.append(group.channels[order])
             self.errors.append(errors if readers else np.cumsum([0, *np.sort(norms) ** 2]))
 
@@ -64,6 +60,16 @@ class Ranking:
         for order, count in zip(self._orders, counts, strict=True):
             keep[order[: len(order) - count]] = False
         return keep
+
+
+def _ranked(readers: list[Reader], norms: Array, criterion: str) -> tuple[Array, Array]:
+    order = None
+    # Only a user's own layer, which has no statistics, reads a group without readers.
+    if criterion == "l1" or not readers:
+        order = np.argsort(norms, kind="stable")
+    elif criterion == "lasso":
+        order = lasso_order(readers, len(norms))
+    return eliminate(readers, len(norms), order)
 
 
 def _rows_of(channels: Array, group: Group) -> Array:

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 
@@ -77,7 +78,9 @@ class UniformQuant(SearchingLearner):
     @cached_property
     def space(self) -> Space:  # type: ignore[override]
         """A size in bytes depends on the weights, so this waits until a search asks for it."""
-        return self._budgets.space(self.units, self._prices)
+        return self._budgets.space(
+            self.units, partial(self.job.checkpoint.remember, "prices", self._prices)
+        )
 
     @cached_property
     def source(self) -> Job:
@@ -126,6 +129,12 @@ class UniformQuant(SearchingLearner):
         # A roll-out judges best by the rounding that will be applied, where it can afford that.
         thorough = thorough or matrix.size * matrix.shape[1] < _ROLLOUT_WORK
         return self._fit(kernel, matrix, statistics, bits, thorough)
+
+    def _final(self, kernel: Kernel, bits: int) -> Rounded:
+        def fit() -> dict[str, Any]:
+            return vars(self._alone(kernel, bits, thorough=True))
+
+        return Rounded(**self.job.checkpoint.remember(("round", kernel.path, bits), fit))
 
     def _quick(self, kernel: Kernel, bits: int) -> Array:
         return self.scorer.cache.get(
@@ -180,20 +189,21 @@ class UniformQuant(SearchingLearner):
         chosen = [k for k in self._kernels if levels.get(k.name, FLOAT_BITS) != FLOAT_BITS]
         bits = {kernel.path: int(levels[kernel.name]) for kernel in chosen}
         tracked = self.job.console.track(chosen, "round")
-        fits = {k.path: self._alone(k, bits[k.path], thorough=True) for k in tracked}
+        fits = {kernel.path: self._final(kernel, bits[kernel.path]) for kernel in tracked}
         net = self._loaded(fits)
         if net.graph is not None and fits:
-            later = dict(fits)
 
-            def compress(kernel: Kernel, matrix: Array, statistics: Statistics) -> Array:
+            def compress(
+                kernel: Kernel, matrix: Array, statistics: Statistics
+            ) -> tuple[Array, Any]:
                 found = self._fit(kernel, matrix, statistics, bits[kernel.path], thorough=True)
-                later[kernel.path] = found
-                return found.matrix()
+                return found.matrix(), vars(found)
 
             in_order = net.copy()
-            refit_in_order(self.source, in_order, self.statistics, dict.fromkeys(bits, compress))
+            each = dict.fromkeys(bits, compress)
+            later = refit_in_order(self.source, in_order, self.statistics, each)
             if closest(self.source, [net, in_order]) is in_order:
-                net, fits = in_order, later
+                net, fits = in_order, fits | {path: Rounded(**f) for path, f in later.items()}
         return self._compressed(net, fits, bits)
 
     def _loaded(self, fits: Mapping[str, Rounded]) -> Net:

@@ -4,6 +4,7 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from kerf.core.constraint import Mask
 from kerf.learners.statistics import Statistics
@@ -37,6 +38,10 @@ class GradualMask(Mask):
         self._pattern = pattern
         self._saliency = statistics.diagonal[:, :, None] * statistics.importance[:, None, :]
         self._first = self._last = zeros
+        self._reached = tf.Variable(0.0, dtype=tf.float64, trainable=False)
+
+    def state(self) -> list[Any]:
+        return [self.keep, self._reached]
 
     def loosen(self, keep: Array, zeros: int) -> None:
         """Start from this gentler mask."""
@@ -44,9 +49,12 @@ class GradualMask(Mask):
         self._first = zeros
 
     def advance(self, step: int, steps: int, weight: Any) -> None:
-        share = 1.0 if step == steps else schedule(steps).get(step)
-        if share is None:
+        # A run that is short of time skips steps.
+        due = (share for at, share in schedule(steps).items() if at <= step)
+        share = 1.0 if step == steps else max(due, default=0.0)
+        if share <= self._reached.numpy():
             return
+        self._reached.assign(share)
         zeros = round(self._first + share * (self._last - self._first))
         if np.count_nonzero(~self.keep.numpy()) < zeros:
             matrix = self._kernel.to_matrix(self.project(weight.numpy()))

@@ -184,24 +184,23 @@ class WeightSparse(SearchingLearner):
         masks = {}
         for kernel in self._kernels:
             count = zeros[kernel.path]
-            matrix, mask = self._prune(kernel, count, 2 * _ROLLOUT_ITERATIONS)
+            prune = partial(self._prune, kernel, count, 2 * _ROLLOUT_ITERATIONS)
+            matrix, mask = self.job.checkpoint.remember(("prune", kernel.path, count), prune)
             self.scorer.load(kernel.path, ("final", count), partial(np.asarray, matrix))
             masks[kernel.path] = kernel.from_matrix(mask)
         alone = self.scorer.net.copy()
         if self.job.net.graph is None or not any(zeros.values()):
             return alone, masks
-        later_masks = dict(masks)
 
-        def compress(kernel: Kernel, matrix: Array, statistics: Statistics) -> Array:
+        def compress(kernel: Kernel, matrix: Array, statistics: Statistics) -> tuple[Array, Array]:
             pruner = Pruner(matrix, statistics, self._pattern)
             matrix, mask = pruner.prune(zeros[kernel.path], _FINAL_ITERATIONS)
-            later_masks[kernel.path] = kernel.from_matrix(mask)
-            return matrix
+            return matrix, kernel.from_matrix(mask)
 
         in_order = alone.copy()
-        refit_in_order(self.job, in_order, self.statistics, dict.fromkeys(zeros, compress))
+        later = refit_in_order(self.job, in_order, self.statistics, dict.fromkeys(zeros, compress))
         best = closest(self.job, [alone, in_order])
-        return best, masks if best is alone else later_masks
+        return best, masks if best is alone else masks | later
 
 
 def _sparsity_levels(density: float) -> tuple[float, ...]:

@@ -1,0 +1,90 @@
+"""Reads a tf.data.Dataset or a keras.utils.PyDataset once, into temporary files."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from kerf.core.column import Column
+from kerf.core.errors import KerfError
+from kerf.data_sources.spool import Spool
+from kerf.utils.console import Console
+from kerf.utils.text import gist
+
+Shapes = Sequence[tuple[int | None, ...]]
+
+
+def is_stream(source: Any) -> bool:
+    return isinstance(source, tf.data.Dataset | keras.utils.PyDataset)
+
+
+def read_stream(
+    stream: Any, split: str, shapes: Shapes, console: Console
+) -> tuple[dict[str, Column], dict[str, Column]]:
+    """The inputs and the labels. `shapes` are those of the model's inputs, where it has any."""
+    title = f"the {split} dataset"
+    sides: tuple[dict[str, Spool], dict[str, Spool]] = ({}, {})
+    count = 0
+    try:
+        for element in console.track(_batches(stream, title, shapes), f"read {split}"):
+            x, y, weights = keras.utils.unpack_x_y_sample_weight(element)
+            if weights is not None:
+                console.warn(f"The sample weights of {title} are not used.")
+            for spools, part in zip(sides, (x, y), strict=True):
+                for name, values in _named(part).items():
+                    if name not in spools:
+                        spools[name] = Spool(title)
+                    spools[name].add(np.atleast_1d(values))
+            count += 1
+    except KerfError:
+        raise
+    except Exception as error:  # The user's pipeline may raise anything.
+        raise KerfError(
+            f"Reading {title} failed in batch {count}: {gist(error)}. It must give x or (x, y), "
+            "as dense tensors."
+        ) from error
+    if not count:
+        raise KerfError(f"There are no samples in {title}.")
+    inputs, labels = ({name: spool.column() for name, spool in side.items()} for side in sides)
+    return inputs, labels
+
+
+def _batches(stream: Any, title: str, shapes: Shapes) -> Iterable[Any]:
+    endless = KerfError(
+        f"There is no end to {title}, and Kerf reads it once, whole. Leave out repeat(), or "
+        "give it a length."
+    )
+    if isinstance(stream, tf.data.Dataset):
+        if stream.cardinality() == tf.data.INFINITE_CARDINALITY:
+            raise endless
+        return stream if _is_batched(stream, shapes) else stream.batch(32)
+    if stream.num_batches is None:
+        raise endless
+    return _items(stream)
+
+
+def _items(stream: Any) -> Iterator[Any]:
+    return (stream[index] for index in range(stream.num_batches))
+
+
+def _is_batched(dataset: Any, shapes: Shapes) -> bool:
+    """As for Model.fit it is, unless its elements have the shapes of single samples."""
+    element = next(iter(dataset), None)
+    if element is None:
+        return True
+    if any(not leaf.shape for leaf in tf.nest.flatten(element)):
+        return False
+    given = tf.nest.flatten(keras.utils.unpack_x_y_sample_weight(element)[0])
+    fits = [leaf.shape.is_compatible_with(s) for leaf, s in itertools.product(given, shapes)]
+    return not (shapes and np.reshape(fits, (len(given), -1)).any(axis=1).all())
+
+
+def _named(part: Any) -> dict[str, Any]:
+    if isinstance(part, Mapping):
+        return {str(name): values for name, values in part.items()}
+    if isinstance(part, list | tuple) and all(getattr(item, "ndim", 0) for item in part):
+        return {str(index): values for index, values in enumerate(part)}
+    return {} if part is None else {"": part}

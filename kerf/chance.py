@@ -1,0 +1,40 @@
+"""Warns when the original model does no better than guessing, before any time is spent on it."""
+
+import numpy as np
+
+from kerf.core.task import Kind
+from kerf.learners.job import Job
+
+_LEAST_SKILL = 0.1
+
+
+def warn_near_chance(job: Job) -> None:
+    if not job.task.labelled or skill(job) >= _LEAST_SKILL:
+        return
+    (inputs, *_), _ = job.score_samples.take(slice(32))
+    job.console.warn(
+        "The original model scores near chance on this data, so the preprocessing is probably "
+        f"off. Its input runs from {inputs.min():g} to {inputs.max():g}. Check --input_scale, "
+        "--input_offset and --class_names against how it was trained."
+    )
+
+
+def skill(job: Job) -> float:
+    """1 is perfect and 0 a guess: Cohen's kappa for classes, and R^2 for values."""
+    head = job.task.head
+    batches = job.score_samples.batches(job.profile.batch_size())
+    outputs, labels = [], []
+    for batch in batches:
+        output = job.net.predict(batch.inputs)[job.task.judged].astype(np.float32)
+        outputs.append(output if head.kind is Kind.VALUES else head.decide(output))
+        labels.append(batch.labels[0])
+        if sum(part.size for part in labels) > 1_000_000:
+            break
+    ours, truth = np.concatenate(outputs), np.concatenate(labels)
+    if head.kind is Kind.VALUES:
+        missed, guessed = np.square(ours - truth).mean(), truth.var(axis=0).mean()
+    else:
+        truth = np.rint(truth)
+        shares = [(ours == c).mean() * (truth == c).mean() for c in np.unique(truth)]
+        missed, guessed = (ours != truth).mean(), 1 - sum(shares)
+    return float(1 - missed / guessed) if guessed > 0 else 1.0

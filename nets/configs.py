@@ -1,0 +1,49 @@
+"""Looks through a model file's configuration before Keras acts on it."""
+
+import re
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import keras
+
+_CODE = ("Lambda", "__lambda__", "TFSMLayer", "TorchModuleWrapper", "TensorFlowOpLayer")
+_STOCK_MODULES = re.compile(
+    r"(tf_)?keras(\.src)?(\.(layers|initializers|regularizers|constraints|activations|engine"
+    r"|models|mixed_precision)\b.*)?|tensorflow_model_optimization\..*"
+)
+
+
+def entries(config: Any) -> Iterator[dict[str, Any]]:
+    """Every dict at any depth, but for what only compiling reads."""
+    if isinstance(config, dict):
+        yield config
+        config = [value for key, value in config.items() if key != "compile_config"]
+    for item in config if isinstance(config, list) else ():
+        yield from entries(item)
+
+
+def code_in(config: Any) -> str | None:
+    """The kind of a layer that would run code or a graph stored with the file."""
+    kinds = (entry.get("class_name") for entry in entries(config))
+    return next(
+        (str(kind).replace("__lambda__", "lambda") for kind in kinds if kind in _CODE), None
+    )
+
+
+def foreign_name(config: Any, known: Collection[str]) -> str | None:
+    """A class or function that Keras 2 would import from wherever the file says."""
+    for entry in entries(config):
+        module, name = entry.get("module"), entry.get("class_name")
+        if name == "function":
+            name = entry.get("config")
+            if isinstance(name, str) and hasattr(keras.activations, name):
+                continue
+        if module and str(name) not in known and not _STOCK_MODULES.fullmatch(str(module)):
+            return str(name)
+    return None
+
+
+def unknown_class(error: Exception) -> str | None:
+    """The name that Keras could not resolve, if that is what the error is about."""
+    found = re.search(r"(?:locate \w+|Unknown [\w ]+:|deserialize class) '([^']+)'", str(error))
+    return found[1] if found else None

@@ -1,0 +1,52 @@
+"""Traces a model with ops that any server or interpreter has: no XLA, no cuDNN, no NCHW."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import tensorflow as tf
+
+from kerf.nets.kernels import CONVOLUTIONS, DEPTHWISE, SEPARABLE, TRANSPOSED, is_stock
+from kerf.nets.net import Net
+from kerf.nets.tree import hooked, overridden
+
+
+@contextmanager
+def portable(net: Net) -> Iterator[None]:
+    layers = list(net.layers.values())
+    turned = [
+        layer
+        for layer in layers
+        if is_stock(layer, *CONVOLUTIONS, *DEPTHWISE, *SEPARABLE, *TRANSPOSED)
+        and layer.data_format == "channels_first"
+    ]
+    grouped = [x for x in layers if is_stock(x, *CONVOLUTIONS) and x.groups > 1]
+    with (
+        overridden((x, "use_cudnn", False) for x in layers if hasattr(x, "use_cudnn")),
+        overridden((x, "convolution_op", partial(_grouped, x)) for x in grouped),
+        hooked((layer, partial(_channels_last, layer)) for layer in turned),
+    ):
+        yield
+
+
+def _grouped(layer: Any, inputs: Any, kernel: Any) -> Any:
+    """Keras compiles a grouped convolution with XLA. TensorFlow has a plain op up to 2-D."""
+    convolve = partial(
+        tf.nn.convolution,
+        strides=layer.strides,
+        padding="VALID" if layer.padding == "causal" else layer.padding.upper(),
+        dilations=layer.dilation_rate,
+    )
+    if layer.rank < 3:
+        return convolve(inputs, kernel)
+    parts = (tf.split(tensor, layer.groups, -1) for tensor in (inputs, kernel))
+    return tf.concat(list(map(convolve, *parts)), -1)
+
+
+def _channels_last(layer: Any, call: Callable[..., Any], inputs: Any) -> Any:
+    rank, activation = len(inputs.shape), layer.activation
+    with overridden([(layer, "data_format", "channels_last"), (layer, "activation", None)]):
+        outputs = call(tf.transpose(inputs, [0, *range(2, rank), 1]))
+    outputs = tf.transpose(outputs, [0, rank - 1, *range(1, rank - 1)])
+    return activation(outputs) if activation else outputs

@@ -1,0 +1,155 @@
+"""report.html: one page that needs no other file and runs no script."""
+
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from kerf.reports.charts import chart, heat_map
+from kerf.reports.markup import Markup, tag
+from kerf.reports.summary import budget_lines, figure_rows, level_text, method_note
+from kerf.utils.arrays import Array
+
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
+
+
+class Maps(NamedTuple):
+    layer: str
+    before: Array
+    """(channels, height, width)"""
+    after: Array
+
+
+def page(report: dict[str, Any], maps: Sequence[Maps] = ()) -> str:
+    learners = ", ".join(stage["learner"] for stage in report["stages"])
+    head = tag(
+        "head",
+        tag("meta", charset="utf-8"),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
+        tag("title", f"Kerf: {report['model']}"),
+        tag("style", Markup(Path(__file__).with_suffix(".css").read_text("utf-8"))),
+    )
+    warnings = [tag("p", text) for text in report["warnings"]]
+    body = tag(
+        "body",
+        tag("h1", report["model"]),
+        _note(f"Compressed by Kerf {report['software']['kerf']} with {learners}"),
+        _tiles(report),
+        tag("div", warnings, class_="warnings") if warnings else None,
+        [_search(stage) for stage in report["stages"]],
+        _feature_maps(maps),
+        tag("h2", "Before and after"),
+        _table(["", "Before", "After", "Change"], figure_rows(report)),
+        _note(method_note(report)),
+        [_plan(stage) for stage in report["stages"]],
+        _recovery(report["recovery"]),
+        _skipped(report),
+        tag("h2", "Time"),
+        _note(", ".join(f"{name} {s:.0f} s" for name, s in report["seconds"].items() if s >= 0.5)),
+    )
+    return f"<!doctype html>{tag('html', head, body, lang='en')}\n"
+
+
+def _note(text: str) -> Markup:
+    return tag("p", text, class_="soft")
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[object]], kind: str = "") -> Markup:
+    top = tag("tr", (tag("th", title) for title in header))
+    lines = (tag("tr", (tag("td", cell) for cell in row)) for row in rows)
+    return tag("div", tag("table", top, lines, class_=kind), class_="scroll")
+
+
+def _tiles(report: dict[str, Any]) -> Markup:
+    """Those of one file, so that they belong together. LiteRT's has them all."""
+    rows = {title: cells for title, *cells in figure_rows(report)}
+    written = [f["path"] for f in report["files"].values() if "skipped" not in f]
+    name = report["metric"]["name"]
+    titles = [name, "sparsity", "parameters", "FLOPs"]
+    if written:
+        file = "model.tflite" if "model.tflite" in written else written[-1]
+        titles = [f"{file} {name}", f"{file} bytes", f"{file} latency", "FLOPs"]
+
+    def tile(title: str) -> Markup:
+        before, after, change = rows[title]
+        was = f"from {before} ({change})" if change else f"from {before}"
+        return tag("div", title, tag("b", after), tag("span", was, class_="soft"))
+
+    return tag("div", map(tile, filter(rows.__contains__, titles)), class_="tiles")
+
+
+def _plan(stage: dict[str, Any]) -> list[Markup]:
+    def row(unit: dict[str, Any]) -> list[object]:
+        level, whole = unit["level"], unit["original_level"]
+        bar = tag("div", style=f"width:{level / whole if whole else 1 - level:.1%}")
+        shape, weights = "x".join(map(str, unit["shape"])), f"{unit['parameters']:,}"
+        return [unit["name"], shape, weights, level_text(unit), tag("div", bar, class_="bar")]
+
+    if not stage["units"]:
+        return []
+    header = ["Layer", "Shape", "Weights", stage["level"].capitalize(), "What remains"]
+    table = _table(header, map(row, stage["units"]))
+    return [tag("h2", "The plan"), table, *map(_note, budget_lines(stage))]
+
+
+def _search(stage: dict[str, Any]) -> list[Markup]:
+    trials = stage["trials"]
+    if len(trials) < 2:
+        return []
+    scores = [trial["divergence"] for trial in trials]
+    baselines = {t["source"]: t["divergence"] for t in trials if t["source"] != stage["search"]}
+    best = list(enumerate(accumulate(scores, min), 1))
+    stairs = [best[0], *(p for (_, old), (x, y) in pairwise(best) for p in ((x, old), (x, y)))]
+    return [
+        tag("h2", "The search"),
+        _note(
+            "Each dot is a plan, and lower is closer to the original. The line is the best so "
+            f"far, which ends at {min(scores):.3g}."
+        ),
+        chart(("plans scored", "divergence"), stairs, list(enumerate(scores, 1)), baselines),
+    ]
+
+
+def _recovery(recovery: dict[str, Any]) -> list[Markup]:
+    if not recovery["steps"]:
+        return []
+    losses = recovery["loss_curve"]
+    points = [(i * recovery["steps"] / len(losses), loss) for i, loss in enumerate(losses, 1)]
+    verdict = "It was kept." if recovery["kept"] else "It did no better, so it was undone."
+    return [
+        tag("h2", "Fine-tuning"),
+        _note(
+            f"The divergence on validation samples went from {recovery['divergence_before']:.3g} "
+            f"to {recovery['divergence_after']:.3g}. {verdict}"
+        ),
+        chart(("steps", "training loss"), points),
+    ]
+
+
+def _skipped(report: dict[str, Any]) -> list[Markup]:
+    rows = [pair for stage in report["stages"] for pair in stage["skipped"].items()]
+    for name, file in report["files"].items():
+        rows += [(f"The {name} export", file["skipped"])] if "skipped" in file else []
+        for op in file.get("float_ops", ()):
+            rows.append((f"{op['count']} {op['op']} in {file['path']}", f"float: {op['reason']}"))
+    content = _table(["What", "Why"], rows, "words") if rows else _note("Nothing was skipped.")
+    return [tag("h2", "Skipped"), content]
+
+
+def _feature_maps(maps: Sequence[Maps]) -> list[Markup]:
+    def figure(each: Maps) -> Markup:
+        ranges = [(float(channel.min()), float(channel.max())) for channel in each.before]
+        rows = [
+            tag("div", (heat_map(x, *ends, title) for x, ends in zip(side, ranges, strict=True)))
+            for title, side in (("before", each.before), ("after", each.after))
+        ]
+        return tag("figure", tag("figcaption", each.layer), rows)
+
+    if not maps:
+        return []
+    return [
+        tag("h2", "Feature maps"),
+        _note("On one validation sample: the original above, and the compressed model below."),
+        tag("div", map(figure, maps), class_="maps"),
+    ]

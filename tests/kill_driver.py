@@ -1,0 +1,51 @@
+"""Kills runs and resumes them. It forks, so that TensorFlow is imported only once.
+
+Usage: python -m tests.kill_driver FOLDER FLAG...
+"""
+
+import os
+import random
+import signal
+import sys
+from pathlib import Path
+
+from kerf import cli, pipeline  # noqa: F401
+from kerf.learners import trainer
+from kerf.utils.tfmot import load_tfmot
+
+KILLS = 3
+
+
+def run(folder, flags, kill_at=None):
+    """The exit status. Each use of a file in the folder is a point at which to be killed."""
+    if child := os.fork():
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    uses = []
+
+    def count(event, arguments):
+        if event in ("open", "os.rename") and str(folder) in str(arguments[0]):
+            uses.append(event)
+            if len(uses) == kill_at:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.addaudithook(count)
+    sys.argv = ["kerf", *flags, f"--output_dir={folder}", "--resume", "--quiet", "--verbose"]
+    cli.main()
+    folder.with_suffix(".uses").write_text(str(len(uses)))
+    os._exit(0)
+
+
+def main(root, *flags):
+    load_tfmot()
+    trainer.SAVE_SECONDS = 0
+    whole, broken = Path(root) / "whole", Path(root) / "broken"
+    assert run(whole, flags) == 0
+    share, rng = int(whole.with_suffix(".uses").read_text()) // (KILLS + 1), random.Random(flags[0])
+    for _ in range(KILLS):
+        assert run(broken, flags, rng.randint(share // 2, share + share // 3)) == -signal.SIGKILL
+    assert list((broken / "kerf-checkpoint").glob("*.state"))
+    assert run(broken, []) == 0
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
