@@ -34,7 +34,7 @@ def tensorflow_requirements() -> list[str]:
             sys.exit(
                 f"Kerf needs TensorFlow 2.18 or later; {found.version} is installed. Upgrade it."
             )
-        return [f"tensorflow=={major}.{minor}.*", f"tf_keras=={major}.{minor}.*"]
+        return [f"tensorflow=={found.version}", f"tf_keras=={major}.{minor}.*"]
     return ["tensorflow>=2.18", "tf_keras"]
 
 

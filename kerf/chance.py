@@ -9,14 +9,26 @@ _LEAST_SKILL = 0.1
 
 
 def warn_near_chance(job: Job) -> None:
-    if not job.task.labelled or skill(job) >= _LEAST_SKILL:
+    if job.task.labelled and skill(job) < _LEAST_SKILL:
+        fault = "scores near chance on this data"
+    elif not job.task.labelled and _never_varies(job):
+        fault = "gives one answer for every sample, which any model can agree with"
+    else:
         return
     (inputs, *_), _ = job.score_samples.take(slice(32))
     job.console.warn(
-        "The original model scores near chance on this data, so the preprocessing is probably "
+        f"The original model {fault}, so the preprocessing is probably "
         f"off. Its input runs from {inputs.min():g} to {inputs.max():g}. Check --input_scale, "
         "--input_offset and --class_names against how it was trained."
     )
+
+
+def _never_varies(job: Job) -> bool:
+    if job.task.head.kind is Kind.VALUES:
+        return False
+    batches = job.score_samples.batches(job.profile.batch_size())
+    outputs = (job.net.predict(batch.inputs)[job.task.judged] for batch in batches)
+    return len({answer for x in outputs for answer in np.unique(job.task.head.decide(x))}) == 1
 
 
 def skill(job: Job) -> float:

@@ -48,7 +48,7 @@ class Exports:
         test_pass = milliseconds / 1000 * len(job.data.test) / len(inputs[0])
         files = len(self._names) if self._tried else 0
         passes = (3 + files) * (1 if job.task.labelled else 2)
-        return passes * test_pass + 1.5 * job.console.seconds.get("export", 0.0) + files + 1
+        return passes * test_pass + 1.1 * job.console.seconds.get("export", 0.0) + files + 1
 
     def write(self, net: Net, quantized: Quantized, folder: Path) -> dict[str, Any]:
         """The figures of each file, or the reason why it was skipped."""

@@ -27,7 +27,7 @@ class Page(HTMLParser):
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     stack = [layers.Conv2D(16, 3, activation="relu", name=name) for name in ("first", "second")]
-    stack += [layers.Flatten(), layers.Dense(32, name="kept"), layers.Dense(3)]
+    stack += [layers.Flatten(), layers.Dense(8), layers.Dense(32, name="kept"), layers.Dense(3)]
     model, folder = chain((8, 8, 1), *stack), tmp_path_factory.mktemp("report")
     flags = {"search": "ddpg", "rollouts": 8, "finetune_steps": 10, "skip_layers": "kept"}
     flags |= {"channel_multiple": 1, "exports": "keras", "tensorboard": True, "output_dir": folder}

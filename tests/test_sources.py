@@ -127,6 +127,9 @@ def test_wrong_preprocessing_is_noticed(convnet, digits):
     assert job_for(convnet, digits).console.warnings == []
     (warning,) = job_for(convnet, digits, input_scale=0.001).console.warnings
     assert "near chance" in warning
+    assert job_for(convnet, digits[0]).console.warnings == []
+    (warning,) = job_for(convnet, digits[0], input_scale=1e-6).console.warnings
+    assert "one answer for every sample" in warning
 
 
 def test_classes_that_the_model_lacks_are_refused():
