@@ -13,7 +13,7 @@ from kerf.reports.markup import Markup, tag
 from kerf.utils.arrays import Array
 
 Points = Sequence[tuple[float, float]]
-_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 860, 270, 64, 700, 12, 226
+_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 860, 270, 76, 680, 12, 226
 _LINE_HEIGHT = 15
 _PALETTE = np.array([(13, 22, 48), (22, 96, 136), (46, 176, 150), (250, 240, 150)])
 
