@@ -39,7 +39,7 @@ def table(bench: Bench) -> str:
     rows = []
     for depth, steps, seeds, targets in (
         (20, 1400, bench.seeds, ("82", "90.0")),
-        (56, 4000, bench.seeds[:1], ("89.5", "92.5")),
+        (56, 1400, bench.seeds[:1], ("89.5", "92.5")),
     ):
         model, name = f"resnet{depth}_cifar10.keras", f"channels-resnet{depth}"
         ours = bench.over_seeds(f"{name}-0", model, keep_flops=0.5, finetune_steps=0, **_COMMON)
@@ -71,11 +71,8 @@ def coverage(bench: Bench) -> str:
         record = bench.measure(f"coverage-{name}", partial(_zoo_command, name))
         if record is None:
             failed = (bench.results / f"coverage-{name}.log").is_file()
-            rows.append([title, "failed" if failed else "not run", "", "", "", ""])
+            rows.append([title, "failed" if failed else "not run", "", "", ""])
             continue
         groups = str(len(record["stages"][0]["units"]))
-        shares = [f"{_flops_share(record):.3f}", f"{latency_share(record):.2f}"]
-        rows.append([title, groups, *shares, *cost([record])])
-    return markdown(
-        ["Model", "Groups", "FLOPs left", "LiteRT time left", "Seconds", "Peak GB"], rows
-    )
+        rows.append([title, groups, f"{_flops_share(record):.3f}", *cost([record])])
+    return markdown(["Model", "Groups", "FLOPs left", "Seconds", "Peak GB"], rows)

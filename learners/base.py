@@ -13,6 +13,7 @@ from kerf.core.quantized import Quantized
 from kerf.core.space import Choice, Space, Unit
 from kerf.core.task import Kind
 from kerf.learners.calibration import calibrate
+from kerf.learners.hints import Hint
 from kerf.learners.job import Job
 from kerf.learners.scorer import Scorer
 from kerf.learners.statistics import Statistics
@@ -34,6 +35,8 @@ class Compressed:
     """By layer path, the outputs that are trained at 8 bits. None leaves all activations float."""
     boldness: float = 1.0
     """A factor on fine-tuning's automatic rates."""
+    hints: Mapping[str, Hint] = field(default_factory=dict)
+    """By layer path, the outputs that fine-tuning also holds to the original's."""
 
     def all_constraints(self) -> list[Constraint]:
         on_weights = [constraint for chain in self.constraints.values() for constraint in chain]

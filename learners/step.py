@@ -16,6 +16,7 @@ from kerf.core.constraint import constrained
 from kerf.data_sources.augment import Augmentation
 from kerf.learners.base import Compressed
 from kerf.learners.devices import Devices
+from kerf.learners.hints import HintLoss
 from kerf.learners.job import Job
 from kerf.learners.optimizer import Optimizer
 from kerf.nets.kernels import find_kernels
@@ -28,6 +29,8 @@ _RELATIVE_RATE = 0.04
 _VECTOR_RATE = 0.014
 """For biases and normalisation weights, which must move far to rebalance a pruned layer."""
 _TEMPERATURE = 4.0
+_HINT_WEIGHT = 300.0
+"""A hint's error is a share of one, and steers far better than the outputs' divergence does."""
 _LOSS_SCALE = 1024.0
 """Keeps small gradients within float16's range."""
 _RANDOM = (layers.Dropout, layers.GaussianDropout, layers.GaussianNoise, layers.AlphaDropout)
@@ -55,6 +58,9 @@ def traced_step(job: Job, student: Compressed, recipe: Recipe) -> tuple[Any, lis
     scale = _LOSS_SCALE if job.precision == "float16" else 1.0
     held = {id(net.weights[path]) for path in student.constraints}
     moving = [v for v in net.model.non_trainable_variables if id(v) not in held]
+    hints = (
+        HintLoss(job.net, net, student.hints, example.inputs) if student.hints and distill else None
+    )
 
     def learn(tensors: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         rows = devices.rows(size)
@@ -69,6 +75,8 @@ def traced_step(job: Job, student: Compressed, recipe: Recipe) -> tuple[Any, lis
             with keras.StatelessScope(values) as scope:
                 outputs = net(inputs, training=True)
             loss = distill * task.divergence(outputs, originals, _TEMPERATURE) if distill else 0.0
+            if hints:
+                loss += distill * _HINT_WEIGHT * hints()
             if distill < 1:
                 loss += (1 - distill) * task.label_loss(labels, outputs)
             loss *= scale * (rows.stop - rows.start) / size
@@ -89,7 +97,7 @@ def traced_step(job: Job, student: Compressed, recipe: Recipe) -> tuple[Any, lis
         for each in {id(net): net, id(job.net): job.net}.values():
             stack.enter_context(sped_up(each, job.precision))
         _prepare_layers(stack, net, devices, size)
-        stack.enter_context(hooked(student.hooks()))
+        stack.enter_context(hooked([*student.hooks(), *(hints.hooks if hints else ())]))
         scalar = tf.TensorSpec(())
         function = tf.function(step, autograph=False).get_concrete_function(scalar, scalar, *specs)
     return function, optimizer.state()

@@ -215,3 +215,24 @@ def test_a_plan_that_the_exported_file_shows_too_slow_is_tightened(convnet, digi
     choice = search(learner).best.choice
     assert sum(learner.levels(choice).values()) < sum(learner.space.levels(choice).values())
     assert learner.cost.shares == []
+
+
+def test_hints_are_the_kept_channels_of_the_maps_that_everything_passes_through(convnet, digits):
+    job = job_for(convnet, digits, learner="channel-pruned", channel_criterion="l1")
+    compressed = ChannelPruned(job, Costs(job)).apply({"stem": 8})
+    kinds = [type(job.net.layers[path]) for path in compressed.hints]
+    assert kinds == [layers.ReLU, layers.MaxPooling2D]
+    stems = [net.layers["stem"].kernel.numpy() for net in (job.net, compressed.net)]
+    for hint in compressed.hints.values():
+        np.testing.assert_array_equal(stems[0][..., hint.kept], stems[1])
+    inputs = [digits[0][:8]]
+    errors = []
+    for student, hints in (
+        (job.net.copy(), {path: Hint(3, np.arange(16)) for path in compressed.hints}),
+        (compressed.net, compressed.hints),
+    ):
+        loss = HintLoss(job.net, student, hints, inputs)
+        with hooked(loss.hooks):
+            student(inputs)
+        errors.append(float(loss()))
+    assert errors[0] == 0 < errors[1] < 1

@@ -13,6 +13,7 @@ from kerf.learners.base import Compressed, SearchingLearner
 from kerf.learners.channel_pruned.budgets import Budgets
 from kerf.learners.channel_pruned.ranking import Ranking, producers
 from kerf.learners.channel_pruned.selection import refit
+from kerf.learners.hints import Hint, stage_ends
 from kerf.learners.job import Job
 from kerf.learners.scorer import closest
 from kerf.learners.sequential import refit_in_order
@@ -21,6 +22,8 @@ from kerf.nets.channels.silencing import Silencer
 from kerf.nets.kernels import find_kernels
 from kerf.nets.net import Net
 from kerf.utils.arrays import Array
+
+_BOLDNESS = 0.7
 
 
 class ChannelPruned(SearchingLearner):
@@ -122,7 +125,17 @@ class ChannelPruned(SearchingLearner):
         net = self._coupling.cut(self.job.net, keep, weights_from=self.scorer.net)
         if self.job.settings.channel_criterion != "l1" and not keep.all():
             net = closest(self.job, [net, self._refitted_in_order(net, keep)])
-        return Compressed(net, figures={"budgets": self._budgets.gaps(counts)})
+        figures = {"budgets": self._budgets.gaps(counts)}
+        return Compressed(net, figures=figures, boldness=_BOLDNESS, hints=self._hints(keep))
+
+    def _hints(self, keep: Array) -> dict[str, Hint]:
+        assert self.job.net.graph is not None
+        coupling = self._coupling
+        return {
+            step.path: Hint(found.axis, np.flatnonzero(keep[coupling.label[found.numbers]]))
+            for step in stage_ends(self.job.net.graph)
+            if (found := coupling.trace.tensors.get(step.outputs[0]))
+        }
 
     def _refitted_in_order(self, start: Net, keep: Array) -> Net:
         columns = {}

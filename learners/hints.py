@@ -1,0 +1,86 @@
+"""Teaches a few inner tensors too, not only the outputs (FitNets; Romero et al., 2015).
+
+An output says ten numbers about a sample and a feature map thousands, so a short recovery gains.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from keras import layers
+
+from kerf.nets.graph import Graph, Step
+from kerf.nets.net import Net
+from kerf.nets.tree import Hook, hooked
+from kerf.utils.arrays import Array
+
+_MOST = 4
+
+
+@dataclass(frozen=True)
+class Hint:
+    """Which of the original layer's channels the compressed one still has."""
+
+    axis: int
+    kept: Array
+
+
+def stage_ends(graph: Graph) -> list[Step]:
+    """The last feature map of each size that everything later has to pass through."""
+    order = {step: index for index, step in enumerate(graph.steps)}
+
+    def last_use(tensor: int) -> int:
+        uses = [order[reader] for reader in graph.readers.get(tensor, [])]
+        return len(order) if tensor in graph.outputs else max(uses, default=0)
+
+    ends, reach = {}, max(map(last_use, graph.inputs))
+    for step, index in order.items():
+        shape, layer = step.node.outputs[0].shape, step.operation
+        alone = reach <= index and len(step.outputs) == 1 and last_use(step.outputs[0]) < len(order)
+        once = isinstance(layer, layers.Layer) and len(graph.calls(layer)) == 1
+        if alone and once and len(shape) > 2 and not isinstance(layer, layers.Dropout):
+            ends[shape[1:-1]] = step
+        reach = max(reach, *map(last_use, step.outputs))
+    return list(ends.values())[-_MOST:]
+
+
+class HintLoss:
+    """Each hint's squared error over its mean square, averaged. Trace under `hooks`."""
+
+    def __init__(
+        self, teacher: Net, student: Net, hints: Mapping[str, Hint], inputs: Sequence[Array]
+    ) -> None:
+        self._hints = hints
+        self._seen: dict[Any, Any] = {}
+        self.hooks: list[tuple[Any, Hook]] = [
+            (net.layers[path], partial(self._record, net is teacher, path))
+            for net in (teacher, student)
+            for path in hints
+        ]
+        with hooked(self.hooks):
+            teacher(inputs)
+        self._scales = {path: np.square(self._wanted(path)).mean() + 1e-12 for path in hints}
+
+    def _record(
+        self, side: bool, path: str, call: Callable[..., Any], *args: Any, **kw: Any
+    ) -> Any:
+        output = self._seen[side, path] = call(*args, **kw)
+        return output
+
+    def _wanted(self, path: str) -> Any:
+        hint, output = self._hints[path], self._seen[True, path]
+        if len(hint.kept) < output.shape[hint.axis]:
+            output = tf.gather(output, hint.kept, axis=hint.axis)
+        return tf.cast(output, tf.float32)
+
+    def __call__(self) -> Any:
+        """For the latest pass of both nets."""
+        errors = [
+            tf.reduce_mean(tf.square(tf.cast(self._seen[False, p], tf.float32) - self._wanted(p)))
+            / s
+            for p, s in self._scales.items()
+        ]
+        return tf.add_n(errors) / len(errors)
