@@ -1,6 +1,7 @@
 """The command line. Only this module sets anything for the whole process."""
 
 import dataclasses
+import io
 import logging
 import os
 import sys
@@ -30,7 +31,7 @@ def main() -> None:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2)
     except KeyboardInterrupt:
-        print("\nInterrupted.", file=sys.stderr)
+        print("\nInterrupted. --resume goes on from what was kept.", file=sys.stderr)
         sys.exit(130)
 
 
@@ -68,6 +69,8 @@ def configure_process(verbose: bool) -> None:
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     # NumPy's idle threads otherwise spin on the cores that TensorFlow needs next.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Names may not fit the terminal's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     if verbose:
         return
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")

@@ -35,7 +35,7 @@ def resumed(settings: Settings, has_model: bool) -> tuple[Settings, Settings | N
     given = {
         name: value
         for name, value in vars(settings).items()
-        if value != DEFAULTS[name] or name in _FOR_THIS_START
+        if value != DEFAULTS[name] or name in _FOR_THIS_START or (name == "model" and has_model)
     }
     return dataclasses.replace(earlier, **{**given, "output_dir": str(folder)}), earlier
 

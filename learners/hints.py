@@ -6,6 +6,7 @@ An output says ten numbers about a sample and a feature map thousands, so a shor
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from threading import get_ident
 from typing import Any
 
 import numpy as np
@@ -54,7 +55,7 @@ class HintLoss:
         self, teacher: Net, student: Net, hints: Mapping[str, Hint], inputs: Sequence[Array]
     ) -> None:
         self._hints = hints
-        self._seen: dict[Any, Any] = {}
+        self._seen: dict[Any, Any] = {}  # By thread too: each device is traced in its own.
         self.hooks: list[tuple[Any, Hook]] = [
             (net.layers[path], partial(self._record, net is teacher, path))
             for net in (teacher, student)
@@ -67,20 +68,19 @@ class HintLoss:
     def _record(
         self, side: bool, path: str, call: Callable[..., Any], *args: Any, **kw: Any
     ) -> Any:
-        output = self._seen[side, path] = call(*args, **kw)
+        output = self._seen[get_ident(), side, path] = call(*args, **kw)
         return output
 
     def _wanted(self, path: str) -> Any:
-        hint, output = self._hints[path], self._seen[True, path]
+        hint, output = self._hints[path], self._seen[get_ident(), True, path]
         if len(hint.kept) < output.shape[hint.axis]:
             output = tf.gather(output, hint.kept, axis=hint.axis)
         return tf.cast(output, tf.float32)
 
     def __call__(self) -> Any:
         """For the latest pass of both nets."""
-        errors = [
-            tf.reduce_mean(tf.square(tf.cast(self._seen[False, p], tf.float32) - self._wanted(p)))
-            / s
-            for p, s in self._scales.items()
-        ]
-        return tf.add_n(errors) / len(errors)
+        total = 0.0
+        for path, scale in self._scales.items():
+            ours = tf.cast(self._seen[get_ident(), False, path], tf.float32)
+            total += tf.reduce_mean(tf.square(ours - self._wanted(path))) / scale
+        return total / len(self._scales)

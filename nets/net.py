@@ -61,11 +61,11 @@ class Net:
 
     def __call__(self, inputs: Sequence[Any], training: bool = False) -> list[Any]:
         nested = keras.tree.map_structure(lambda i: tf.convert_to_tensor(inputs[i]), self.structure)
-        with overridden(self._legal_names):
+        with overridden(self.legal_names):
             return keras.tree.flatten(self.model(nested, training=training))
 
     @cached_property
-    def _legal_names(self) -> list[tuple[Any, str, str]]:
+    def legal_names(self) -> list[tuple[Any, str, str]]:
         """Keras takes any name for a layer, and then makes it the scope of a graph's nodes."""
         names = ((layer, legal_name(layer.name)) for layer in self.layers.values())
         return [(layer, "name", name) for layer, name in names if name != layer.name]

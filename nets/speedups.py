@@ -11,7 +11,7 @@ from keras import layers
 
 from kerf.nets.kernels import is_stock
 from kerf.nets.net import Net
-from kerf.nets.tree import hooked
+from kerf.nets.tree import hooked, overridden
 
 _FOLLOWERS = (layers.BatchNormalization, layers.ReLU, layers.Activation, layers.Add)
 
@@ -42,6 +42,7 @@ def sped_up(net: Net, precision: str) -> Iterator[None]:
     """While a graph is traced: fuse BatchNorm, and run feature maps at this precision."""
     norms = [x for x in net.layers.values() if is_stock(x, layers.BatchNormalization)]
     with (
+        overridden(net.legal_names),  # Once, since devices call the net from several threads.
         in_float32(net),
         _with_policy([] if precision == "float32" else _lowered_layers(net), f"mixed_{precision}"),
         hooked((norm, partial(_fused_batch_norm, norm)) for norm in norms),

@@ -10,12 +10,15 @@ from keras import layers
 import kerf
 from benchmarks.zoo import build
 from kerf.core.cost import Workload
+from kerf.costs import Costs
 from kerf.exporters.workloads import RUNNERS
 from kerf.learners.channel_pruned.learner import ChannelPruned
 from kerf.learners.channel_pruned.selection import Reader, eliminate, lasso_order, refit
+from kerf.learners.hints import Hint, HintLoss
 from kerf.learners.statistics import Statistics
 from kerf.nets.net import Net
-from kerf.pipeline import search
+from kerf.nets.tree import hooked
+from kerf.searching import search
 from tests.helpers import ROOT, chain, job_for, noise, quick, randomised, same_weights
 from tests.random_graphs import random_model
 from tests.test_weight_sparse import Subclassed
@@ -108,7 +111,7 @@ def test_roll_outs_neither_rebuild_nor_retrace(convnet, digits, monkeypatch):
     assert learner.divergence((0, 0)) < 1e-6
     for name in ("__call__", "copy"):
         monkeypatch.setattr(Net, name, lambda *_, **__: pytest.fail("a roll-out touched the model"))
-    assert len(search(learner).trials) > 4
+    assert len(search(learner)[1]) > 4
 
 
 def test_a_plan_repeats_the_result_and_skipped_layers_keep_their_shape(convnet, digits, tmp_path):
@@ -212,8 +215,8 @@ def test_a_plan_that_the_exported_file_shows_too_slow_is_tightened(convnet, digi
     learner = ChannelPruned(
         job_for(convnet, digits, keep_latency=0.5, channel_multiple=1), Machine()
     )
-    choice = search(learner).best.choice
-    assert sum(learner.levels(choice).values()) < sum(learner.space.levels(choice).values())
+    levels, (trial,) = search(learner)
+    assert sum(levels.values()) < sum(learner.space.levels(trial.choice).values())
     assert learner.cost.shares == []
 
 
