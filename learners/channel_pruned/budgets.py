@@ -16,7 +16,7 @@ from kerf.rl_agents.rl_helper import RLHelper
 from kerf.utils.arrays import Array
 
 _DEFAULT_FLOPS = 0.5
-_REAL_SAVING = 0.95
+_REAL_SAVING = 0.85
 """The share of the FLOPs saved that the search must find in whole tiles, where they save time."""
 _CONFIRMATIONS = 4
 
