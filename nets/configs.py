@@ -1,5 +1,6 @@
 """Looks through a model file's configuration before Keras acts on it."""
 
+import inspect
 import re
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -41,6 +42,24 @@ def foreign_name(config: Any, known: Collection[str]) -> str | None:
         if module and str(name) not in known and not _STOCK_MODULES.fullmatch(str(module)):
             return str(name)
     return None
+
+
+def drop_unused_arguments(config: Any) -> None:
+    """A later Keras writes arguments that this one refuses. Those that are off can go."""
+    for entry in entries(config):
+        module = getattr(keras, str(entry.get("module")).removeprefix("keras."), None)
+        cls, given = getattr(module, str(entry.get("class_name")), None), entry.get("config")
+        if module in (keras.layers, keras.initializers) and inspect.isclass(cls) and given:
+            unknown = set(given) - arguments_of(cls)
+            off = [key for key in unknown if given[key] is None or given[key] is False]
+            for key in unknown:
+                if any(key == name or key.startswith(f"{name}_") for name in off):
+                    del given[key]
+
+
+def arguments_of(cls: type) -> set[str]:
+    makers = [vars(each)["__init__"] for each in cls.__mro__ if "__init__" in vars(each)]
+    return {name for maker in makers for name in inspect.signature(maker).parameters}
 
 
 def unknown_class(error: Exception) -> str | None:

@@ -1,6 +1,7 @@
 """Loads a user's model file, and runs no code in it unless that is allowed."""
 
 import json
+import re
 import shutil
 import tempfile
 import zipfile
@@ -30,7 +31,19 @@ _ONLY_WEIGHTS = (
 class _File(NamedTuple):
     config: Any
     suffix: str
-    from_keras2: bool
+    version: str
+    """Of the Keras that wrote it."""
+
+    @property
+    def from_keras2(self) -> bool:
+        return self.version.startswith("2")
+
+    @property
+    def is_newer(self) -> bool:
+        ours, theirs = (
+            [*map(int, re.findall(r"\d+", v)[:2])] for v in (keras.__version__, self.version)
+        )
+        return theirs > ours
 
 
 def load_model(
@@ -90,12 +103,12 @@ def _read(path: Path) -> _File:
             if "model_config" not in file.attrs:
                 raise KerfError(f"{path} {_ONLY_WEIGHTS}")
             version = file.attrs.get("keras_version", "")
-            old = (version.decode() if isinstance(version, bytes) else version).startswith("2")
-            return _File(json.loads(file.attrs["model_config"]), ".h5", old)
+            version = version.decode() if isinstance(version, bytes) else version
+            return _File(json.loads(file.attrs["model_config"]), ".h5", version)
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
-            old = json.loads(archive.read("metadata.json"))["keras_version"].startswith("2")
-            return _File(json.loads(archive.read("config.json")), ".keras", old)
+            version = json.loads(archive.read("metadata.json"))["keras_version"]
+            return _File(json.loads(archive.read("config.json")), ".keras", version)
     raise KerfError(f"{path} is cut off, or is not a .keras or .h5 model. {_BRING}")
 
 
@@ -117,7 +130,12 @@ def _load(path: Path, file: _File, objects: dict[str, Any], allow_code: bool) ->
             return keras.saving.load_model(
                 path, {**stand_ins, **objects}, compile=False, safe_mode=not allow_code
             )
-        except Exception:
+        except Exception as error:
+            if file.is_newer and not unknown_class(error):
+                raise KerfError(
+                    f"The model was saved by Keras {file.version}, and Keras {keras.__version__} "
+                    "can't load it. Upgrade Keras."
+                ) from error
             if not file.from_keras2:
                 raise
     if not allow_code and (name := foreign_name(file.config, objects)):

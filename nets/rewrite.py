@@ -76,13 +76,15 @@ def _copy_layer(layer: Any, changes: Mapping[str, Any]) -> Any:
             layer.function, layer._output_shape, layer.mask, layer.arguments, name=layer.name
         )
     try:
-        return type(layer).from_config({**_unbuilt(layer.get_config()), **changes})
+        copy = type(layer).from_config({**_unbuilt(layer.get_config()), **changes})
     except Exception as error:
         raise KerfError(
             f"Kerf works on a copy of the model, and can't copy {layer.name!r} "
             f"({type(layer).__name__}): {gist(error)}. Give the class a get_config method that "
             "returns its constructor's arguments."
         ) from error
+    copy.name = layer.name  # A get_config may leave it out, and paths depend on it.
+    return copy
 
 
 def _unbuilt(config: Any) -> Any:

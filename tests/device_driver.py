@@ -13,7 +13,7 @@ import kerf
 
 FLAGS = {
     "learner": "channel-pruned",
-    "rollouts": 8,
+    "search": "sensitivity",
     "finetune_steps": 12,
     "batch_size": 33,
     "calibration_samples": 128,

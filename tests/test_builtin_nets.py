@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import kerf
+from kerf.core.column import Column
 from kerf.core.data import Samples
 from kerf.learners import full_prec
 from kerf.nets import builtin
@@ -10,7 +11,9 @@ from tests.helpers import noise, same_weights
 
 @pytest.mark.parametrize("name", builtin.NAMES)
 def test_each_net_fits_the_data(name):
-    samples = Samples({"": noise(8, 28, 28)}, {"": np.arange(8) % 4}, np.arange(8))
+    samples = Samples(
+        {"": Column.of(noise(8, 28, 28))}, {"": Column.of(np.arange(8) % 4)}, np.arange(8)
+    )
     model = builtin.build(name, samples, seed=0)
     assert (model.input_shape[1:3], model.output_shape) == ((28, 28), (None, 4))
     if name.startswith("resnet"):
@@ -20,7 +23,7 @@ def test_each_net_fits_the_data(name):
 
 def test_a_net_is_trained_once_for_its_data_and_settings(monkeypatch, digits, capsys):
     calls, train = [], full_prec.train
-    monkeypatch.setattr(full_prec, "train", lambda *given: calls.append(train(*given)))
+    monkeypatch.setattr(full_prec, "train", lambda *given: calls.append(1) or train(*given))
 
     def run(data=digits, **settings):
         return kerf.compress(

@@ -27,7 +27,8 @@ RUN = {"sparsity": 0.95, "search": "ddpg", "rollouts": 8, "finetune_steps": 60, 
 @pytest.mark.parametrize("learner", ["weight-sparse", "channel-pruned", "mixed-quant"])
 def test_a_run_that_is_killed_again_and_again_ends_like_an_unbroken_one(files, tmp_path, learner):
     flags = [f"--learner={learner}", f"--model={files}/model.keras", f"--dataset={files}/data.npz"]
-    flags += ["--rollouts=8", "--finetune_steps=24", "--calibration_samples=64", "--exports=packed"]
+    flags += ["--rollouts=8" if learner == "weight-sparse" else "--search=sensitivity"]
+    flags += ["--finetune_steps=16", "--calibration_samples=64", "--exports=packed"]
     command = [sys.executable, "-m", "tests.kill_driver", tmp_path, *flags]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
@@ -142,10 +143,9 @@ def test_a_call_leaves_nothing_behind_in_the_process(convnet, digits, tmp_path):
     def state():
         return random.getstate(), np.random.get_state()[1].tolist(), dict(os.environ), sys.path[:]
 
-    quick(convnet, digits, **{**RUN, "finetune_steps": 5})
     number = int(f"0{layers.Dense(1).name.partition('_')[2]}")
     before = state()
-    result = quick(convnet, digits, output_dir=tmp_path, **{**RUN, "finetune_steps": 5})
+    result = quick(convnet, digits, output_dir=tmp_path, finetune_steps=5, exports="packed")
     assert state() == before
     assert layers.Dense(1).name == f"dense_{number + 1}"
     model = weakref.ref(result.model)

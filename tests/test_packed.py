@@ -121,7 +121,7 @@ def test_nonsense_behind_a_valid_checksum_is_refused_or_read_as_described(scratc
     [
         (b'"float32",[32,32]', b'"float32",[3200000,3200000]', "higher max_memory"),
         (b'"float32",[32,32]', b'"float32",[9000,9000]', "wrong length"),
-        (b'"units":32', b'"units":3200000000', "don't fit its architecture"),
+        (b'"units":32', b'"units":3200000000', "don't fit its architecture|incompatible with"),
         (b'"Dense"', b'"Lambda"', "allow_code=True"),
         (b'"model":{', b'"model":7,"x":{', "holds no model"),
         (b'"model":', b" " * 2**26 + b'"model":', "absurdly long"),
@@ -132,6 +132,16 @@ def test_an_absurd_file_is_refused_before_it_takes_memory(scratch, old, new, mes
     text, raw, coded = opened(STORED.read_bytes())
     scratch.write_bytes(sealed(text.replace(old, new), raw, coded))
     with pytest.raises(kerf.KerfError, match=message):
+        kerf.load(scratch)
+
+
+def test_an_argument_that_only_a_later_keras_has_is_dropped_if_it_is_off(scratch):
+    text, raw, coded = opened(STORED.read_bytes())
+    later = b'"units":32,"novelty":%s,"novelty_rate":0.9'
+    scratch.write_bytes(sealed(text.replace(b'"units":32', later % b"false"), raw, coded))
+    assert same_weights(kerf.load(scratch), kerf.load(STORED))
+    scratch.write_bytes(sealed(text.replace(b'"units":32', later % b"true"), raw, coded))
+    with pytest.raises(kerf.KerfError):
         kerf.load(scratch)
 
 

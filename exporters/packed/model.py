@@ -16,7 +16,7 @@ from kerf.core.task import Predict
 from kerf.exporters.base import Exporter, Written
 from kerf.exporters.packed import container
 from kerf.exporters.packed.tensors import DTYPES
-from kerf.nets.configs import code_in, unknown_class
+from kerf.nets.configs import code_in, drop_unused_arguments, unknown_class
 from kerf.nets.net import Net
 from kerf.nets.rewrite import custom_objects as objects_of
 from kerf.nets.tree import is_graph, layers_by_path, weights_by_path
@@ -104,6 +104,7 @@ def _configured(manifest: Mapping[str, Any], objects: dict[str, Any], allow_code
     if not isinstance(manifest["model"], dict):
         raise ValueError("it holds no model")
     config = copy.deepcopy(manifest["model"])  # Keras empties the one that it is given.
+    drop_unused_arguments(config)
     model = keras.saving.deserialize_keras_object(config, objects, not allow_code)
     if not isinstance(model, keras.Model):
         raise ValueError("it holds no model")

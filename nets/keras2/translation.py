@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from kerf.core.errors import KerfError
+from kerf.nets.configs import arguments_of
 from kerf.nets.keras2.operations import OPERATION_LAYERS, OPERATIONS
 from kerf.nets.keras2.wrappers import is_fake_quantizer, unwrapped, weights_of
 from kerf.utils.text import gist
@@ -104,8 +105,7 @@ class _Translator:
         if kind == "BatchNormalization":
             (config["axis"],) = tf.nest.flatten(config["axis"])
         # What Keras 3 doesn't take had no effect, or else the comparison of outputs fails.
-        makers = [vars(c)["__init__"] for c in cls.__mro__ if "__init__" in vars(c)]
-        taken = {name for made in makers for name in inspect.signature(made).parameters}
+        taken = arguments_of(cls)
         kept = {
             key: value
             for key, value in config.items()
