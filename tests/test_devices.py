@@ -20,9 +20,7 @@ def alone(files):
 def start(files, out, strategy, **environment):
     command = [sys.executable, "-m", "tests.device_driver", files, out, strategy]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    # The workers talk to each other on this machine, never through a proxy.
-    env = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
-    return subprocess.Popen(command, cwd=ROOT, env={**env, **environment}, **pipes)
+    return subprocess.Popen(command, cwd=ROOT, env={**os.environ, **environment}, **pipes)
 
 
 def check_against(alone, processes, folder):
