@@ -13,17 +13,17 @@ from kerf import cli, pipeline  # noqa: F401
 from kerf.learners import trainer
 from kerf.utils.tfmot import load_tfmot
 
-KILLS = 3
 
-
-def run(folder, flags, kill_at=None):
+def run(folder, flags, kill_at=None, ending=""):
     """The exit status. Each use of a file in the folder is a point at which to be killed."""
     if child := os.fork():
         return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     uses = []
 
     def count(event, arguments):
-        if event in ("open", "os.rename") and str(folder) in str(arguments[0]):
+        if event in ("open", "os.rename") and str(folder) in (path := str(arguments[0])):
+            if not path.endswith(ending):
+                return
             uses.append(event)
             if len(uses) == kill_at:
                 os.kill(os.getpid(), signal.SIGKILL)
@@ -40,9 +40,11 @@ def main(root, *flags):
     trainer.SAVE_SECONDS = 0
     whole, broken = Path(root) / "whole", Path(root) / "broken"
     assert run(whole, flags) == 0
-    share, rng = int(whole.with_suffix(".uses").read_text()) // (KILLS + 1), random.Random(flags[0])
-    for _ in range(KILLS):
-        assert run(broken, flags, rng.randint(share // 2, share + share // 3)) == -signal.SIGKILL
+    quarter, rng = int(whole.with_suffix(".uses").read_text()) // 4, random.Random(flags[0])
+    for _ in range(2):
+        assert run(broken, flags, rng.randint(quarter // 2, quarter)) == -signal.SIGKILL
+    # The last kill falls in training, wherever the others fell.
+    assert run(broken, flags, rng.randint(6, 12), ".state") == -signal.SIGKILL
     assert list((broken / "kerf-checkpoint").glob("*.state"))
     assert run(broken, []) == 0
 
