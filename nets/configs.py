@@ -15,10 +15,10 @@ _STOCK_MODULES = re.compile(
 
 
 def entries(config: Any) -> Iterator[dict[str, Any]]:
-    """Every dict at any depth, but for what only compiling reads."""
+    """Every dict at any depth."""
     if isinstance(config, dict):
         yield config
-        config = [value for key, value in config.items() if key != "compile_config"]
+        config = list(config.values())
     for item in config if isinstance(config, list) else ():
         yield from entries(item)
 
@@ -33,7 +33,8 @@ def code_in(config: Any) -> str | None:
 
 def foreign_name(config: Any, known: Collection[str]) -> str | None:
     """A class or function that Keras 2 would import from wherever the file says."""
-    for entry in entries(config):
+    # Kerf doesn't compile the outer model, but Keras does compile nested ones.
+    for entry in entries({**config, "compile_config": None}):
         module, name = entry.get("module"), entry.get("class_name")
         if name == "function":
             name = entry.get("config")

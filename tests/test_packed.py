@@ -123,10 +123,11 @@ def test_nonsense_behind_a_valid_checksum_is_refused_or_read_as_described(scratc
         (b'"float32",[32,32]', b'"float32",[9000,9000]', "wrong length"),
         (b'"units":32', b'"units":3200000000', "don't fit its architecture|incompatible with"),
         (b'"Dense"', b'"Lambda"', "allow_code=True"),
+        (b'"model":{', b'"model":{"compile_config":{"class_name":"Lambda"},', "allow_code=True"),
         (b'"model":{', b'"model":7,"x":{', "holds no model"),
         (b'"model":', b" " * 2**26 + b'"model":', "absurdly long"),
     ],
-    ids=["weights", "symbols", "architecture", "code", "no model", "manifest"],
+    ids=["weights", "symbols", "architecture", "code", "compiled code", "no model", "manifest"],
 )
 def test_an_absurd_file_is_refused_before_it_takes_memory(scratch, old, new, message):
     text, raw, coded = opened(STORED.read_bytes())
