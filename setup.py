@@ -59,7 +59,7 @@ setup(
         "numpy",
         "pillow",
         "scikit-learn",
-        "scipy",
+        "scipy>=1.9",
         # tensorflow-model-optimization imports distutils, which setuptools supplies from 3.12 on.
         'setuptools; python_version >= "3.12"',
         "tensorflow-model-optimization",
@@ -67,17 +67,20 @@ setup(
         *tensorflow_requirements(),
     ],
     extras_require={
+        "tpe": ["optuna"],
+        "benchmarks": ["matplotlib", "optuna"],
         "dev": [
             "hypothesis",
             "ipykernel",
             "mypy",
             "nbclient",
+            "optuna",
             "pytest",
             "pytest-xdist",
             "ruff",
             "setuptools>=70.1",
             "tensorflow-serving-api",
-        ]
+        ],
     },
     entry_points={"console_scripts": ["kerf = kerf.cli:main"]},
 )

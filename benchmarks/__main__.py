@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import channels, memory, quantization, sparsity
+from benchmarks import channels, memory, quantization, scores, searches, sparsity
 from benchmarks.harness import Bench
 
 SUITES = {
@@ -14,6 +14,8 @@ SUITES = {
     "quantization": quantization.table,
     "quantization-peers": quantization.peers,
     "quantization-hard": quantization.hard_cases,
+    "scores": scores.table,
+    "searches": searches.table,
     "memory": memory.table,
 }
 

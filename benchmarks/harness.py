@@ -25,6 +25,8 @@ class Bench:
     seeds: Sequence[int]
     only: Sequence[str] = ()
     """If given, only the measurements whose names contain one of these are run."""
+    quick: bool = False
+    """Far fewer roll-outs, steps and settings: a check that it all runs, not a result."""
 
     def measure(self, name: str, command: Callable[[Path], Sequence[object]]) -> Record | None:
         """Run a command that writes report.json into the folder that it is given."""
@@ -56,6 +58,11 @@ class Bench:
         return self.measure(
             name, lambda out: ["main.py", *arguments, f"--output_dir={out}", "--overwrite"]
         )
+
+    def module(self, name: str, module: str, flags: Record, *more: object) -> Record | None:
+        """One run of a module here that takes Kerf's flags as JSON, and its folder last."""
+        text = json.dumps(flags, default=str)
+        return self.measure(name, lambda out: ["-m", f"benchmarks.{module}", text, *more, out])
 
     def over_seeds(self, name: str, model: str | Path, **flags: object) -> list[Record]:
         runs = [self.kerf(f"{name}-seed{s}", model, seed=s, **flags) for s in self.seeds]

@@ -5,7 +5,8 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.harness import Bench, Record, accuracy, cost, markdown, spread
-from benchmarks.sparsity import RESNET8, STEPS
+from benchmarks.sparsity import STEPS
+from benchmarks.subjects import RESNET8, mobilenet
 
 _MIXED = {"learner": "mixed-quant", "average_bits": 3}
 _CODEBOOK = {"learner": "non-uniform-quant", "weight_bits": 3}
@@ -98,19 +99,10 @@ def hard_cases(bench: Bench) -> str:
     resnet = {"learner": "mixed-quant", "average_bits": 2.5, "exports": "packed"}
     runs = bench.over_seeds("hard-resnet20", "resnet20_cifar10.keras", finetune_steps=0, **resnet)
     cases = [("ResNet-20, `mixed-quant`, 2.5 bits", runs, "packed")]
-    # One trained net serves all seeds, so that each starts from the same weights.
-    data = {"dataset": "fashion-mnist"}
-    trained = bench.measure(
-        "hard-mobilenet-float",
-        lambda out: [
-            *("main.py", "--learner=full-prec", "--model=mobilenet-v1", "--dataset=fashion-mnist"),
-            *("--train_steps=1000", "--exports=keras", f"--output_dir={out}", "--overwrite"),
-        ],
-    )
+    trained = mobilenet(bench) or {}
     for bits in (8, 4) if trained else ():
-        flags = {"learner": "uniform-quant", "weight_bits": bits, "exports": "litert", **data}
-        model = bench.results / "hard-mobilenet-float" / "model.keras"
-        runs = bench.over_seeds(f"hard-mobilenet-w{bits}", model, finetune_steps=0, **flags)
+        flags = {"learner": "uniform-quant", "weight_bits": bits, "exports": "litert", **trained}
+        runs = bench.over_seeds(f"hard-mobilenet-w{bits}", finetune_steps=0, **flags)
         cases.append((f"MobileNet, {bits} bits", runs, "litert"))
     rows = [
         [title, f"{100 * runs[0]['before']['metric']:.2f}" if runs else "", *_cells(runs, file)]

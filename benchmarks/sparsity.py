@@ -1,8 +1,8 @@
 """`weight-sparse` beside tfmot."""
 
 from benchmarks.harness import Bench, Record, accuracy, cost, markdown, spread
+from benchmarks.subjects import RESNET8
 
-RESNET8 = "resnet8_cifar10.h5"
 STEPS = 1400
 TFMOT_RATES = (0.003, 0.01)
 

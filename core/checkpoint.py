@@ -124,6 +124,23 @@ class Checkpoint:
             self._synced = time.perf_counter()
 
 
+class Section(Checkpoint):
+    """A part of a run whose keys and names are its own, such as one stage of a chain."""
+
+    def __init__(self, whole: Checkpoint, name: str) -> None:
+        super().__init__()
+        self._whole, self._name = whole, name
+
+    def remember(self, key: object, compute: Callable[[], T]) -> T:
+        return self._whole.remember((self._name, key), compute)
+
+    def save(self, name: str, value: Any) -> None:
+        self._whole.save(f"{self._name}-{name}", value)
+
+    def load(self, name: str) -> Any:
+        return self._whole.load(f"{self._name}-{name}")
+
+
 def discard(folder: Path) -> None:
     """In one step, so that no half of a checkpoint is ever resumed."""
     if folder.exists():

@@ -85,6 +85,11 @@ Constraints = Mapping[str, Sequence[Constraint]]
 """By weight path. Those on one weight compose, first to last."""
 
 
+def straight_through(value: Any, rounded: Any) -> Any:
+    """`rounded`, with the gradient of `value`."""
+    return value + tf.stop_gradient(rounded - value)
+
+
 def constrained(weight: Any, chain: Sequence[Constraint]) -> Any:
     for constraint in chain:
         weight = constraint.forward(weight)

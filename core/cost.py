@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
-from kerf.core.quantized import Quantized
+from kerf.core.quantized import FLOAT_BITS, Quantized
 
 
 class Workload(NamedTuple):
@@ -14,6 +14,8 @@ class Workload(NamedTuple):
     taps: int
     inputs: int
     outputs: int
+    bits: int = FLOAT_BITS
+    """Of the weights. Below 32, the activations have 8."""
 
 
 class Cost(Protocol):
@@ -27,5 +29,5 @@ class Cost(Protocol):
     def original_milliseconds(self) -> float:
         """The whole original model."""
 
-    def measured_share(self, net: Any) -> float | None:
+    def measured_share(self, net: Any, quantized: Quantized | None = None) -> float | None:
         """The exported net's time over the original's, or None for another machine's timings."""

@@ -45,6 +45,8 @@ class Samples:
     dtypes: tuple[str, ...] = ()
     scale: float = 1.0
     offset: float = 0.0
+    from_training: bool = False
+    """Whether these were cut from the training samples, which the model may have learned."""
 
     def __len__(self) -> int:
         return len(self.rows)

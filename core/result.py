@@ -27,6 +27,11 @@ class Result:
     _summary: Callable[[dict[str, Any]], str] = field(repr=False)
     _page: Callable[[dict[str, Any]], str] = field(repr=False)
 
+    @property
+    def unmet(self) -> list[str]:
+        """A message for each budget that this model misses. Exporting checks the files' too."""
+        return list(self.report.get("unmet", {}).values())
+
     def export(self, output_dir: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
         """Write a run folder, load and measure each file in it, and return its path."""
         folder = Path(output_dir).expanduser()

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from kerf.core.aliases import translated
 from kerf.core.errors import KerfError
 from kerf.core.options import Option, Range, bits_from_text, bytes_from_text, option
 from kerf.utils.text import suggestion
@@ -32,7 +33,8 @@ _BELOW_ONE = Range(0, 1, with_high=False)
 class Settings:
     learner: str | None = option(
         None, INPUT, str, "the compression method",
-        "{learners}. Default: that of --plan, or else weight-sparse.")
+        "{learners}; a chain such as channel-pruned,uniform-quant; or a plug-in's name or "
+        "module:Class. Default: that of --plan, or else weight-sparse.")
     model: str | None = option(
         None, INPUT, str, "a .keras, .h5 or .kerf file, module:function, or a built-in net",
         "lenet (default), mlp, resnet20, resnet32, resnet56, mobilenet-v1, mobilenet-v2.")
@@ -75,7 +77,7 @@ class Settings:
         within=_KEPT)
     keep_latency: float | None = option(
         None, BUDGET, float, "the share of the measured time that may remain",
-        "For channel-pruned.", within=_KEPT)
+        "For channel-pruned and auto.", within=_KEPT)
     weight_bits: int | None = option(
         None, BUDGET, int, "the number of bits in each weight",
         "For uniform-quant (default: 8) and non-uniform-quant (default: 4).", within=Range(2, 8))
@@ -85,8 +87,15 @@ class Settings:
         within=Range(2, 8))
     max_bytes: int | None = option(
         None, BUDGET, int, "the largest size of the --deploy file, such as 45000 or 45KB",
-        "For mixed-quant and non-uniform-quant. KB is 1,000 bytes, and KiB 1,024.", within=_COUNT,
-        parse=bytes_from_text)
+        "For auto, mixed-quant and non-uniform-quant. KB is 1,000 bytes, and KiB 1,024.",
+        within=_COUNT, parse=bytes_from_text)
+    max_drop: float | None = option(
+        None, BUDGET, float, "the most of the metric to give up, such as 1 point of accuracy",
+        "For auto. A metric such as a squared error is in its own units. Default: 1, if no other "
+        "budget is given.", within=Range(0), parse=lambda text: text.strip().removesuffix("%"))
+    keep_cost: float | None = option(
+        None, BUDGET, float, "the share of a plug-in learner's own cost that may remain",
+        "Default: 0.5.", within=_KEPT)
 
     sparsity_pattern: str = option(
         "unstructured", SPARSE, str, "the arrangement of the zeros",
@@ -122,15 +131,24 @@ class Settings:
 
     search: str = option(
         "ddpg", SEARCH, str, "the way that each layer's level is chosen",
-        choices=("ddpg", "uniform", "global", "sensitivity"))
+        choices=("ddpg", "uniform", "global", "sensitivity", "random", "tpe"))
     rollouts: int | None = option(
-        None, SEARCH, int, "the number of plans that the agent may score",
+        None, SEARCH, int, "the number of plans that a search may score",
         "Default: 200, fewer for heavy models.", within=_COUNT)
     score_samples: int | None = option(
         None, SEARCH, int, "the number of validation samples that score a plan",
         "Default: 256, fewer for heavy models.", within=_COUNT)
     plan: str | None = option(None, SEARCH, str, "a plan.json to apply, with no search")
+    sweep: bool = option(
+        False, SEARCH, bool, "also trace accuracy against bytes and latency, with a plan for each")
+    sweep_points: int = option(
+        8, SEARCH, int, "the number of budgets that --sweep tries", within=Range(2, 50))
 
+    agent: str | None = option(
+        None, AGENT, str, "an earlier run's folder or agent.json, whose agent starts the search")
+    ddpg_patience: int = option(
+        150, AGENT, int, "the number of plans with no gain of 1% after which the search stops",
+        within=_COUNT)
     ddpg_hidden: tuple[int, ...] = option(
         (64, 64), AGENT, int, "the hidden sizes of the actor and the critic", within=_COUNT,
         many=True)
@@ -142,10 +160,10 @@ class Settings:
         0.01, AGENT, float, "the share by which the target networks follow", within=_SHARE)
     ddpg_gamma: float = option(1.0, AGENT, float, "the discount factor", within=_SHARE)
     ddpg_return_mix: float = option(
-        0.9, AGENT, float, "the weight of the observed return in the critic's target",
+        0.98, AGENT, float, "the weight of the observed return in the critic's loss",
         within=_SHARE)
     ddpg_action_noise: float = option(
-        0.08, AGENT, float, "the first spread of the noise on actions", within=_SHARE)
+        0.15, AGENT, float, "the first spread of the noise on actions", within=_SHARE)
     ddpg_parameter_noise: float = option(
         0.02, AGENT, float, "the first relative spread of the noise on the actor's weights",
         within=_SHARE)
@@ -197,7 +215,7 @@ class Settings:
         choices=("keras", "litert", "serving", "packed"), many=True)
     deploy: str | None = option(
         None, OUTPUT, str, "the file that a budget is for",
-        "Default: litert for --max_bytes and --keep_latency.",
+        "Default: litert for --max_bytes, --keep_latency and --max_drop.",
         choices=("litert", "serving", "packed"))
     serving_dir: str | None = option(
         None, OUTPUT, str, "a TF-Serving model directory, to add the next version to")
@@ -206,6 +224,9 @@ class Settings:
         1, OUTPUT, int, "the batch size at which files are timed", within=_COUNT)
     latency_threads: int = option(
         1, OUTPUT, int, "the number of threads with which files are timed", within=_COUNT)
+    inspect: bool = option(
+        False, OUTPUT, bool, "compress nothing, and tell where the bytes, FLOPs and time go",
+        "Command line only.")
     quiet: bool = option(False, OUTPUT, bool, "show no progress")
     verbose: bool = option(False, OUTPUT, bool, "show TensorFlow's own logs")
     # fmt: on
@@ -220,7 +241,7 @@ class Settings:
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> "Settings":
-        for name in keywords:
+        for name in (keywords := translated(keywords)):
             if name not in OPTIONS:
                 raise KerfError(f"There is no setting {name!r}.{suggestion(name, OPTIONS)}")
         return cls(**keywords)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,6 +10,18 @@ from kerf.utils.arrays import Array
 
 Choice = tuple[int, ...]
 """For each unit, an index into its levels."""
+
+
+GLANCES = 4
+"""A glance sees one in this many of the samples that score a plan."""
+
+
+class Score(NamedTuple):
+    """A plan's divergence from the original. Lower is better."""
+
+    glance: float
+    whole: float
+    """On all the samples, or NaN if the glance was enough."""
 
 
 @dataclass(frozen=True)

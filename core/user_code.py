@@ -31,6 +31,16 @@ def call_function(text: str, flag: str) -> Any:
         return function()
 
 
+def find_object(text: str, flag: str) -> Any:
+    name, _, attribute = text.rpartition(":")
+    with _imported(name, flag) as module:
+        if not hasattr(module, attribute):
+            raise KerfError(
+                f"{flag} {text}: {name} has no {attribute}.{suggestion(attribute, dir(module))}"
+            )
+        return getattr(module, attribute)
+
+
 def objects_in(names: Sequence[str]) -> dict[str, Any]:
     """The classes and functions that these modules hold, but for Keras's own."""
     found: dict[str, Any] = {}

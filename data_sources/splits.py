@@ -1,5 +1,6 @@
 """Train, validation and test splits that never overlap."""
 
+import dataclasses
 import hashlib
 import math
 import re
@@ -62,7 +63,8 @@ def make_splits(
 
 def _cut(samples: Samples, count: int, purpose: str) -> tuple[Samples, Samples]:
     order = generator(0, purpose).permutation(len(samples))
-    return samples.select(np.sort(order[count:])), samples.select(np.sort(order[:count]))
+    held = dataclasses.replace(samples.select(np.sort(order[:count])), from_training=True)
+    return samples.select(np.sort(order[count:])), held
 
 
 def fingerprints(samples: Samples, with_labels: bool = False) -> Array:

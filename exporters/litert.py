@@ -56,9 +56,7 @@ class LiteRT(Exporter):
         return _make_integer(net, path, quantized) if quantized.weights else Written()
 
     def load(self, net: Net, path: Path, threads: int | None = None) -> Predict:
-        interpreter = Interpreter(
-            model_content=path.read_bytes(), num_threads=threads or os.cpu_count()
-        )
+        interpreter = Interpreter(model_content=path.read_bytes(), num_threads=threads or _cores())
         runner = interpreter.get_signature_runner(SIGNATURE)
         # The converter reorders tensors, so they are found by name.
         feeds = [runner.get_input_details()[port.name] for port in net.inputs]
@@ -81,6 +79,11 @@ class LiteRT(Exporter):
             ]
 
         return predict
+
+
+def _cores() -> int:
+    """Those that this process may use. Threads beyond them spin, and slow the others down."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def encoded(values: Array, step: float, zero: int) -> Array:

@@ -10,7 +10,8 @@ from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter
 
 from kerf.core.cost import Workload
-from kerf.exporters.integer.flatbuffer import serialised
+from kerf.core.quantized import FLOAT_BITS
+from kerf.exporters.integer.flatbuffer import Type, serialised, stored
 from kerf.exporters.saved_model import session_config
 
 Shape = tuple[int, int, int, int]
@@ -39,13 +40,23 @@ def in_litert(load: Workload, batch: int, threads: int) -> Callable[[], object]:
         [schema.BufferT()],
         [],
     )
-    for shape, constant in ((given, False), (kernel, True), ((load.outputs,), True), (made, False)):
-        tensor = schema.TensorT()
-        tensor.shape, tensor.type = list(shape), schema.TensorType.FLOAT32
+    shapes, integer = (given, kernel, (load.outputs,), made), load.bits < FLOAT_BITS
+    kinds = [Type.FLOAT32] * 4
+    if integer:
+        kinds = [Type.INT8, Type.INT4 if load.bits <= 4 else Type.INT8, Type.INT32, Type.INT8]
+    for place, (shape, kind) in enumerate(zip(shapes, kinds, strict=True)):
+        tensor, constant = schema.TensorT(), place in (1, 2)
+        tensor.shape, tensor.type = list(shape), kind
         if constant:
             tensor.buffer = len(model.buffers)
             model.buffers.append(schema.BufferT())
-            model.buffers[-1].data = np.ones(math.prod(shape), np.float32).view(np.uint8)
+            ones = np.ones(math.prod(shape), np.float32)
+            model.buffers[-1].data = stored(ones, kind) if integer else ones.view(np.uint8)
+        if integer:
+            tensor.quantization = numbers = schema.QuantizationParametersT()
+            numbers.scale = np.ones(load.outputs if constant else 1, np.float32)
+            numbers.zeroPoint = np.zeros(len(numbers.scale), np.int64)
+            numbers.quantizedDimension = 3 if place == 1 and load.depthwise else 0
         graph.tensors.append(tensor)
     code, operator = schema.OperatorCodeT(), schema.OperatorT()
     if load.depthwise:
@@ -63,7 +74,7 @@ def in_litert(load: Workload, batch: int, threads: int) -> Callable[[], object]:
     model.operatorCodes, graph.operators, graph.inputs, graph.outputs = [code], [operator], [0], [3]
     interpreter = Interpreter(model_content=serialised(model), num_threads=threads)
     interpreter.allocate_tensors()
-    interpreter.set_tensor(0, np.ones(given, np.float32))
+    interpreter.set_tensor(0, np.ones(given, np.int8 if integer else np.float32))
     return interpreter.invoke
 
 

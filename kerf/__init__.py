@@ -22,6 +22,7 @@ if not (_HERE / "core").is_dir():
 if TYPE_CHECKING:
     from kerf.api import compress
     from kerf.core.errors import KerfError
+    from kerf.core.plugin import Learner
     from kerf.core.result import Result
     from kerf.exporters.packed.model import load
     from kerf.nets.channels.rules import register_layer
@@ -29,11 +30,12 @@ if TYPE_CHECKING:
 _PUBLIC = {
     "compress": "kerf.api",
     "KerfError": "kerf.core.errors",
+    "Learner": "kerf.core.plugin",
     "load": "kerf.exporters.packed.model",
     "Result": "kerf.core.result",
     "register_layer": "kerf.nets.channels.rules",
 }
-__all__ = ["KerfError", "Result", "compress", "load", "register_layer"]
+__all__ = ["KerfError", "Learner", "Result", "compress", "load", "register_layer"]
 
 
 def __getattr__(name: str) -> Any:

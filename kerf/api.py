@@ -48,8 +48,9 @@ def compress(model: Any = None, data: Any = None, **settings: Any) -> Result:
         raise KerfError(
             "serving_dir gets a copy of the run folder's model, so give output_dir too."
         )
-    if asked.measure_latency:
-        raise KerfError("--measure_latency compresses nothing; run it from the command line.")
+    for name in ("measure_latency", "inspect"):
+        if getattr(asked, name):
+            raise KerfError(f"--{name} compresses nothing; run it from the command line.")
     console = Console(asked.quiet)
     given = Given(model, data, objects, strategy or _strategy_in_scope(asked))
     checked, plan = resolve(asked, console, given)

@@ -11,6 +11,7 @@ import warnings
 import kerf
 from kerf import flags, run_folder
 from kerf.core.errors import KerfError
+from kerf.exporters.converter import CONVERTER
 from kerf.request import Given, is_chief, resolve
 from kerf.resuming import is_finished
 from kerf.utils.console import Console
@@ -26,7 +27,8 @@ def main() -> None:
         print(f"kerf {kerf.__version__}")
         return
     try:
-        _run(arguments)
+        if status := _run(arguments):
+            sys.exit(status)
     except KerfError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2)
@@ -35,22 +37,30 @@ def main() -> None:
         sys.exit(130)
 
 
-def _run(arguments: list[str]) -> None:
+def _run(arguments: list[str]) -> int:
+    """Returns the exit status."""
     settings, given = flags.parse(arguments), Given()
     console, writes = Console(settings.quiet), is_chief(settings, given)
     settings, plan = resolve(settings, console, given)
-    if settings.output_dir is None and writes and not settings.measure_latency:
+    compresses = not (settings.measure_latency or settings.inspect)
+    if settings.output_dir is None and writes and compresses:
         folder = run_folder.fresh_name(str(settings.learner))
         run_folder.check_destination(folder, False, settings)
         settings = dataclasses.replace(settings, output_dir=str(folder))
     configure_process(settings.verbose)
 
+    if compresses and writes and "litert" in (settings.exports or ["litert"]):
+        CONVERTER.start()  # It loads its TensorFlow while this process loads its own.
+
     from kerf import pipeline  # TensorFlow reads its environment when it is imported.
 
+    if settings.inspect:
+        print(pipeline.inspect(settings, console))
+        return 0
     if settings.measure_latency:
         pipeline.measure_latency(settings, console)
         print(f"Wrote {printable(settings.measure_latency)}. Pass it as --latency_table.")
-        return
+        return 0
     finished = is_finished(settings)
     result = pipeline.run(given, settings, plan, console)
     if finished:
@@ -61,12 +71,19 @@ def _run(arguments: list[str]) -> None:
         print(
             f"Wrote {printable(str(settings.output_dir))} in {seconds:.0f} s; open its report.html."
         )
+    if not result.unmet:
+        return 0
+    faults = printable(" ".join(result.unmet))
+    print(f"error: the budget is not met. {faults} That is the nearest result.", file=sys.stderr)
+    return 3
 
 
 def configure_process(verbose: bool) -> None:
     os.environ["KERAS_BACKEND"] = "tensorflow"
     # oneDNN is off by default on some CPUs, where it trains up to twice as fast.
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+    # By default it builds the kernels of a convolution's gradient again for every step.
+    os.environ.setdefault("TF_MKL_OPTIMIZE_PRIMITIVE_MEMUSE", "false")
     # NumPy's idle threads otherwise spin on the cores that TensorFlow needs next.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")
     if isinstance(sys.stdout, io.TextIOWrapper):  # Names may not fit the terminal's encoding.

@@ -3,6 +3,7 @@
 import shutil
 import tempfile
 import weakref
+from concurrent.futures import Executor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from kerf.exporters.formats import EXPORTERS, write_checked
 from kerf.exporters.timing import time_alternately
 from kerf.learners.job import Job
 from kerf.nets.net import Net
+from kerf.utils.background import in_background
 from kerf.utils.files import size_on_disk
 
 
@@ -54,22 +56,30 @@ class Exports:
         """The figures of each file, or the reason why it was skipped."""
         self.try_original()
         files: dict[str, Any] = {}
-        with self._job.console.timed("export"):
+        # Writing is mostly Python and the converter, so test passes run beside it.
+        with self._job.console.timed("export"), in_background() as background:
             for name in self._names:
                 if name in self._skipped:
                     files[name] = {"skipped": self._skipped[name]}
                     continue
                 try:
-                    files[name] = self._write(name, net, quantized, folder)
+                    files[name] = self._write(name, net, quantized, folder, background)
                 except ExportError as error:
                     files[name] = {"skipped": self._give_up(name, error)}
                     path = folder / EXPORTERS[name].filename
                     shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+            for figures in files.values():
+                figures |= {"metric": figures["metric"].result()} if "metric" in figures else {}
+            for name, figures in files.items():  # Only now is the machine quiet.
+                if EXPORTERS[name].timed and "skipped" not in figures:
+                    figures |= self._time(name, net, folder)
         if all("skipped" in figures for figures in files.values()):
             raise ExportError("No format can hold this model; the warnings above say why.")
         return files
 
-    def _write(self, name: str, net: Net, quantized: Quantized, folder: Path) -> dict[str, Any]:
+    def _write(
+        self, name: str, net: Net, quantized: Quantized, folder: Path, background: Executor
+    ) -> dict[str, Any]:
         job, exporter = self._job, EXPORTERS[name]
         predict, error, written = write_checked(exporter, net, folder, self._inputs, quantized)
         for note in written.notes:
@@ -79,30 +89,41 @@ class Exports:
         evaluate = partial(job.task.evaluate, predict, batches, job.net.predict)
         figures = {
             "path": exporter.filename,
-            "metric": job.checkpoint.remember(("metric", name, net.digest()), evaluate),
+            "metric": background.submit(
+                job.checkpoint.remember, ("metric", name, net.digest()), evaluate
+            ),
             "largest_output_error": error,
             "bytes_before": size_on_disk(paths[0]),
             "bytes": size_on_disk(paths[1]),
             "activation_bits": 8 if written.rounds_activations else FLOAT_BITS,
             **written.figures,
         }
-        if written.wide_twin:
-            paths.append(self._originals / f"wide-{exporter.filename}")
-            paths[-1].write_bytes(written.wide_twin)
-        if exporter.timed:
-            names = ("latency_ms_before", "latency_ms", "latency_ms_at_8_bits")
-            figures.update(zip(names, self._time(name, net, paths), strict=False))
+        twin = self._originals / f"wide-{exporter.filename}"
+        twin.write_bytes(written.wide_twin) if written.wide_twin else twin.unlink(missing_ok=True)
         return figures
 
-    def _time(self, name: str, net: Net, paths: list[Path]) -> list[float]:
-        settings, samples = self._job.settings, self._job.data.validation
+    def _time(self, name: str, net: Net, folder: Path) -> dict[str, float]:
+        settings, samples, exporter = self._job.settings, self._job.data.validation, EXPORTERS[name]
+        paths = {
+            "latency_ms_before": self._originals / exporter.filename,
+            "latency_ms": folder / exporter.filename,
+            "latency_ms_at_8_bits": self._originals / f"wide-{exporter.filename}",
+        }
+        paths = {figure: path for figure, path in paths.items() if path.exists()}
         inputs = samples.take(np.arange(settings.latency_batch) % len(samples)).inputs
-        loaded = [EXPORTERS[name].load(net, path, settings.latency_threads) for path in paths]
-        return time_alternately([partial(predict, inputs) for predict in loaded])
+        loaded = [exporter.load(net, path, settings.latency_threads) for path in paths.values()]
+        times = time_alternately([partial(predict, inputs) for predict in loaded])
+        return dict(zip(paths, times, strict=True))
 
     def _give_up(self, name: str, error: ExportError) -> str:
         filename = EXPORTERS[name].filename
-        if self._job.settings.exports:
+        settings = self._job.settings
+        if name == settings.deploy or (name == "serving" and settings.serving_dir):
+            flag = "--deploy" if name == settings.deploy else "--serving_dir"
+            raise ExportError(
+                f"{flag} needs {filename}, which can't be written: {error}."
+            ) from error
+        if settings.exports:
             raise ExportError(
                 f"Can't write {filename}: {error}. Leave {name} out of --exports."
             ) from error

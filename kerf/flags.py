@@ -7,6 +7,7 @@ from pathlib import Path
 
 from absl import flags
 
+from kerf.core import aliases
 from kerf.core.errors import KerfError
 from kerf.core.options import Option
 from kerf.core.settings import DEFAULTS, OPTIONS, Settings
@@ -18,6 +19,8 @@ _USAGE = """\
 Kerf compresses a Keras model to a budget, and writes files for TF-Serving and LiteRT.
 
   kerf --learner weight-sparse
+  kerf --inspect --model model.keras --dataset data.npz
+  kerf --learner auto --model model.keras --dataset data.npz --max_bytes 45KB
   kerf --learner weight-sparse --model model.keras --dataset data.npz --sparsity 0.9
   kerf --learner uniform-quant --model model.keras --dataset data.npz --weight_bits 4
 
@@ -31,6 +34,8 @@ def parse(arguments: Sequence[str]) -> Settings:
         # Values stay text here: `Settings` converts them, with the same messages as in the API.
         define = flags.DEFINE_boolean if spec.kind is bool else flags.DEFINE_string
         define(name, None, spec.help, flag_values=values)
+    for alias, name in aliases.FLAGS.items():
+        flags.DEFINE_string(alias, None, OPTIONS[name].help, flag_values=values)
     try:
         _, *extra = values(["kerf", *_expanded(arguments, ())])
     except flags.UnrecognizedFlagError as error:
@@ -40,7 +45,7 @@ def parse(arguments: Sequence[str]) -> Settings:
         raise KerfError(f"{gist(error)}. See --help.") from error
     if extra:
         raise KerfError(f"{extra[0]!r} belongs to no flag. Write --name value; see --help.")
-    return Settings(**{name: values[name].value for name in OPTIONS})
+    return Settings.from_keywords({name: values[name].value for name in values})
 
 
 def _expanded(arguments: Sequence[str], parents: tuple[Path, ...]) -> list[str]:
@@ -102,4 +107,6 @@ def help_text() -> str:
             subsequent_indent=" " * 26,
             break_on_hyphens=False,
         )
+    lines += ["", "PocketFlow's names:"]
+    lines += [f"  --{alias:<22}--{name}" for alias, name in aliases.FLAGS.items()]
     return "\n".join(lines)

@@ -7,12 +7,12 @@ import weakref
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from kerf.core.cost import Workload
 from kerf.core.errors import ExportError, KerfError
+from kerf.core.quantized import FLOAT_BITS, Quantized
 from kerf.exporters.formats import EXPORTERS, write_checked
 from kerf.exporters.latency_table import LatencyTable, this_machine
 from kerf.exporters.timing import fastest, time_alternately
@@ -80,31 +80,18 @@ class Latency:
         self._ensure({key: lambda: fastest(self._original, seconds=0.5)})
         return self._used[key]
 
-    def measured_share(self, net: Net) -> float | None:
+    def measured_share(self, net: Net, quantized: Quantized | None = None) -> float | None:
         if not self.is_local:
             return None
         with self._job.console.timed("time"):
             before, after = self._job.checkpoint.remember(
                 ("latency", net.digest()),
-                lambda: time_alternately([self._original, self._exported(net)]),
+                lambda: time_alternately([self._original, self._exported(net, quantized)]),
             )
         self._job.console.say(
             f"The exported plan takes {after / before:.2f} of the original's time."
         )
         return after / before
-
-    def confirm(self, report: dict[str, Any]) -> None:
-        """Put the written file's own timing in the place of the table's estimate."""
-        file = report["files"].get(self._runtime, {})
-        if not self.is_local or "latency_ms" not in file:
-            return
-        figures = report["stages"][0]["budgets"]["keep_latency"]
-        share, budget = file["latency_ms"] / file["latency_ms_before"], figures["budget"]
-        figures.update(reached=share, gap=budget - share, estimate=False)
-        if share > 1.1 * budget:
-            self._job.console.warn(
-                f"{file['path']} takes {share:.2f} of the original's time, not {budget:g}."
-            )
 
     def _ensure(self, measures: dict[str, Callable[[], float]]) -> None:
         key = ("timings", digest(list(measures)))
@@ -137,13 +124,13 @@ class Latency:
     def _original(self) -> Callable[[], object]:
         return self._exported(self._job.net)
 
-    def _exported(self, net: Net) -> Callable[[], object]:
+    def _exported(self, net: Net, quantized: Quantized | None = None) -> Callable[[], object]:
         settings, samples = self._settings, self._job.data.validation
         exporter, folder = EXPORTERS[self._runtime], Path(tempfile.mkdtemp(prefix="kerf-"))
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
         inputs = samples.take(np.arange(settings.latency_batch) % len(samples)).inputs
         try:
-            write_checked(exporter, net, folder, inputs)
+            write_checked(exporter, net, folder, inputs, quantized)
         except ExportError as error:
             raise KerfError(
                 f"--keep_latency times {exporter.filename}, which can't be written: {error}. "
@@ -156,4 +143,5 @@ class Latency:
 
 def _key(load: Workload) -> str:
     kind = "depthwise" if load.depthwise else "convolution"
+    kind = kind if load.bits == FLOAT_BITS else f"int{load.bits} {kind}"
     return f"{kind} positions={load.positions} taps={load.taps} in={load.inputs} out={load.outputs}"

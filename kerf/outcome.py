@@ -26,7 +26,7 @@ from kerf.reports.page import Maps, page
 from kerf.reports.summary import summary
 from kerf.reports.tensorboard import write_curves
 from kerf.resuming import check_inputs
-from kerf.verdicts import judge_files
+from kerf.verdicts import judge_files, judge_model
 
 
 @dataclass
@@ -35,6 +35,8 @@ class Outcome:
     compressed: Compressed
     plan: Plan
     report: dict[str, Any]
+    texts: dict[str, str]
+    """The files that don't depend on the export, by path."""
     exports: Exports
     costs: Costs
     folder: Path | None = None
@@ -45,9 +47,12 @@ class Outcome:
         job, settings = self.job, self.job.settings
         if settings.output_dir:
             self._write(Path(settings.output_dir).expanduser())
+        else:
+            judge_model(job, self.report)
         unfinished = job.clock.interrupted and bool(job.clock.shortened)
-        if settings.serving_dir and unfinished:
-            job.console.warn("--serving_dir gets no version from a run that was interrupted.")
+        if settings.serving_dir and (unfinished or self.report["unmet"]):
+            why = "was interrupted" if unfinished else "missed its budget"
+            job.console.warn(f"--serving_dir gets no version from a run that {why}.")
         elif settings.serving_dir and self.folder:
             directory = Path(settings.serving_dir).expanduser()
             self.published = serving.publish(self.folder / "serving/1", directory)
@@ -68,14 +73,13 @@ class Outcome:
         job, net, report = self.job, self.compressed.net, self.report
         with run_folder.staged(folder) as draft:
             report["files"] = self.exports.write(net, self.compressed.quantized(job), draft)
-            judge_files(job, report)
             if table := self.costs.used():
                 table.write(draft / "latency.json")
-                self.costs.confirm(report)
+            judge_files(job, report, table is None or self.costs.is_local)
             if job.settings.tensorboard:
                 write_curves(draft / "tensorboard", report)
             texts = {
-                "plan.json": self.plan.to_json(),
+                **self.texts,
                 "flags.txt": run_folder.flagfile(job.settings),
                 "report.html": self._page(report),
                 "report.json": json_report.to_json(report),
@@ -83,6 +87,7 @@ class Outcome:
             if (draft / "serving").exists():
                 texts[serving.REQUEST] = serving.sample_request(net.inputs)
             for name, text in texts.items():
+                (draft / name).parent.mkdir(exist_ok=True)
                 (draft / name).write_text(text, "utf-8", "backslashreplace")
         self.folder = folder
 

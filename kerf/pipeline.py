@@ -1,33 +1,36 @@
 """The steps of a run: units, calibrate and search, apply, recover, export."""
 
-import dataclasses
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import tensorflow as tf
 
+from kerf.automatic import run_auto
+from kerf.chain import Chain
 from kerf.core.errors import KerfError
-from kerf.core.plan import Plan, Stage
+from kerf.core.plan import Plan
 from kerf.core.result import Result
 from kerf.core.settings import Settings
 from kerf.costs import Costs
 from kerf.exporting import Exports
 from kerf.inputs import digests, is_builtin, make_job
-from kerf.learners.base import SearchingLearner
+from kerf.inspecting import inspection
+from kerf.learners.channel_pruned.costs import Timings
 from kerf.learners.devices import outside_scope
 from kerf.learners.full_prec import train_builtin
 from kerf.learners.job import Job
-from kerf.learners.recovery import recover
-from kerf.learners.registry import find_learner
+from kerf.learners.quantization.budgets import WIDTHS
+from kerf.learners.registry import AUTO
+from kerf.nets.channels.coupling import Coupling
 from kerf.nets.untouched import global_state_kept
 from kerf.outcome import Outcome, finished_result
 from kerf.reporting import describe_job, make_report
 from kerf.request import Given
 from kerf.resuming import is_finished, open_checkpoint
-from kerf.rl_agents.problem import Trial
-from kerf.searching import search
+from kerf.rl_agents import experience
+from kerf.sweep import sweep
 from kerf.utils.console import Console
 from kerf.utils.text import gist
 
@@ -43,7 +46,7 @@ def run(given: Given, settings: Settings, plan: Plan | None, console: Console) -
             if job.devices.share(is_finished(settings)):
                 return finished_result(job, inputs)
             checkpoint = open_checkpoint(job.settings, inputs, console)
-            return _compress(dataclasses.replace(job, checkpoint=checkpoint), plan, inputs)
+            return _compress(job.with_fields(checkpoint=checkpoint), plan, inputs)
 
     with given.clock.listening():
         return outside_scope(whole)
@@ -51,40 +54,27 @@ def run(given: Given, settings: Settings, plan: Plan | None, console: Console) -
 
 def _compress(job: Job, plan: Plan | None, inputs: dict[str, str]) -> Result:
     settings, console = job.settings, job.console
-    entry, costs, exports = find_learner(str(settings.learner)), Costs(job), Exports(job)
+    costs, exports = Costs(job), Exports(job)
     with _nothing_kept_if_refused(job):
         with console.timed("load"):
-            learner = entry.load()(job, costs)
-            levels = dict(plan.stages[0].levels) if plan else learner.fixed_levels()
-            learner.check(levels)
+            chain = Chain(job, costs, plan)
         console.say(describe_job(job))
-        if is_builtin(settings):
-            with console.timed("train"):
-                train_builtin(job)
+        _train_if_builtin(job)
         if settings.output_dir:
             exports.try_original()
         if settings.time_limit:
             job.clock.reserve = exports.expected_seconds()
         job.clock.has_result = True
-        if isinstance(learner, SearchingLearner):
-            _ = learner.statistics  # All workers calibrate together.
-        trials: Sequence[Trial] = ()
-        if plan is None and entry.searching(settings):
-            with console.timed("search"):
-                levels, trials = search(learner)
-
-    with console.timed("apply"):
-        compressed = learner.apply(levels)
-    with console.timed("recover"):
-        wanted = entry.fine_tunes or settings.finetune_steps
-        recovery = recover(learner.source, compressed) if wanted else {"steps": 0}
+        made = run_auto(chain) if settings.learner == AUTO else chain.run()
+    texts = {experience.FILE: experience.agents_to_json(chain.agents)} if chain.agents else {}
+    points, plans = sweep(chain) if settings.sweep and plan is None else ([], {})
+    texts |= {path: each.to_json() for path, each in {"plan.json": made.plan, **plans}.items()}
     _say_what_was_cut(job)
 
-    options = {name: getattr(settings, name) for name in entry.options}
-    applied = Plan((Stage(str(settings.learner), options, levels),))
     with console.timed("evaluate"):
-        report = make_report(learner, compressed, levels, trials, recovery) | {"digests": inputs}
-    result = Outcome(job, compressed, applied, report, exports, costs).finish()
+        report = make_report(job, made.compressed, made.stages, made.recovery)
+    report |= {"digests": inputs, "sweep": points}
+    result = Outcome(job, made.compressed, made.plan, report, texts, exports, costs).finish()
     job.devices.share(None)  # A worker that left early would look lost to the others.
     if (over := time.perf_counter() - job.clock.end) > 1:
         console.warn(
@@ -92,6 +82,12 @@ def _compress(job: Job, plan: Plan | None, inputs: dict[str, str]) -> Result:
             "and the exports can't be shortened; fewer --exports or test samples would help."
         )
     return result
+
+
+def _train_if_builtin(job: Job) -> None:
+    if is_builtin(job.settings):
+        with job.console.timed("train"):
+            train_builtin(job)
 
 
 def _say_what_was_cut(job: Job) -> None:
@@ -132,12 +128,23 @@ def _explained() -> Iterator[None]:
         ) from error
 
 
+def inspect(settings: Settings, console: Console) -> str:
+    with _explained():
+        job = make_job(Given(), settings, console)
+        _train_if_builtin(job)
+        return inspection(job)
+
+
 def measure_latency(settings: Settings, console: Console) -> None:
     """Time the model's layers on this machine, and write the table for use on another."""
     with _explained():
         job = make_job(Given(), settings, console)
         costs = Costs(job)
-        find_learner("channel-pruned").load()(job, costs)
+        Chain(job, costs, None)
+        if job.settings.deploy == "litert":  # What `auto` goes by.
+            coupling = Coupling(job.net, job.left_alone)
+            for bits in WIDTHS["litert"]:
+                Timings(job, coupling, costs, bits)
     table, path = costs.used(), Path(str(settings.measure_latency)).expanduser()
     assert table is not None
     try:

@@ -29,16 +29,12 @@ def describe_job(job: Job) -> str:
     )
 
 
-def make_report(
-    learner: Learner,
-    compressed: Compressed,
-    levels: Mapping[str, float],
-    trials: Sequence[Trial],
-    recovery: Mapping[str, Any],
+def describe_stage(
+    learner: Learner, levels: Mapping[str, float], trials: Sequence[Trial]
 ) -> dict[str, Any]:
-    job = learner.job
-    stage = {
-        "learner": job.settings.learner,
+    settings = learner.job.settings
+    return {
+        "learner": settings.learner,
         "level": learner.level_title,
         "units": [
             {
@@ -52,10 +48,20 @@ def make_report(
             for unit in learner.units
         ],
         "skipped": learner.skipped,
-        "search": job.settings.search if trials else None,
-        "trials": [{"source": trial.source, "divergence": trial.divergence} for trial in trials],
-        **compressed.figures,
+        "search": settings.search if trials else None,
+        "trials": [
+            {"source": trial.source, "divergence": trial.divergence, "dropped": trial.dropped}
+            for trial in trials
+        ],
     }
+
+
+def make_report(
+    job: Job,
+    compressed: Compressed,
+    stages: list[dict[str, Any]],
+    recovery: Mapping[str, Any],
+) -> dict[str, Any]:
     after = _measure(job, compressed.net, "compressed")
     if compressed.activations is not None:
         # A net of its own, since `predict` keeps the graph that it first traced.
@@ -78,10 +84,11 @@ def make_report(
         "timing": {"batch": job.settings.latency_batch, "threads": job.settings.latency_threads},
         "before": _measure(job, job.net, "original"),
         "after": after,
-        "stages": [stage],
+        "stages": stages,
         "recovery": dict(recovery),
         "shortened": job.clock.shortened,
         "files": {},
+        "unmet": {},
         # These two are the console's own, so an export adds to them.
         "warnings": job.console.warnings,
         "seconds": job.console.seconds,

@@ -21,6 +21,8 @@ FILES = (
     "model.kerf",
     "serving",
     "plan.json",
+    "agent.json",
+    "sweep",
     "latency.json",
     "request.json",
     "tensorboard",
@@ -30,13 +32,14 @@ FILES = (
 """In the order in which they appear: flags.txt marks a run folder, report.json a finished one."""
 _FLAGS_HEADER = "# kerf-flags, version 1. To repeat the run: kerf --flagfile flags.txt"
 _NOT_REPEATED = ("output_dir", "overwrite", "resume", "quiet", "verbose")
-_PATHS = ("model", "dataset", "data_dir", "plan", "latency_table", "serving_dir")
+_PATHS = ("model", "dataset", "data_dir", "plan", "agent", "latency_table", "serving_dir")
 
 
 def fresh_name(learner: str) -> Path:
-    stem = f"{time.strftime('%Y%m%d-%H%M%S')}-{learner}"
-    names = (Path("runs") / (f"{stem}-{n}" if n > 1 else stem) for n in range(1, 10_000))
-    return next(name for name in names if not name.exists())
+    names = "+".join(name.rpartition(":")[2] for name in learner.split(","))
+    stem = f"{time.strftime('%Y%m%d-%H%M%S')}-{names}"
+    paths = (Path("runs") / (f"{stem}-{n}" if n > 1 else stem) for n in range(1, 10_000))
+    return next(path for path in paths if not path.exists())
 
 
 def check_destination(folder: Path, overwrite: bool, settings: Settings) -> None:
@@ -95,6 +98,8 @@ def portable(name: str, value: Any) -> Any:
     """A setting's value in a form that means the same from any folder."""
     if name == "custom_objects":
         return tuple(map(located, value))
+    if name == "learner" and value:
+        return ",".join(located(each) if is_function(each) else each for each in value.split(","))
     if name == "class_names" and len(value) == 1:
         return (str(Path(value[0]).expanduser().resolve()),)
     if name not in _PATHS or value is None:

@@ -1,10 +1,12 @@
 """Runs a search: within its time, from a checkpoint, and with every worker scoring."""
 
 import time
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 
-from kerf.core.space import Choice
+from kerf.core.space import Choice, Score
 from kerf.learners.base import SearchingLearner
+from kerf.rl_agents.experience import Experience
 from kerf.rl_agents.problem import Problem, Trial
 from kerf.rl_agents.rl_helper import RLHelper
 from kerf.rl_agents.searches import SEARCHES
@@ -15,13 +17,21 @@ class _OutOfTime(Exception):
     pass
 
 
-def search(learner: SearchingLearner) -> tuple[dict[str, float], list[Trial]]:
-    """The best plan's levels, and every plan that was scored."""
+def search(
+    learner: SearchingLearner,
+    experience: Experience,
+    budget: float | None = None,
+    rollouts: int | None = None,
+) -> tuple[dict[str, float], list[Trial]]:
+    """The best plan's levels, and every plan that was scored.
+
+    `budget` stands in for the user's, as a share on the scale of the learner's space.
+    """
     job, devices = learner.job, learner.job.devices
     if devices.worker:
         # The chief alone decides, so workers on other CPUs can't drift apart.
-        while (choice := devices.share(None)) is not None:
-            learner.divergence(tuple(choice))
+        while (asked := devices.share(None)) is not None:
+            learner.divergence(tuple(asked[0]), asked[1])
         return devices.share({}), []
     deadline = job.clock.deadline(0.3 if job.finetune_steps else 0.6)
 
@@ -29,27 +39,32 @@ def search(learner: SearchingLearner) -> tuple[dict[str, float], list[Trial]]:
         if problem.trials and (job.clock.interrupted or time.perf_counter() > deadline):
             raise _OutOfTime
 
-    def score(choice: Choice) -> float:
+    def score(choice: Choice, limit: float) -> Score:
         check_time()
-        devices.share(choice)
-        return learner.divergence(choice)
+        devices.share([choice, limit])
+        return learner.divergence(choice, limit)
 
     def own_errors(unit: int) -> Array:
         check_time()
-        return learner.errors(unit)
+        if unit not in experience.errors:
+            experience.errors[unit] = learner.errors(unit)
+        return experience.errors[unit]
 
+    space = learner.space if budget is None else replace(learner.space, budget=budget)
     problem: Problem = Problem(
-        RLHelper(learner.space),
-        lambda choice: job.checkpoint.remember(("score", choice), partial(score, choice)),
-        lambda unit: job.checkpoint.remember(("errors", unit), partial(own_errors, unit)),
+        RLHelper(space),
+        lambda *asked: Score(*job.checkpoint.remember(("score", asked), partial(score, *asked))),
+        cache(lambda unit: job.checkpoint.remember(("errors", unit), partial(own_errors, unit))),
         learner.rankings,
-        job.rollouts,
+        rollouts or job.rollouts,
         job.settings,
         job.console,
+        experience,
     )
     try:
         SEARCHES[job.settings.search](problem)
     except _OutOfTime:
         job.clock.shorten("search")
     devices.share(None)
-    return devices.share(learner.levels(problem.best.choice)), list(problem.trials.values())
+    levels = (learner.levels if budget is None else space.levels)(problem.best.choice)
+    return devices.share(levels), list(problem.trials.values())

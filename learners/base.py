@@ -1,5 +1,6 @@
 """What a learner supplies: its units, a quick way to try a plan, and a way to apply one."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,13 +11,14 @@ from kerf.core.constraint import Constraint, Constraints, Range8
 from kerf.core.cost import Cost
 from kerf.core.errors import KerfError
 from kerf.core.quantized import Quantized
-from kerf.core.space import Choice, Space, Unit
+from kerf.core.space import Choice, Score, Space, Unit
 from kerf.core.task import Kind
 from kerf.learners.calibration import calibrate
 from kerf.learners.hints import Hint
 from kerf.learners.job import Job
 from kerf.learners.scorer import Scorer
 from kerf.learners.statistics import Statistics
+from kerf.nets.kernels import Kernel, find_kernels
 from kerf.nets.net import Net
 from kerf.nets.tree import Hook
 from kerf.utils.arrays import Array
@@ -37,6 +39,8 @@ class Compressed:
     """A factor on fine-tuning's automatic rates."""
     hints: Mapping[str, Hint] = field(default_factory=dict)
     """By layer path, the outputs that fine-tuning also holds to the original's."""
+    finish: Callable[[], None] | None = None
+    """The last touches, once the weights are trained."""
 
     def all_constraints(self) -> list[Constraint]:
         on_weights = [constraint for chain in self.constraints.values() for constraint in chain]
@@ -49,11 +53,12 @@ class Compressed:
 
     def quantized(self, job: Job) -> Quantized:
         """The integers behind the net's weights as they are now."""
-        forms = {
-            path: chain[-1].integers(self.net.weights[path].numpy())
+        weights = {
+            path: form
             for path, chain in self.constraints.items()
+            for constraint in chain
+            if (form := constraint.integers(self.net.weights[path].numpy())) is not None
         }
-        weights = {path: form for path, form in forms.items() if form is not None}
         if self.activations is None:
             return Quantized(weights)
         ranges = {path: limits.ends() for path, limits in self.activations.items()}
@@ -88,6 +93,30 @@ class Learner(ABC):
         """The job with the original in the form that this learner starts from."""
         return self.job
 
+    def choose_kernels(self, purpose: str, misfit: Callable[[Kernel], str | None]) -> list[Kernel]:
+        """Those that this learner takes. `skipped` gets the others, with the reasons."""
+        self.skipped, chosen = find_kernels(self.job.net)[1], []
+        for kernel in self.job.kernels:
+            if reason := self.job.left_alone.get(kernel.layer_path) or misfit(kernel):
+                self.skipped[kernel.name] = reason
+            else:
+                chosen.append(kernel)
+        if not chosen:
+            reasons = "".join(f" {name}: {why}." for name, why in list(self.skipped.items())[:3])
+            raise KerfError(f"The model has no kernel that {purpose}.{reasons}")
+        return chosen
+
+    @staticmethod
+    def not_float32(kernel: Kernel) -> str | None:
+        dtype = kernel.variable.dtype
+        return None if dtype == "float32" else f"its weights are {dtype}"
+
+    @cached_property
+    def nonzero(self) -> dict[str, Array]:
+        """For each kernel that came with zeros, a mask of its other weights."""
+        masks = ((kernel.path, kernel.variable.numpy() != 0) for kernel in self.job.kernels)
+        return {path: mask for path, mask in masks if not mask.all()}
+
     def fixed_levels(self) -> dict[str, float]:
         """The plan for a run that has neither a search nor a saved plan."""
         return {}
@@ -118,8 +147,16 @@ class SearchingLearner(Learner):
         return Scorer(self.source, self.statistics)
 
     @abstractmethod
-    def divergence(self, choice: Choice) -> float:
-        """Score a plan, without training, rebuilding or retracing anything."""
+    def load(self, choice: Choice) -> None:
+        """Put a plan into the scorer's net, without training, rebuilding or retracing anything."""
+
+    def scoring_hooks(self) -> list[tuple[Any, Hook]]:
+        """What the scorer's net needs, besides its weights, to act as a plan says."""
+        return []
+
+    def divergence(self, choice: Choice, limit: float = math.inf) -> Score:
+        self.load(choice)
+        return self.scorer.divergence(self.scoring_hooks(), limit)
 
     @abstractmethod
     def errors(self, unit: int) -> Array:

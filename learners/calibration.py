@@ -1,5 +1,6 @@
 """One pass over a few hundred samples, for the statistics of every kernel."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -15,13 +16,15 @@ from kerf.nets.profile import first_input
 from kerf.nets.speedups import in_float32, sped_up
 from kerf.nets.tree import hooked
 from kerf.utils.arrays import Array, generator
+from kerf.utils.console import Console
 
 _GRADIENT_BATCHES = 8
 
 
-def calibrate(job: Job) -> dict[str, Statistics]:
+def calibrate(job: Job, quietly: bool = False) -> dict[str, Statistics]:
     """The statistics by kernel path. Workers share out the kernels, whose sums are the cost."""
     devices = job.devices
+    job = dataclasses.replace(job, console=Console(quiet=True)) if quietly else job
     found: dict[str, Statistics] = {}
     with job.console.timed("calibrate"):
         key = ("calibration", devices.workers)
@@ -30,7 +33,7 @@ def calibrate(job: Job) -> dict[str, Statistics]:
             found |= {
                 path: Statistics(*parts) for path, parts in devices.share(own, worker).items()
             }
-    return {k.path: found.get(k.path) or Statistics.unknown(k) for k in job.kernels}
+    return {k.path: found.get(k.path) or Statistics.of_shape(k.layout.shape) for k in job.kernels}
 
 
 def _own_statistics(job: Job) -> dict[str, tuple[Array, Array, Array]]:

@@ -25,8 +25,9 @@ _MOST = 4
 class Hint:
     """Which of the original layer's channels the compressed one still has."""
 
-    axis: int
-    kept: Array
+    axis: int = -1
+    kept: Array | None = None
+    """None is all of them."""
 
 
 def stage_ends(graph: Graph) -> list[Step]:
@@ -46,6 +47,11 @@ def stage_ends(graph: Graph) -> list[Step]:
             ends[shape[1:-1]] = step
         reach = max(reach, *map(last_use, step.outputs))
     return list(ends.values())[-_MOST:]
+
+
+def whole_hints(net: Net) -> dict[str, Hint]:
+    """For a net that has lost no channel."""
+    return {step.path: Hint() for step in stage_ends(net.graph)} if net.graph else {}
 
 
 class HintLoss:
@@ -73,7 +79,7 @@ class HintLoss:
 
     def _wanted(self, path: str) -> Any:
         hint, output = self._hints[path], self._seen[get_ident(), True, path]
-        if len(hint.kept) < output.shape[hint.axis]:
+        if hint.kept is not None and len(hint.kept) < output.shape[hint.axis]:
             output = tf.gather(output, hint.kept, axis=hint.axis)
         return tf.cast(output, tf.float32)
 

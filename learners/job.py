@@ -1,12 +1,13 @@
 """Everything that a learner works from."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from kerf.core.checkpoint import Checkpoint
+from kerf.core.checkpoint import Checkpoint, Section
 from kerf.core.clock import Clock
 from kerf.core.data import Data, Samples
 from kerf.core.errors import KerfError
@@ -25,7 +26,7 @@ from kerf.utils.text import suggestion
 @dataclass(frozen=True, eq=False)
 class Job:
     net: Net
-    """Kerf's copy of the original. Nothing changes its weights."""
+    """Kerf's copy of the original, or an earlier stage's result. Nothing changes its weights."""
     task: Task
     data: Data
     settings: Settings
@@ -33,6 +34,38 @@ class Job:
     devices: Devices = field(default_factory=Devices)
     clock: Clock = field(default_factory=Clock)
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
+    original: Net | None = None
+    """Set where `net` is an earlier stage's result."""
+    planned: bool = False
+    """Whether `auto` has chosen this stage's levels."""
+
+    @property
+    def teacher(self) -> Net:
+        return self.original or self.net
+
+    @property
+    def levels_given(self) -> bool:
+        return self.planned or bool(self.settings.plan)
+
+    def with_fields(self, **fields: Any) -> "Job":
+        job = replace(self, **fields)
+        if job.net is self.net:
+            vars(job).update(profile=self.profile, kernels=self.kernels)  # Both are slow to find.
+        return job
+
+    def changed(self, section: str = "", net: Net | None = None, **settings: Any) -> "Job":
+        """With other settings, its own section of the checkpoint, or a later net."""
+        return self.with_fields(
+            settings=replace(self.settings, **settings),
+            checkpoint=Section(self.checkpoint, section) if section else self.checkpoint,
+            **({} if net is None else {"net": net, "original": self.teacher}),
+        )
+
+    def planned_for(self, learner: str, net: Net | None = None) -> "Job":
+        """For a stage of `auto`. Of the budgets, it has only that which trimming can keep."""
+        limit = self.settings.max_bytes if self.settings.deploy == "packed" else None
+        job = self.with_fields(planned=True)
+        return job.changed("", net, learner=learner, max_bytes=limit, keep_latency=None)
 
     @cached_property
     def profile(self) -> Profile:
@@ -95,7 +128,7 @@ class Job:
         return max(epochs * len(self.data.train) // self.settings.batch_size, 100)
 
     def evaluate(self, net: Net, samples: Samples, label: str) -> float:
-        return self.task.evaluate(net.predict, self.batches(samples, label), self.net.predict)
+        return self.task.evaluate(net.predict, self.batches(samples, label), self.teacher.predict)
 
     def batches(self, samples: Samples, label: str) -> Iterable[object]:
         size = self.profile.batch_size()

@@ -7,12 +7,13 @@ import numpy as np
 from kerf.core.errors import KerfError
 from kerf.data_sources.augment import Augmentation, shifted
 from kerf.learners.base import Compressed
+from kerf.learners.comparison import Comparison
 from kerf.learners.job import Job
-from kerf.learners.scorer import comparison
 from kerf.learners.step import Recipe
 from kerf.learners.trainer import assign, train, values_of
-from kerf.utils.arrays import generator
+from kerf.utils.arrays import Array, generator
 
+Figures = dict[str, Any]
 _INDIFFERENT = 0.8
 """The share of its answers that the original must keep for a transform to be used unasked."""
 _EPOCHS_BEFORE_CROPPING = 4
@@ -21,8 +22,36 @@ _CURVE_POINTS = 100
 _LABEL = "fine-tune"
 
 
-def recover(job: Job, compressed: Compressed) -> dict[str, Any]:
-    """Fine-tune the compressed net in place, and return the figures for the report."""
+def recover(
+    job: Job, compressed: Compressed, earlier: Figures | None = None, time_share: float = 0.95
+) -> Figures:
+    """Fine-tune the compressed net in place, and return the figures for the report.
+
+    `earlier` are those of the steps that the chain took before its last stage.
+    """
+    figures = _recovered(job, compressed, (earlier or {}).get("divergence_after", 0.0), time_share)
+    if not earlier or not earlier["steps"] or not figures["steps"]:
+        return figures if figures["steps"] else earlier or figures
+    losses = np.concatenate([_each_step(part) for part in (earlier, figures)])
+    return figures | {
+        "steps": len(losses),
+        "kept": earlier["kept"] or figures["kept"],
+        "divergence_before": earlier["divergence_before"],
+        "loss_curve": _curve(losses),
+    }
+
+
+def _each_step(figures: Figures) -> Array:
+    curve = np.array(figures["loss_curve"])
+    return curve[np.arange(figures["steps"]) * len(curve) // figures["steps"]]
+
+
+def _curve(losses: Array) -> list[float]:
+    return [float(part.mean()) for part in np.array_split(losses, min(_CURVE_POINTS, len(losses)))]
+
+
+def _recovered(job: Job, compressed: Compressed, settled: float, time_share: float) -> Figures:
+    """`settled` is the part of the divergence that training has already failed to remove."""
     net, settings, steps = compressed.net, job.settings, job.finetune_steps
     if not steps or not net.model.trainable_weights:
         return {"steps": 0}
@@ -32,7 +61,7 @@ def recover(job: Job, compressed: Compressed) -> dict[str, Any]:
         job.clock.shorten(_LABEL)
         return {"steps": 0}
     samples = job.data.validation.draw(4 * len(job.score_samples), settings.seed, "recovery")
-    divergence = comparison(job, net, samples, compressed.hooks())
+    divergence = Comparison(job, net, samples, compressed.hooks())
     state = [v for constraint in compressed.all_constraints() for v in constraint.state()]
     variables = [*net.model.weights, *state]
     start, before = values_of(variables), job.devices.share(divergence())
@@ -40,17 +69,16 @@ def recover(job: Job, compressed: Compressed) -> dict[str, Any]:
         compressed.gradual()
     augmentation = choose_augmentation(job)
     # A model that lost little needs small steps, or they cost more than they win back.
-    boldness = compressed.boldness * float(np.clip(before**0.5, 0.05, 1.0))
+    boldness = compressed.boldness * float(np.clip(max(before - 0.9 * settled, 0) ** 0.5, 0.05, 1))
     recipe = Recipe(
         _LABEL, steps, settings.learning_rate, settings.distill_weight, augmentation, boldness
     )
-    losses = train(job, compressed, recipe, job.clock.deadline(0.95))
+    losses = train(job, compressed, recipe, job.clock.deadline(time_share))
     after = divergence()
     kept = after < before or (np.isfinite(after) and _metric_improved(job, compressed, start))
     if not kept:
         job.console.say("Fine-tuning did no better on the validation samples, so it is undone.")
         assign(variables, start)
-    parts = np.array_split(losses, min(_CURVE_POINTS, len(losses)))
     return {
         "steps": len(losses),
         "kept": bool(kept),
@@ -58,7 +86,7 @@ def recover(job: Job, compressed: Compressed) -> dict[str, Any]:
         "flip": augmentation.flip,
         "divergence_before": before,
         "divergence_after": after,
-        "loss_curve": [float(part.mean()) for part in parts],
+        "loss_curve": _curve(np.array(losses)),
     }
 
 
@@ -100,7 +128,9 @@ def choose_augmentation(job: Job) -> Augmentation:
     for batch in job.score_samples.batches(job.profile.batch_size()):
         (images,) = batch.inputs
         views = (images, shifted(images, rng), images[:, :, ::-1])
-        plain, *others = (head.decide(job.net.predict([view])[job.task.judged]) for view in views)
+        plain, *others = (
+            head.decide(job.teacher.predict([view])[job.task.judged]) for view in views
+        )
         same.append(np.equal(others, plain))
     crop, flip = np.concatenate(same, axis=1).mean(axis=1) >= _INDIFFERENT
     return Augmentation(bool(crop) and epochs >= _EPOCHS_BEFORE_CROPPING, bool(flip))

@@ -1,20 +1,19 @@
 """Scores plans: a weight assignment, then one pass through a graph that was traced once."""
 
+import math
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
-from kerf.core.data import Samples
-from kerf.learners.devices import Devices
+from kerf.core.space import Score
+from kerf.learners.comparison import Comparison
 from kerf.learners.job import Job
 from kerf.learners.offsets import find_offset
 from kerf.learners.statistics import Statistics
 from kerf.nets.kernels import find_kernels
 from kerf.nets.net import Net
-from kerf.nets.speedups import sped_up
-from kerf.nets.tree import Hook, hooked
+from kerf.nets.tree import Hook
 from kerf.utils.arrays import Array
 from kerf.utils.cache import ArrayCache
 
@@ -33,7 +32,7 @@ class Scorer:
         self.cache = ArrayCache()
         self._loaded: dict[str, Hashable] = {}
         self._energies: dict[str, Array] = {}
-        self._run: Any = None
+        self._comparison: Comparison | None = None
 
     def load(self, path: str, key: Hashable, compute: Callable[[], Array]) -> None:
         """Give a kernel the matrix that `key` stands for, with its output's variance restored."""
@@ -63,56 +62,14 @@ class Scorer:
         ratio = self._energies[path] / (statistics.energy(matrix) + 1e-20)
         return matrix * np.clip(ratio, 1, 4)[:, None, :] ** 0.5
 
-    def divergence(self, hooks: Iterable[tuple[Any, Hook]] = ()) -> float:
+    def divergence(self, hooks: Iterable[tuple[Any, Hook]] = (), limit: float = math.inf) -> Score:
         """The score of the kernels now loaded. The hooks of the first call stay in the graph."""
-        if self._run is None:
-            self._run = comparison(self._job, self.net, self._job.score_samples, hooks, True)
-        return self._run()
-
-
-def comparison(
-    job: Job,
-    net: Net,
-    samples: Samples,
-    hooks: Iterable[tuple[Any, Hook]] = (),
-    everywhere: bool = False,
-) -> Callable[[], float]:
-    """A function that gives the divergence of `net`, as it then is, from the original.
-
-    With `everywhere`, the devices take whole batches in turn, which gives one device's result to
-    the last bit. All workers must then call the function together.
-    """
-    batches = [
-        [tf.constant(values) for values in batch.inputs]
-        for batch in samples.batches(job.profile.batch_size(64))
-    ]
-    originals = [[tf.constant(output) for output in job.net.predict(x)] for x in batches]
-    sizes = [len(inputs[0]) for inputs in batches]
-    specs = [tf.TensorSpec((None, *x.shape[1:]), x.dtype) for x in (*batches[0], *originals[0])]
-    count = len(job.net.inputs)
-    with sped_up(net, job.precision), hooked(hooks):
-        traced = tf.function(
-            lambda *tensors: job.task.divergence(net(tensors[:count]), tensors[count:]),
-            autograph=False,
-        ).get_concrete_function(*specs)
-
-    devices = job.devices if everywhere else Devices()
-
-    def own_values() -> tuple[list[Any], None]:
-        own = range(devices.replica(), len(batches), devices.replicas)
-        values = [
-            traced(*batches[i], *originals[i]) if i in own else 0.0 for i in range(len(batches))
-        ]
-        return [tf.stack(values)], None
-
-    def values() -> Any:
-        return devices.summed(own_values)[0][0]
-
-    run = tf.function(values, autograph=False) if devices.strategy else values
-    return lambda: float(np.average(run().numpy().astype(float), weights=sizes))
+        if self._comparison is None:
+            self._comparison = Comparison(self._job, self.net, self._job.score_samples, hooks, True)
+        return self._comparison.score(limit)
 
 
 def closest(job: Job, nets: list[Net]) -> Net:
     """The one of these nets whose outputs on validation samples are nearest the original's."""
-    values = [comparison(job, net, job.score_samples)() for net in nets]
+    values = [Comparison(job, net, job.score_samples)() for net in nets]
     return nets[int(np.argmin(np.nan_to_num(values, nan=np.inf)))]

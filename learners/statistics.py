@@ -25,9 +25,9 @@ class Statistics:
     """(groups, outputs): how much an error in each output moves the model's outputs."""
 
     @classmethod
-    def unknown(cls, kernel: Kernel) -> "Statistics":
-        """With these, every refit comes down to working by magnitude."""
-        groups, inputs, outputs = kernel.layout.shape
+    def of_shape(cls, shape: tuple[int, ...]) -> "Statistics":
+        """Where nothing else is known. Every refit then comes down to working by magnitude."""
+        groups, inputs, outputs = shape
         ones = np.ones((groups, inputs), np.float32)
         return cls(ones, 0 * ones, np.ones((groups, outputs), np.float32))
 
@@ -42,6 +42,10 @@ class Statistics:
     @cached_property
     def inverse(self) -> Array:
         return spd_inverse(self.gram) if self.is_full else 1 / self.gram
+
+    def of_inputs(self, kept: Array) -> "Statistics":
+        gram = self.gram[:, kept[:, None], kept] if self.is_full else self.gram[:, kept]
+        return Statistics(gram, self.mean[:, kept], self.importance)
 
     def energy(self, matrix: Array) -> Array:
         """w^T H w for each column w: the variance of the output that it makes."""

@@ -29,8 +29,8 @@ _RELATIVE_RATE = 0.04
 _VECTOR_RATE = 0.014
 """For biases and normalisation weights, which must move far to rebalance a pruned layer."""
 _TEMPERATURE = 4.0
-_HINT_WEIGHT = 300.0
-"""A hint's error is a share of one, and steers far better than the outputs' divergence does."""
+_HINT_WEIGHT = 100.0
+"""At the peak rate. Hints steer well early on, but held to the end they crowd out the outputs."""
 _LOSS_SCALE = 1024.0
 """Keeps small gradients within float16's range."""
 _RANDOM = (layers.Dropout, layers.GaussianDropout, layers.GaussianNoise, layers.AlphaDropout)
@@ -58,15 +58,14 @@ def traced_step(job: Job, student: Compressed, recipe: Recipe) -> tuple[Any, lis
     scale = _LOSS_SCALE if job.precision == "float16" else 1.0
     held = {id(net.weights[path]) for path in student.constraints}
     moving = [v for v in net.model.non_trainable_variables if id(v) not in held]
-    hints = (
-        HintLoss(job.net, net, student.hints, example.inputs) if student.hints and distill else None
-    )
+    teacher, hinted = job.teacher, student.hints and distill
+    hints = HintLoss(teacher, net, student.hints, example.inputs) if hinted else None
 
-    def learn(tensors: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    def learn(factor: Any, tensors: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         rows = devices.rows(size)
         tensors = [tensor[rows] for tensor in tensors] if devices.replicas > 1 else tensors
         inputs, labels = tensors[:count], tensors[count:]
-        originals = job.net(inputs) if distill else []
+        originals = teacher(inputs) if distill else []
         with tf.GradientTape() as tape:
             values = [
                 (net.weights[path], constrained(tf.convert_to_tensor(net.weights[path]), chain))
@@ -76,14 +75,14 @@ def traced_step(job: Job, student: Compressed, recipe: Recipe) -> tuple[Any, lis
                 outputs = net(inputs, training=True)
             loss = distill * task.divergence(outputs, originals, _TEMPERATURE) if distill else 0.0
             if hints:
-                loss += distill * _HINT_WEIGHT * hints()
+                loss += distill * _HINT_WEIGHT * factor**2 * hints()
             if distill < 1:
                 loss += (1 - distill) * task.label_loss(labels, outputs)
             loss *= scale * (rows.stop - rows.start) / size
         return [loss, *tape.gradient(loss, weights)], list(map(scope.get_current_value, moving))
 
     def step(number: Any, factor: Any, *tensors: Any) -> Any:
-        (loss, *gradients), moved = devices.summed(partial(learn, tensors))
+        (loss, *gradients), moved = devices.summed(partial(learn, factor, tensors))
         for variable, value in zip(moving, moved, strict=True):
             if value is not None:
                 variable.assign(value)
@@ -94,7 +93,7 @@ def traced_step(job: Job, student: Compressed, recipe: Recipe) -> tuple[Any, lis
 
     specs = [tf.TensorSpec(x.shape, x.dtype) for x in (*example.inputs, *example.labels)]
     with ExitStack() as stack:
-        for each in {id(net): net, id(job.net): job.net}.values():
+        for each in {id(net): net, id(teacher): teacher}.values():
             stack.enter_context(sped_up(each, job.precision))
         _prepare_layers(stack, net, devices, size)
         stack.enter_context(hooked([*student.hooks(), *(hints.hooks if hints else ())]))

@@ -24,14 +24,16 @@ class Axes(NamedTuple):
     x_end: float
     low: float
     high: float
-    """The vertical axis is logarithmic."""
+    logarithmic: bool = True
+    """Whether the vertical axis is."""
 
     def x(self, value: float) -> float:
         return round(_LEFT + (_RIGHT - _LEFT) * value / self.x_end, 1)
 
     def y(self, value: float) -> float:
-        share = math.log(np.clip(value, self.low, self.high) / self.low)
-        return round(_BOTTOM - (_BOTTOM - _TOP) * share / math.log(self.high / self.low), 1)
+        values = np.array([self.low, np.clip(value, self.low, self.high), self.high])
+        low, at, high = (np.log(values) if self.logarithmic else values).tolist()
+        return round(_BOTTOM - (_BOTTOM - _TOP) * (at - low) / (high - low), 1)
 
 
 def chart(
@@ -48,6 +50,21 @@ def chart(
         values.append(min(float(np.median([y for _, y in dots])), 10 * max(values)))
     x_end = max((x for x, _ in line), default=1)
     axes = Axes(*titles, x_end, max(min(values), 1e-12) / 1.1, max(values) * 1.1)
+    return _drawn(axes, line, dots, rules)
+
+
+def curve(titles: tuple[str, str], points: Points, rules: Mapping[str, float]) -> Markup:
+    """Joined dots, on linear axes."""
+    points = [point for point in points if math.isfinite(point[1])]
+    rules = {name: value for name, value in rules.items() if math.isfinite(value)}
+    values = [*(y for _, y in points), *rules.values()] or [0.0]
+    room = 0.08 * (max(values) - min(values)) or 0.01 * abs(values[0]) or 1.0
+    x_end = 1.05 * max((x for x, _ in points), default=1)
+    axes = Axes(*titles, x_end, min(values) - room, max(values) + room, logarithmic=False)
+    return _drawn(axes, points, points, rules)
+
+
+def _drawn(axes: Axes, line: Points, dots: Points, rules: Mapping[str, float]) -> Markup:
     path = " ".join(f"{axes.x(x)},{axes.y(y)}" for x, y in line)
     return tag(
         "svg",
@@ -64,14 +81,13 @@ def chart(
 def _frame(axes: Axes) -> list[Markup]:
     parts = []
     ticks = {float(f"{value:.2g}") for value in np.geomspace(axes.low, axes.high, 7)[1:-1]}
+    ticks = ticks if axes.logarithmic else set(_even_ticks(axes.low, axes.high))
     for value in (tick for tick in sorted(ticks) if axes.low <= tick <= axes.high):
         y = axes.y(value)
         parts.append(tag("line", x1=_LEFT, x2=_RIGHT, y1=y, y2=y, class_="grid"))
         parts.append(tag("text", f"{value:g}", x=_LEFT - 6, y=y + 4, text_anchor="end"))
-    unit = 10 ** math.floor(math.log10(max(axes.x_end / 8, 1)))
-    gap = next(unit * factor for factor in (1, 2, 5, 10) if axes.x_end <= 8 * unit * factor)
-    for x in range(0, int(axes.x_end) + 1, gap):
-        parts.append(tag("text", f"{x:,}", x=axes.x(x), y=_BOTTOM + 17, text_anchor="middle"))
+    for x in _even_ticks(0, axes.x_end, 1 if axes.logarithmic else 0):
+        parts.append(tag("text", f"{x:,.10g}", x=axes.x(x), y=_BOTTOM + 17, text_anchor="middle"))
     middle = {"text_anchor": "middle"}
     return [
         *parts,
@@ -79,6 +95,12 @@ def _frame(axes: Axes) -> list[Markup]:
         tag("text", axes.x_title, x=(_LEFT + _RIGHT) / 2, y=_HEIGHT - 6, **middle),
         tag("text", axes.y_title, x=-_BOTTOM / 2, y=11, transform="rotate(-90)", **middle),
     ]
+
+
+def _even_ticks(low: float, high: float, least_gap: float = 0) -> list[float]:
+    unit = 10 ** math.floor(math.log10(max((high - low) / 8, least_gap)))
+    gap = next(unit * factor for factor in (1, 2, 5, 10) if high - low <= 8 * unit * factor)
+    return [gap * count for count in range(math.ceil(low / gap), math.floor(high / gap) + 1)]
 
 
 def _rules(axes: Axes, rules: Mapping[str, float]) -> list[Markup]:

@@ -24,7 +24,7 @@ def _with_nan(entry: dict[str, Any]) -> dict[str, Any]:
     for key, value in entry.items():
         if key == "loss_curve":
             entry[key] = [math.nan if loss is None else loss for loss in value]
-        elif value is None and key.startswith(("metric", "divergence")):
+        elif value is None and key.startswith(("metric", "divergence", "drop", "reached", "gap")):
             entry[key] = math.nan
     return entry
 

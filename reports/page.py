@@ -5,9 +5,17 @@ from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kerf.reports.charts import chart, heat_map
+from kerf.reports.charts import chart, curve, heat_map
 from kerf.reports.markup import Markup, tag
-from kerf.reports.summary import budget_lines, figure_rows, level_text, method_note
+from kerf.reports.summary import (
+    SWEEP_NOTE,
+    budget_lines,
+    figure_rows,
+    is_share,
+    level_text,
+    method_note,
+    sweep_rows,
+)
 from kerf.utils.arrays import Array
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
@@ -37,6 +45,7 @@ def page(report: dict[str, Any], maps: Sequence[Maps] = ()) -> str:
         _note(f"Compressed by Kerf {report['software']['kerf']} with {learners}"),
         _tiles(report),
         tag("div", warnings, class_="warnings") if warnings else None,
+        _sweep(report),
         [_search(stage) for stage in report["stages"]],
         _feature_maps(maps),
         tag("h2", "Before and after"),
@@ -82,15 +91,15 @@ def _tiles(report: dict[str, Any]) -> Markup:
 def _plan(stage: dict[str, Any]) -> list[Markup]:
     def row(unit: dict[str, Any]) -> list[object]:
         level, whole = unit["level"], unit["original_level"]
-        bar = tag("div", style=f"width:{level / whole if whole else 1 - level:.1%}")
+        bar = tag("div", style=f"width:{min(level / whole if whole else 1 - level, 1):.1%}")
         shape, weights = "x".join(map(str, unit["shape"])), f"{unit['parameters']:,}"
         return [unit["name"], shape, weights, level_text(unit), tag("div", bar, class_="bar")]
 
     if not stage["units"]:
-        return []
+        return [*map(_note, budget_lines(stage))]
     header = ["Layer", "Shape", "Weights", stage["level"].capitalize(), "What remains"]
     table = _table(header, map(row, stage["units"]))
-    return [tag("h2", "The plan"), table, *map(_note, budget_lines(stage))]
+    return [tag("h2", f"The plan: {stage['level']}"), table, *map(_note, budget_lines(stage))]
 
 
 def _search(stage: dict[str, Any]) -> list[Markup]:
@@ -105,10 +114,24 @@ def _search(stage: dict[str, Any]) -> list[Markup]:
         tag("h2", "The search"),
         _note(
             "Each dot is a plan, and lower is closer to the original. The line is the best so "
-            f"far, which ends at {min(scores):.3g}."
+            f"far, which ends at {min(scores):.3g}. Plans that were dropped early are estimates."
         ),
         chart(("plans scored", "divergence"), stairs, list(enumerate(scores, 1)), baselines),
     ]
+
+
+def _sweep(report: dict[str, Any]) -> list[Markup]:
+    if not (points := report.get("sweep")):
+        return []
+    header, *rows = sweep_rows(report)
+    name = report["metric"]["name"]
+    title, scale = (f"{name}, %", 100) if is_share(name) else (name, 1)
+    original = {"original": scale * report["before"]["metric"]}
+    charts = [
+        curve((axis, title), sorted((p[key], scale * p["metric"]) for p in points), original)
+        for axis, key in ((header[2], "bytes"), (f"{header[3]}, ms", "latency_ms"))
+    ]
+    return [tag("h2", "The trade-off"), _note(SWEEP_NOTE), *charts, _table(header, rows)]
 
 
 def _recovery(recovery: dict[str, Any]) -> list[Markup]:

@@ -5,9 +5,13 @@ from typing import Any
 
 from kerf.utils.text import printable, table
 
+SWEEP_NOTE = "These points had no fine-tuning. --plan applies one, and fine-tunes it."
+
 
 def summary(report: dict[str, Any]) -> str:
     parts = [part for stage in report["stages"] for part in _stage(stage)]
+    if report.get("sweep"):
+        parts.append(f"{table(sweep_rows(report))}\n{SWEEP_NOTE}")
     parts.append(table([["", "before", "after", "change"], *figure_rows(report)]))
     parts[-1] += f"\n{method_note(report)}"
     return "\n\n".join(parts)
@@ -29,7 +33,7 @@ def _stage(stage: dict[str, Any]) -> list[str]:
     if stage["skipped"]:
         lines = [printable(f"  {name}: {why}") for name, why in stage["skipped"].items()]
         parts.append("\n".join(["Left alone:", *lines]))
-    parts += budget_lines(stage)
+    parts += ["\n".join(lines)] if (lines := budget_lines(stage)) else []
     if stage["trials"]:
         best: dict[str, float] = {}
         for trial in stage["trials"]:
@@ -50,7 +54,31 @@ def budget_lines(stage: dict[str, Any]) -> list[str]:
             f"--{name} {figures['budget']:{asked}}: reached {figures['reached']:{found}}{note}, a "
             f"gap of {figures['gap']:{found}}."
         )
+    for each in stage.get("tries", []):
+        size = each.get("share_of_8_bits")
+        lines.append(
+            f"{'' if size is None else f'At {size:.0%} of the 8-bit size: '}"
+            f"{'An estimated' if each['by_agreement'] else 'A'} drop of {each['drop']:.3g} ± "
+            f"{each['margin']:.2g} on the validation samples."
+        )
+    if stage.get("trimmed"):
+        lines.append(f"{stage['trimmed']:,} more weights became zero to fit --max_bytes.")
     return lines
+
+
+def sweep_rows(report: dict[str, Any]) -> list[list[str]]:
+    """The header first."""
+    first, name = report["sweep"][0], report["metric"]["name"]
+    header = ["plan", name, f"{first['file']} bytes", f"{first['timed_file']} latency"]
+    form = ".2%" if is_share(name) else ".4g"
+    return [header] + [
+        [p["plan"], f"{p['metric']:{form}}", f"{p['bytes']:,}", f"{p['latency_ms']:.3f} ms"]
+        for p in report["sweep"]
+    ]
+
+
+def is_share(metric: str) -> bool:
+    return "accuracy" in metric.lower() or metric == "agreement"
 
 
 def method_note(report: dict[str, Any]) -> str:
@@ -63,7 +91,7 @@ def method_note(report: dict[str, Any]) -> str:
 
 
 def level_text(unit: dict[str, Any]) -> str:
-    if unit["original_level"] == 0:
+    if unit["original_level"] == 0 and unit["level"] < 1:
         return f"{unit['level']:.1%}"
     return f"{unit['level']:g} of {unit['original_level']:g}"
 
@@ -73,7 +101,7 @@ def figure_rows(report: dict[str, Any]) -> list[list[str]]:
 
     def metric(title: str, value: float) -> list[str]:
         old = before["metric"]
-        if "accuracy" in name.lower() or name == "agreement":
+        if is_share(name):
             return [title, f"{old:.2%}", f"{value:.2%}", f"{100 * (value - old):+.2f}"]
         return [title, f"{old:.4g}", f"{value:.4g}", f"{value - old:+.3g}"]
 

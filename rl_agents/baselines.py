@@ -1,19 +1,30 @@
-"""The cheap searches. The agent starts from their plans."""
+"""The searches that need no model of the score. The others start from their plans."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from kerf.core.space import Choice, Space
+from kerf.core.space import Choice
+from kerf.rl_agents import allocation
 from kerf.rl_agents.problem import Problem
 from kerf.rl_agents.rl_helper import RLHelper
 from kerf.utils.arrays import Array
 
+_MOST_PROBES = 12
+_PROBED_DAMAGE = (0.01, 1.0)
+"""A unit's curve is measured where its damage is this share of a whole plan's."""
+
+
+def starting_plans(problem: Problem) -> bool:
+    """Score the cheap plans. Returns whether the budget leaves anything to search for."""
+    uniform(problem)
+    global_ranking(problem)
+    _first_allocation(problem)
+    return any(problem.best.choice)
+
 
 def uniform(problem: Problem) -> None:
-    """Every unit keeps the same share."""
-    removed = [1 - np.array(unit.kept) for unit in problem.helper.space.units]
-    problem.score("uniform", by_threshold(problem.helper, removed))
+    problem.score("uniform", same_share(problem.helper))
 
 
 def global_ranking(problem: Problem) -> None:
@@ -23,20 +34,54 @@ def global_ranking(problem: Problem) -> None:
 
 
 def sensitivity(problem: Problem) -> None:
-    """Compress one unit at a time to learn what its error costs, then share out the budget."""
+    """Measure each unit's curve with the others left alone, then share out the budget exactly."""
+    curves = _first_allocation(problem)
+    count = min(problem.rollouts // len(curves) - 2, _MOST_PROBES)
+    for unit in problem.console.track(range(len(curves)), "curves"):
+        wanted = problem.best.divergence * np.geomspace(*_PROBED_DAMAGE, max(count, 0))
+        for level in np.unique(np.searchsorted(curves[unit][:-1], wanted)).tolist():
+            problem.probe(unit, max(level, min(len(curves[unit]) - 1, 1)))
+        curves[unit] = _curve(problem, unit)
+    problem.score("sensitivity", allocation.exact(problem.helper, curves))
+
+
+def _first_allocation(problem: Problem) -> list[Array]:
+    """One probe for each unit tells what its own error costs, and a second one corrects it."""
     helper, space = problem.helper, problem.helper.space
-    typical = by_threshold(helper, [1 - np.array(unit.kept) for unit in space.units])
-    curves = []
-    for index in problem.console.track(range(len(space.units)), "sensitivity"):
-        probe = np.zeros(len(space.units), dtype=int)
-        errors = problem.errors(index)
-        # An error too small to measure says nothing about the levels beyond it.
-        telling = int(np.argmax(errors >= 0.02 * errors[-1]))
-        probe[index] = min(max(typical[index], telling, 1), space.harshest[index])
-        damage = np.nan_to_num(problem.divergence(tuple(probe.tolist())), nan=1e30, posinf=1e30)
-        curves.append(errors * max(damage, 1e-12) / max(errors[probe[index]], 1e-30))
-    levels = allocate(space, curves)
-    problem.score("sensitivity", helper.fill(levels, levels * helper.spacing))
+    typical, probed = same_share(helper), {unit for unit, _ in problem.experience.probes}
+    for unit in problem.console.track(range(len(space.units)), "sensitivity"):
+        if unit not in probed:
+            errors = problem.errors(unit)
+            # An error too small to measure says nothing about the levels beyond it.
+            telling = int(np.argmax(errors >= 0.02 * errors[-1]))
+            problem.probe(unit, int(min(max(typical[unit], telling, 1), space.harshest[unit])))
+    curves, choice = _allocated(problem)
+    if problem.rollouts < 4 * len(curves):
+        return curves
+    for unit in np.flatnonzero(choice).tolist():
+        problem.probe(unit, choice[unit])
+    return _allocated(problem)[0]
+
+
+def _allocated(problem: Problem) -> tuple[list[Array], Choice]:
+    helper = problem.helper
+    curves = [_curve(problem, unit) for unit in range(len(helper.space.units))]
+    levels = allocation.greedy(helper.space, curves)
+    return curves, problem.score("sensitivity", helper.fill(levels, levels * helper.spacing)).choice
+
+
+def _curve(problem: Problem, unit: int) -> Array:
+    """The unit's damage at every level: its own error, scaled to pass through the probes."""
+    errors, probes = problem.errors(unit), problem.experience.probes
+    levels = sorted(level for probed, level in probes if probed == unit)
+    factors = [max(probes[unit, i], 1e-12) / max(errors[i], 1e-30) for i in levels]
+    between = np.exp(np.interp(np.arange(len(errors)), levels, np.log(factors)))
+    return np.maximum.accumulate(errors * between)
+
+
+def same_share(helper: RLHelper) -> Choice:
+    """The plan in which every unit keeps the same share."""
+    return by_threshold(helper, [1 - np.array(unit.kept) for unit in helper.space.units])
 
 
 def by_threshold(helper: RLHelper, thresholds: Sequence[Array]) -> Choice:
@@ -56,23 +101,3 @@ def by_threshold(helper: RLHelper, thresholds: Sequence[Array]) -> Choice:
             low = middle + 1
     levels = np.bincount(order[:low], minlength=len(thresholds))
     return helper.fill(levels, levels * helper.spacing)
-
-
-def allocate(space: Space, curves: Sequence[Array], reach: int = 4) -> Array:
-    """Until the budget is met, take the step that adds the least damage for the cost it saves.
-
-    A step may skip up to `reach` levels, since the next level alone may save nothing.
-    """
-    levels, top = np.zeros(len(curves), dtype=int), space.harshest
-    table = np.array([np.pad(c, (0, top.max() + 1 - len(c)), "edge") for c in curves])
-    moves = np.concatenate([size * np.eye(len(curves), dtype=int) for size in range(1, reach + 1)])
-    units = np.arange(len(curves))
-    while not space.fits(levels):
-        options = np.minimum(levels + moves, top)
-        options = options[(options != levels).any(axis=1)]
-        now = space.cost(levels)
-        # Savings beyond the budget are worth nothing.
-        saved = now - np.maximum(space.cost(options), space.budget)
-        damage = (table[units, options] - table[units, levels]).sum(axis=1)
-        levels = options[np.argmin((damage + 1e-15) / np.maximum(saved, 1e-30))]
-    return levels

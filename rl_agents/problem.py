@@ -1,21 +1,33 @@
 """What every search is given, and the record of the plans that it scored."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kerf.core.settings import Settings
-from kerf.core.space import Choice
+from kerf.core.space import GLANCES, Choice, Score
+from kerf.rl_agents.experience import Experience
 from kerf.rl_agents.rl_helper import RLHelper
 from kerf.utils.arrays import Array
 from kerf.utils.console import Console
+
+WORST = 1e30
+"""The score of a plan whose outputs are not finite."""
+_MOST_KNOWN = 50
 
 
 class Trial(NamedTuple):
     source: str
     choice: Choice
     divergence: float
+    """For a plan that was dropped, an estimate."""
+    glance: float
+    dropped: bool = False
+
+    @property
+    def cost(self) -> float:
+        return 1 / GLANCES if self.dropped else 1.0
 
     @property
     def reward(self) -> float:
@@ -25,8 +37,8 @@ class Trial(NamedTuple):
 @dataclass
 class Problem:
     helper: RLHelper
-    divergence: Callable[[Choice], float]
-    """The score: how far a plan's outputs are from the original's. Lower is better."""
+    divergence: Callable[[Choice, float], Score]
+    """How far a plan's outputs are from the original's. It stops at a glance above the limit."""
     errors: Callable[[int], Array]
     """For one unit, its own error at each level, on any scale."""
     rankings: Callable[[], Mapping[str, list[Array]]]
@@ -34,14 +46,48 @@ class Problem:
     rollouts: int
     settings: Settings
     console: Console
+    experience: Experience = field(default_factory=Experience)
+    """From earlier searches of the same units. This one adds to it."""
     trials: dict[Choice, Trial] = field(default_factory=dict)
 
-    def score(self, source: str, choice: Choice) -> Trial:
+    def score(self, source: str, choice: Choice, tolerance: float = math.inf) -> Trial:
+        """Drop the plan if, at a glance, it is worse than the best by more than this share."""
         if choice not in self.trials:
-            value = self.divergence(choice)
-            self.trials[choice] = Trial(source, choice, value if math.isfinite(value) else 1e30)
+            best = self.best if tolerance < math.inf else None
+            limit = best.glance * (1 + tolerance) if best else math.inf
+            glance, whole = self.divergence(choice, limit)
+            dropped = best is not None and math.isnan(whole)
+            if best and dropped:
+                whole = best.divergence * glance / max(best.glance, 1e-12)
+            self.trials[choice] = Trial(source, choice, _finite(whole), _finite(glance), dropped)
         return self.trials[choice]
+
+    def probe(self, unit: int, level: int) -> float:
+        """The divergence with this one unit compressed, and all others at their gentlest."""
+        probes = self.experience.probes
+        if (unit, level) not in probes:
+            choice = tuple(level * (i == unit) for i in range(len(self.helper.space.units)))
+            probes[unit, level] = _finite(self.divergence(choice, math.inf).whole)
+        return probes[unit, level]
+
+    def attempts(self) -> Iterator[None]:
+        """Until the roll-outs are spent, or every new plan turns out to be a known one."""
+        known = 0
+        for used in self.console.track(range(math.ceil(self.spent), self.rollouts), "search"):
+            while self.spent <= used and known < _MOST_KNOWN:
+                count = len(self.trials)
+                yield
+                known = known + 1 if len(self.trials) == count else 0
+
+    @property
+    def spent(self) -> float:
+        """The roll-outs used so far, counted by the samples that were scored."""
+        return sum(trial.cost for trial in self.trials.values())
 
     @property
     def best(self) -> Trial:
-        return min(self.trials.values(), key=lambda trial: trial.divergence)
+        return min(self.trials.values(), key=lambda trial: (trial.dropped, trial.divergence))
+
+
+def _finite(value: float) -> float:
+    return min(value, WORST) if math.isfinite(value) else WORST

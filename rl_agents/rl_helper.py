@@ -69,19 +69,19 @@ class RLHelper:
         return actions
 
     def plan(self, actions: Array) -> Choice:
-        """The plan nearest to any actions that is within budget and leaves none to spare.
+        """The plan nearest to any actions that is within budget and leaves none to spare."""
+        return self.plans(actions[None])[0]
+
+    def plans(self, actions: Array) -> list[Choice]:
+        """`plan` for each row.
 
         Clamping alone would make the last units pay for every earlier excess, so all actions
         first move by the one amount that meets the budget.
         """
-        actions = _valid(actions)
-        low, high = -1.0, 1.0
-        for _ in range(4):
-            shifts = np.linspace(low, high, 17)
-            first = int(np.argmax(self.space.fits(self._levels(actions + shifts[:, None]))))
-            low, high = shifts[max(first - 1, 0)], shifts[first]
-        wanted = actions + high
-        return self.fill(self.clamp(self._levels(wanted)), wanted)
+        actions, shifts = _valid(actions), np.ones((len(actions), 1))
+        for step in 0.5 ** np.arange(14):
+            shifts -= step * self.space.fits(self._levels(actions + shifts - step))[:, None]
+        return [self.fill(self.clamp(self._levels(row)), row) for row in actions + shifts]
 
     def clamp(self, levels: Array) -> Array:
         """Raise each level in turn as far as needed for the later units to meet the budget."""
@@ -96,13 +96,14 @@ class RLHelper:
 
     def fill(self, levels: Array, wanted: Array) -> Choice:
         """Spend what is left, first on the units furthest above their wanted action."""
-        while True:
-            gentler = np.maximum(levels - np.eye(len(levels), dtype=int), 0)
-            possible = (levels > 0) & self.space.fits(gentler)
-            if not possible.any():
-                return tuple(levels.tolist())
-            excess = levels - wanted * self._top
-            levels = gentler[np.argmax(np.where(possible, excess, -np.inf))]
+        # Spending only makes other steps dearer, so a unit that once didn't fit never will.
+        units = np.flatnonzero(levels)
+        while len(units := units[levels[units] > 0]):
+            gentler = levels - (units[:, None] == np.arange(len(levels)))
+            possible = self.space.fits(gentler)
+            if len(units := units[possible]):
+                levels = gentler[possible][np.argmax((levels - wanted * self._top)[units])]
+        return tuple(levels.tolist())
 
     def _levels(self, actions: Array) -> Array:
         return np.rint(np.clip(actions, 0, 1) * self._top).astype(int)

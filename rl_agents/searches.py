@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from kerf.rl_agents import baselines
+from kerf.rl_agents import baselines, rivals
 from kerf.rl_agents.ddpg.search import ddpg
 from kerf.rl_agents.problem import Problem
 
@@ -11,4 +11,6 @@ SEARCHES: dict[str, Callable[[Problem], None]] = {
     "uniform": baselines.uniform,
     "global": baselines.global_ranking,
     "sensitivity": baselines.sensitivity,
+    "random": rivals.random_search,
+    "tpe": rivals.tpe,
 }

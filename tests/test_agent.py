@@ -76,7 +76,8 @@ def test_the_output_layer_starts_small_with_normalised_columns():
 
 
 def test_a_full_buffer_forgets_the_oldest():
-    buffer = ReplayBuffer(3)
-    for start in (0, 2):
+    buffer = ReplayBuffer(5)
+    for start in (0, 2, 4):
         buffer.add(Transitions(*[np.arange(start, start + 2)] * 6))
-    assert set(buffer.sample((100,), np.random.default_rng(0)).rewards) == {1, 2, 3}
+    (episodes,) = buffer.sample(1, 100, np.random.default_rng(0)).rewards
+    assert set(map(tuple, episodes)) == {(2, 3), (4, 5)}

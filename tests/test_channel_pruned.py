@@ -108,7 +108,7 @@ def test_roll_outs_neither_rebuild_nor_retrace(convnet, digits, monkeypatch):
     learner = ChannelPruned(
         job_for(convnet, digits, search="ddpg", rollouts=12, channel_multiple=1), None
     )
-    assert learner.divergence((0, 0)) < 1e-6
+    assert learner.divergence((0, 0)).whole < 1e-6
     for name in ("__call__", "copy"):
         monkeypatch.setattr(Net, name, lambda *_, **__: pytest.fail("a roll-out touched the model"))
     assert len(search(learner)[1]) > 4

@@ -1,12 +1,14 @@
 import itertools
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from kerf.core.settings import Settings
-from kerf.core.space import Space, Unit, additive_cost
-from kerf.rl_agents.baselines import allocate
+from kerf.core.space import Score, Space, Unit, additive_cost
+from kerf.rl_agents.allocation import exact
+from kerf.rl_agents.baselines import starting_plans
 from kerf.rl_agents.problem import Problem
 from kerf.rl_agents.rl_helper import RLHelper, padded_shape
 from kerf.rl_agents.searches import SEARCHES
@@ -55,31 +57,53 @@ def test_a_state_tells_the_unit_and_the_budget_used_and_left():
     )
 
 
-def test_allocation_finds_the_brute_force_optimum_on_convex_curves():
-    space = make_space([(10, 10)] * 3, 10, 0.5)
-    curves = [weight * np.arange(10.0) ** 2 for weight in (1, 2, 7)]
+@pytest.mark.parametrize("seed", range(5))
+def test_allocation_finds_the_brute_force_optimum_on_any_rising_curves(seed):
+    rng = np.random.default_rng(seed)
+    space = make_space([(n, 10) for n in rng.integers(1, 30, 4)], 6, 0.5)
+    curves = np.cumsum(rng.random((4, 6)) ** 4, axis=1)
 
     def damage(choice):
-        return sum(curve[i] for curve, i in zip(curves, choice, strict=True))
+        return curves[range(4), choice].sum()
 
-    feasible = [c for c in itertools.product(range(10), repeat=3) if space.fits(c)]
-    assert damage(allocate(space, curves)) == min(map(damage, feasible))
+    feasible = [c for c in itertools.product(range(6), repeat=4) if space.fits(c)]
+    assert damage(exact(RLHelper(space), curves)) == pytest.approx(min(map(damage, feasible)))
 
 
-def test_the_agent_finds_an_optimum_that_the_cheap_plans_miss():
-    space = make_space([(10, 10)] * 6, 31, 0.55)
+def bowl(rollouts, **settings):
+    """Six units, with an optimum that the cheap plans miss."""
     optimum = np.array([9, 21, 12, 18, 20, 10])
-    problem = Problem(
-        RLHelper(space),
-        lambda choice: 10.0 + float(np.square(choice - optimum).sum()),
+
+    def score(choice, limit):
+        value = 10.0 + float(np.square(choice - optimum).sum())
+        return Score(value, value if value <= limit else np.nan)
+
+    return Problem(
+        RLHelper(make_space([(10, 10)] * 6, 31, 0.55)),
+        score,
         lambda unit: np.arange(31.0) ** 2,
         lambda: {"flat": [np.arange(31.0)] * 6},
-        80,
-        Settings(),
+        rollouts,
+        Settings(**settings),
         Console(quiet=True),
     )
+
+
+@pytest.mark.parametrize(("name", "gain"), [("ddpg", 1.8), ("tpe", 1.2), ("random", 1.0)])
+def test_searches_share_their_starts_and_samples_and_improve_on_them(name, gain):
+    problem, starts = bowl(50), bowl(50)
+    SEARCHES[name](problem)
+    starting_plans(starts)
+    assert list(problem.trials)[: len(starts.trials)] == list(starts.trials)
+    assert 49 < problem.spent <= 50
+    assert all(problem.helper.space.fits(choice) for choice in problem.trials)
+    assert problem.best.divergence < starts.best.divergence / gain
+    assert any(trial.dropped for trial in problem.trials.values()) == (name == "ddpg")
+    assert not problem.best.dropped
+
+
+def test_the_agent_stops_once_it_stalls():
+    problem = bowl(500, ddpg_patience=10)
     SEARCHES["ddpg"](problem)
-    cheap = min(t.divergence for t in problem.trials.values() if t.source != "ddpg")
-    assert len(problem.trials) == 80
-    assert all(space.fits(choice) for choice in problem.trials)
-    assert problem.best.divergence < cheap / 4
+    scores = [trial.divergence for trial in problem.trials.values()]
+    assert len(scores) < 200 and min(scores[-10:]) >= 0.99 * min(scores[:-10])

@@ -20,8 +20,23 @@ class _AlignedBuffer(schema.BufferT):
         return super().Pack(builder)
 
 
+class _SharingBuilder(flatbuffers.Builder):
+    """Writes each vector once. Zero points take 8 bytes a channel, and are all zero."""
+
+    def __init__(self) -> None:
+        super().__init__(1 << 16)
+        self._written: dict[tuple[str, bytes], int] = {}
+
+    def CreateNumpyVector(self, x: Array) -> int:
+        if x.dtype == np.uint8:  # Weights, which are large and must be aligned.
+            return super().CreateNumpyVector(x)
+        if (key := (x.dtype.str, x.tobytes())) not in self._written:
+            self._written[key] = super().CreateNumpyVector(x)
+        return self._written[key]
+
+
 def serialised(model: Any) -> bytes:
-    builder = flatbuffers.Builder(1 << 16)
+    builder = _SharingBuilder()
     builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
     return bytes(builder.Output())
 
@@ -82,7 +97,7 @@ class File:
         if values is not None:
             tensor.buffer = len(self.model.buffers)
             self.model.buffers.append(schema.BufferT())
-            self.model.buffers[-1].data = _stored(values, tensor.type)
+            self.model.buffers[-1].data = stored(values, tensor.type)
         graph.tensors.append(tensor)
         return len(graph.tensors) - 1
 
@@ -136,7 +151,7 @@ class File:
                     port.tensorIndex = places[port.tensorIndex]
 
 
-def _stored(values: Array, kind: int) -> Array:
+def stored(values: Array, kind: int) -> Array:
     if kind != Type.INT4:
         return values.astype("<i4" if kind == Type.INT32 else "i1").ravel().view(np.uint8)
     nibbles = np.zeros(2 * math.ceil(values.size / 2), np.uint8)

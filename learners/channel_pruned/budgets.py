@@ -8,6 +8,7 @@ import numpy as np
 
 from kerf.core.cost import Cost
 from kerf.core.errors import KerfError
+from kerf.core.quantized import FLOAT_BITS
 from kerf.core.space import Choice, Space, Unit
 from kerf.learners.channel_pruned import costs
 from kerf.learners.job import Job
@@ -26,20 +27,20 @@ class Budgets:
         settings = job.settings
         given = {name: getattr(settings, f"keep_{name}") for name in ("flops", "params", "latency")}
         self._asked: dict[str, float] = {n: v for n, v in given.items() if v is not None}
-        if not self._asked and not settings.plan:
+        if not self._asked and not job.levels_given:
             self._asked = {"flops": _DEFAULT_FLOPS}
         self._units = units
         longest = max(len(unit.levels) for unit in units)
         self._table = np.array(
             [np.pad(u.levels, (0, longest - len(u.levels)), "edge") for u in units]
         )
-        self._shares = {
+        self._shares: dict[str, costs.Share] = {
             "flops": costs.flops(job, coupling),
             "params": costs.parameters(job, coupling),
             "tiles": costs.tiled_flops(job, coupling),
         }
         if "latency" in self._asked:
-            self._shares["latency"] = costs.latency(job, coupling, cost)
+            self._shares["latency"] = costs.Timings(job, coupling, cost, FLOAT_BITS).share
         for name, budget in self._asked.items():
             if (least := self._least(name)) > budget:
                 raise KerfError(

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -16,7 +17,7 @@ Share = Callable[[Array], Array]
 
 _TIMED_WIDTHS = 16
 _TILE = 16
-"""The floats in one output tile of LiteRT's x86 kernels."""
+"""The outputs that LiteRT's x86 kernels compute at once. With AVX-512, wider layers go by two."""
 
 
 class Widths:
@@ -33,22 +34,36 @@ class Widths:
         return 1 - (self._full - counts) @ self._uses / self._lengths
 
 
+def _shares(coupling: Coupling, terms: Sequence[Sequence[Array]]) -> Callable[[Array], Array]:
+    """For each term, the product of its axes' widths."""
+    depth = max(1, *map(len, terms))
+    nothing = np.zeros(0, dtype=int)
+    widths = Widths(coupling, [a for axes in terms for a in (*axes, *[nothing] * depth)[:depth]])
+    return lambda counts: widths(counts).reshape(*counts.shape[:-1], -1, depth).prod(axis=-1)
+
+
 def _products(coupling: Coupling, terms: Sequence[tuple[float, Sequence[Array]]]) -> Share:
     """A sum of amounts, each of which shrinks with the product of its axes' widths."""
-    depth = max(len(axes) for _, axes in terms)
-    nothing = np.zeros(0, dtype=int)
-    widths = Widths(coupling, [a for _, axes in terms for a in (*axes, *[nothing] * depth)[:depth]])
+    shares = _shares(coupling, [axes for _, axes in terms])
     amounts = np.array([amount for amount, _ in terms], dtype=float)
-
-    def share(counts: Array) -> Array:
-        shares = widths(counts)
-        return shares.reshape(*shares.shape[:-1], -1, depth).prod(axis=-1) @ amounts / amounts.sum()
-
-    return share
+    return lambda counts: shares(counts) @ amounts / amounts.sum()
 
 
 def _axes(coupling: Coupling, path: str) -> list[Array]:
     return [part.numbers for part in coupling.slices.get(path, [])]
+
+
+def _output_axes(coupling: Coupling, path: str) -> list[Array]:
+    return [part.numbers for part in coupling.slices.get(path, []) if not part.summed]
+
+
+def kernel_shares(
+    coupling: Coupling, kernels: Sequence[Kernel]
+) -> Callable[[Array], tuple[Array, Array]]:
+    """What is left of each kernel's weights, and of its outputs."""
+    weights = _shares(coupling, [_axes(coupling, k.path) for k in kernels])
+    outputs = _shares(coupling, [_output_axes(coupling, k.path) for k in kernels])
+    return lambda counts: (weights(counts), outputs(counts))
 
 
 def parameters(job: Job, coupling: Coupling) -> Share:
@@ -118,11 +133,15 @@ def tiled_flops(job: Job, coupling: Coupling) -> Share:
         ],
         dtype=float,
     )
-    total = np.ceil(widths.outputs / _TILE) @ each
+
+    def tiles(outputs: Array) -> Array:
+        return np.where(outputs > _TILE, 2 * np.ceil(outputs / (2 * _TILE)), 1)
+
+    total = tiles(widths.outputs) @ each
 
     def share(counts: Array) -> Array:
         inputs, outputs = widths(counts)
-        return (inputs * np.ceil(outputs / _TILE)) @ each / total
+        return (inputs * tiles(outputs)) @ each / total
 
     return share
 
@@ -137,44 +156,53 @@ def timed_workloads(load: Workload) -> list[Workload]:
     ]
 
 
-def latency(job: Job, coupling: Coupling, cost: Cost) -> Share:
+class Timings:
     """An estimate: each kernel from the table, and the rest in proportion to the activations.
 
     A runtime computes outputs in tiles, so time climbs in stairs with them, and is close to
     linear in the inputs.
     """
-    widths = KernelWidths(job, coupling)
-    grids = [timed_workloads(load) for load, _ in widths.loads]
-    wanted = list(dict.fromkeys(load for grid in grids for load in grid))
-    times = dict(zip(wanted, cost.milliseconds(wanted), strict=True))
-    bases, slopes = np.zeros((2, len(grids), widths.outputs.max() + 1))
-    for index, (grid, (load, repeats)) in enumerate(zip(grids, widths.loads, strict=True)):
-        measured = np.array([times[each] for each in grid]).reshape(2, -1) * repeats
-        # Noise only ever adds time, and a narrower layer must never cost more.
-        narrow, wide = np.minimum.accumulate(measured[:, ::-1], axis=1)[:, ::-1]
-        span = 1 - grid[0].inputs / load.inputs
-        slope = 0 * wide if load.depthwise or not span else np.clip((wide - narrow) / span, 0, wide)
-        stairs = np.searchsorted(
-            [each.outputs for each in grid[: len(wide)]], np.arange(load.outputs + 1)
-        )
-        bases[index, : len(stairs)] = np.maximum.accumulate(wide - slope)[stairs]
-        slopes[index, : len(stairs)] = np.maximum.accumulate(slope)[stairs]
-    rows = np.arange(len(grids))
 
-    def in_kernels(counts: Array) -> Array:
-        inputs, outputs = widths(counts)
-        return (bases[rows, outputs] + slopes[rows, outputs] * inputs).sum(axis=-1)
-
-    activations = _products(
-        coupling,
-        [
-            (
-                job.profile.positions[k.path] * load.outputs,
-                [p.numbers for p in coupling.slices.get(k.path, []) if not p.summed],
+    def __init__(self, job: Job, coupling: Coupling, cost: Cost, bits: int) -> None:
+        self._widths = widths = KernelWidths(job, coupling)
+        self._cost, self.kernels = cost, widths.kernels
+        grids = [timed_workloads(load._replace(bits=bits)) for load, _ in widths.loads]
+        wanted = list(dict.fromkeys(load for grid in grids for load in grid))
+        times = dict(zip(wanted, cost.milliseconds(wanted), strict=True))
+        self._bases, self._slopes = np.zeros((2, len(grids), widths.outputs.max() + 1))
+        for index, (grid, (load, repeats)) in enumerate(zip(grids, widths.loads, strict=True)):
+            measured = np.array([times[each] for each in grid]).reshape(2, -1) * repeats
+            # Noise only ever adds time, and a narrower layer must never cost more.
+            narrow, wide = np.minimum.accumulate(measured[:, ::-1], axis=1)[:, ::-1]
+            span = 1 - grid[0].inputs / load.inputs
+            flat = load.depthwise or not span
+            slope = 0 * wide if flat else np.clip((wide - narrow) / span, 0, wide)
+            stairs = np.searchsorted(
+                [each.outputs for each in grid[: len(wide)]], np.arange(load.outputs + 1)
             )
-            for k, (load, _) in zip(widths.kernels, widths.loads, strict=True)
-        ],
-    )
-    full = float(in_kernels(np.array([len(group.channels) for group in coupling.groups])))
-    rest = max(cost.original_milliseconds() - full, 0.0)
-    return lambda counts: (in_kernels(counts) + rest * activations(counts)) / (full + rest)
+            self._bases[index, : len(stairs)] = np.maximum.accumulate(wide - slope)[stairs]
+            self._slopes[index, : len(stairs)] = np.maximum.accumulate(slope)[stairs]
+        self._activations = _products(
+            coupling,
+            [
+                (job.profile.positions[k.path] * load.outputs, _output_axes(coupling, k.path))
+                for k, (load, _) in zip(widths.kernels, widths.loads, strict=True)
+            ],
+        )
+        self._full = float(self.each(np.array([len(g.channels) for g in coupling.groups])).sum())
+
+    def each(self, counts: Array) -> Array:
+        """The milliseconds of each kernel."""
+        (inputs, outputs), rows = self._widths(counts), np.arange(len(self.kernels))
+        return self._bases[rows, outputs] + self._slopes[rows, outputs] * inputs
+
+    @cached_property
+    def _rest(self) -> float:
+        return max(self._cost.original_milliseconds() - self._full, 0.0)
+
+    def share(self, counts: Array, each: Array | None = None) -> Array:
+        """Of the original's time, with these kernels' timings or others."""
+        each = self.each(counts) if each is None else each
+        return (each.sum(axis=-1) + self._rest * self._activations(counts)) / (
+            self._full + self._rest
+        )

@@ -1,8 +1,9 @@
 """The learner: one unit for each group of coupled channels, whose level is how many it keeps."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from kerf.nets.channels.coupling import Coupling, Group
 from kerf.nets.channels.silencing import Silencer
 from kerf.nets.kernels import find_kernels
 from kerf.nets.net import Net
+from kerf.nets.tree import Hook
 from kerf.utils.arrays import Array
 
 _BOLDNESS = 0.7
@@ -37,7 +39,7 @@ class ChannelPruned(SearchingLearner):
                 "as a Functional model, or use a learner that takes it: weight-sparse, "
                 "uniform-quant, mixed-quant, non-uniform-quant or full-prec."
             )
-        self._coupling = coupling = Coupling(job.net, job.left_alone)
+        self.coupling = coupling = Coupling(job.net, job.left_alone)
         self.skipped = {**find_kernels(job.net)[1], **coupling.pinned}
         if not coupling.groups or not job.profile.flops:
             reasons = "".join(f" {name}: {why}." for name, why in list(self.skipped.items())[:3])
@@ -48,7 +50,7 @@ class ChannelPruned(SearchingLearner):
 
     def _unit(self, group: Group) -> Unit:
         size = len(group.channels)
-        kernels = producers(self._coupling, group)
+        kernels = producers(self.coupling, group)
         weights = [weight for weight, _ in kernels]
         # Rounding applies to a layer's real width, of which one tied channel may be several.
         each = min(repeats for _, repeats in kernels)
@@ -74,20 +76,27 @@ class ChannelPruned(SearchingLearner):
     @cached_property
     def _ranking(self) -> Ranking:
         with self.job.console.timed("rank"):
-            return Ranking(self.job, self._coupling, self.statistics)
+            return Ranking(self.job, self.coupling, self.statistics)
 
     @cached_property
     def _silencer(self) -> Silencer:
-        return Silencer(self._coupling, self.scorer.net, handled=self._ranking.rows)
+        return Silencer(self.coupling, self.scorer.net, handled=self._ranking.rows)
 
     def _counts(self, levels: Mapping[str, float]) -> Array:
         return np.array([int(levels.get(u.name, u.levels[0])) for u in self.space.units])
 
-    def _load(self, keep: Array) -> None:
-        for path, channels in self._ranking.rows.items():
-            removed = np.flatnonzero(~keep[channels])
-            self.scorer.load(path, removed.tobytes(), partial(self._without, path, removed))
+    def keep(self, counts: Array) -> Array:
+        """A flag for each channel of the model, where each group keeps this many."""
+        return self._ranking.keep(counts)
+
+    def load_kept(self, keep: Array, but: Container[str] = ()) -> dict[str, list[int]]:
+        """Returns the rows that each kernel loses. Those in `but` are left to the caller."""
+        rows = {path: np.flatnonzero(~keep[each]) for path, each in self._ranking.rows.items()}
+        for path, removed in rows.items():
+            if path not in but:
+                self.scorer.load(path, removed.tobytes(), partial(self._without, path, removed))
         self._silencer.silence(keep)
+        return {path: removed.tolist() for path, removed in rows.items()}
 
     def _without(self, path: str, removed: Array) -> Array:
         matrix = self.scorer.originals[path]
@@ -95,9 +104,11 @@ class ChannelPruned(SearchingLearner):
             return refit(matrix, self.statistics[path], removed)
         return matrix * ~np.isin(np.arange(matrix.shape[1]), removed)[:, None]
 
-    def divergence(self, choice: Choice) -> float:
-        self._load(self._ranking.keep(self._counts(self.space.levels(choice))))
-        return self.scorer.divergence(self._silencer.hooks)
+    def load(self, choice: Choice) -> None:
+        self.load_kept(self.keep(self._counts(self.space.levels(choice))))
+
+    def scoring_hooks(self) -> list[tuple[Any, Hook]]:
+        return self._silencer.hooks
 
     def errors(self, unit: int) -> Array:
         levels = np.array(self.space.units[unit].levels)
@@ -113,16 +124,16 @@ class ChannelPruned(SearchingLearner):
 
     def levels(self, choice: Choice) -> dict[str, float]:
         def measure(counts: Array) -> float | None:
-            keep = self._ranking.keep(counts)
-            return self.cost.measured_share(self._coupling.cut(self.job.net, keep))
+            keep = self.keep(counts)
+            return self.cost.measured_share(self.coupling.cut(self.job.net, keep))
 
         return self.space.levels(self._budgets.finish(choice, measure))
 
     def apply(self, levels: Mapping[str, float]) -> Compressed:
         counts = self._counts(levels)
-        keep = self._ranking.keep(counts)
-        self._load(keep)
-        net = self._coupling.cut(self.job.net, keep, weights_from=self.scorer.net)
+        keep = self.keep(counts)
+        self.load_kept(keep)
+        net = self.coupling.cut(self.job.net, keep, weights_from=self.scorer.net)
         if self.job.settings.channel_criterion != "l1" and not keep.all():
             net = closest(self.job, [net, self._refitted_in_order(net, keep)])
         figures = {"budgets": self._budgets.gaps(counts)}
@@ -130,7 +141,7 @@ class ChannelPruned(SearchingLearner):
 
     def _hints(self, keep: Array) -> dict[str, Hint]:
         assert self.job.net.graph is not None
-        coupling = self._coupling
+        coupling = self.coupling
         return {
             step.path: Hint(found.axis, np.flatnonzero(keep[coupling.label[found.numbers]]))
             for step in stage_ends(self.job.net.graph)
@@ -144,7 +155,7 @@ class ChannelPruned(SearchingLearner):
             groups, _, outputs = old.layout.shape
             places = np.arange(groups * outputs, dtype=np.int32).reshape(groups, 1, outputs)
             spread = old.from_matrix(np.broadcast_to(places, old.layout.shape))
-            columns[old.path] = new.to_matrix(self._coupling.narrowed(old.path, spread, keep))[
+            columns[old.path] = new.to_matrix(self.coupling.narrowed(old.path, spread, keep))[
                 :, 0
             ].ravel()
         free = [k.path for k in self.job.kernels if k.layer_path not in self.job.left_alone]

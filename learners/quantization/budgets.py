@@ -10,17 +10,19 @@ from kerf.core.settings import Settings
 from kerf.core.space import Space, Unit, additive_cost
 from kerf.utils.arrays import Array
 
-_WIDTHS = {"litert": (8, 4), "serving": (8, 4), "packed": (8, 7, 6, 5, 4, 3, 2)}
+WIDTHS = {"litert": (8, 4), "serving": (8, 4), "packed": (8, 7, 6, 5, 4, 3, 2)}
 _DEFAULT_AVERAGE = 4.0
 
 
 class Budgets:
-    def __init__(self, settings: Settings, codebooks: bool, weights: int) -> None:
+    def __init__(
+        self, settings: Settings, codebooks: bool, weights: int, levels_given: bool
+    ) -> None:
         self.file = settings.deploy or "packed"
-        self.widths = _WIDTHS[self.file]
+        self.widths = WIDTHS[self.file]
         self.max_bytes = settings.max_bytes
         self._average = settings.average_bits or (None if self.max_bytes else _DEFAULT_AVERAGE)
-        if not (settings.average_bits or settings.max_bytes):
+        if levels_given or not (settings.average_bits or settings.max_bytes):
             return
         if codebooks and self.file != "packed":
             raise KerfError(

@@ -15,15 +15,22 @@ _REFIT_WORK = 1e10
 
 
 def fit_codebook(
-    matrix: Array, statistics: Statistics, feedback: Feedback, bits: int, thorough: bool
+    matrix: Array,
+    statistics: Statistics,
+    feedback: Feedback,
+    bits: int,
+    thorough: bool,
+    keep: Array | None = None,
 ) -> Rounded:
+    """Weights outside `keep` are zero, which takes one of the codes."""
     weights = statistics.diagonal[:, :, None] * statistics.importance[:, None, :]
-    centres = weighted_k_means(matrix.ravel(), weights.ravel(), 2**bits)
+    free = np.ones(matrix.shape, bool) if keep is None or not keep.any() else keep
+    centres = weighted_k_means(matrix[free], weights[free], 2**bits - (keep is not None))
 
     def rounded(values: Array) -> Rounded:
         step = np.float32(max(np.abs(values).max() / 127, 1e-12))
         table = np.unique(np.rint(values / step)).astype(np.float32)
-        found = feedback.round(matrix, np.full((1, 1, 1), step), snap_to(table), 2 * thorough)
+        found = feedback.round(matrix, np.full((1, 1, 1), step), snap_to(table), 2 * thorough, keep)
         return Rounded(found.integers, found.steps, found.unrounded, table)
 
     def error(candidate: Rounded) -> float:
@@ -34,7 +41,8 @@ def fit_codebook(
         return rounded(centres)
     best = min((rounded(centres * stretch) for stretch in _STRETCHES), key=error)
     for _ in range(2 if bits <= 5 else 0):
-        best = min(best, rounded(_least_squares(best.integers, matrix, statistics)), key=error)
+        refitted = _least_squares(best.integers, free, matrix, statistics)
+        best = min(best, rounded(refitted), key=error)
     return best
 
 
@@ -58,9 +66,9 @@ def weighted_k_means(values: Array, weights: Array, count: int) -> Array:
     return centres
 
 
-def _least_squares(integers: Array, matrix: Array, statistics: Statistics) -> Array:
+def _least_squares(integers: Array, free: Array, matrix: Array, statistics: Statistics) -> Array:
     """The values that, for this assignment of weights to them, give the least output error."""
-    members = [integers == value for value in np.unique(integers)]
+    members = [(integers == value) & free for value in np.unique(integers[free])]
     gram, target = [], []
     for member in members:
         pull = statistics.gram @ member.astype(np.float32) * statistics.importance[:, None, :]

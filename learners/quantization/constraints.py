@@ -1,11 +1,12 @@
 """The sets that quantized tensors stay in while they are trained."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from kerf.core.constraint import Constraint
+from kerf.core.constraint import Constraint, straight_through
 from kerf.core.quantized import Integers, integer_limits
 from kerf.utils.arrays import Array
 
@@ -28,10 +29,6 @@ class _Levels(Constraint):
         return form.floats().reshape(weight.shape)
 
 
-def _straight_through(value: Any, rounded: Any) -> Any:
-    return value + tf.stop_gradient(rounded - value)
-
-
 class Grid(_Levels):
     """Multiples of a learned step.
 
@@ -44,7 +41,7 @@ class Grid(_Levels):
 
     def __init__(self, shape: tuple[int, ...], steps: Array, bits: int) -> None:
         """`steps` broadcasts to `shape`, which is a reshape of the weight."""
-        self._shape = shape
+        self._shape, self.bits = shape, bits
         self._steps = tf.Variable(steps, trainable=False)
         self._low, self._high = integer_limits(bits)
         self._log_gain = tf.Variable(np.zeros_like(steps))
@@ -53,7 +50,7 @@ class Grid(_Levels):
         counts = tf.reshape(weight, self._shape) / self._steps
         # Half a step of room lets a weight on the last level still feel its gradient.
         counts = tf.clip_by_value(counts, self._low - 0.499, self._high + 0.499)
-        counts = _straight_through(counts, tf.round(counts))
+        counts = straight_through(counts, tf.round(counts))
         return tf.reshape(counts * (self._steps * tf.exp(self._log_gain)), weight.shape)
 
     def advance(self, step: int, steps: int, weight: Any) -> None:
@@ -63,6 +60,12 @@ class Grid(_Levels):
             weight.assign((weight.numpy().reshape(self._shape) * gain).reshape(weight.shape))
             self._steps.assign(self._steps * gain)
             self._log_gain.assign(np.zeros_like(gain))
+
+    def change_steps(self, change: Callable[[Array], Array], weight: Any) -> None:
+        """The weight keeps its integers."""
+        values = self.integers(weight.numpy()).values
+        self._steps.assign(change(self._steps.numpy()))
+        weight.assign(Integers(values, self._steps.numpy()).floats().reshape(weight.shape))
 
     def integers(self, weight: Array) -> Integers:
         steps = self._steps.numpy()
@@ -80,14 +83,16 @@ class Grid(_Levels):
 class Codebook(_Levels):
     """A few learned values, each of them a multiple of one fixed step."""
 
-    def __init__(self, table: Array, step: float) -> None:
+    def __init__(self, table: Array, step: float, has_zero: bool) -> None:
+        """With `has_zero`, a mask follows this constraint, and zero is a value besides these."""
+        self._has_zero = has_zero
         self._step = np.float32(step)
         self._table = tf.Variable(table.astype(np.float32))
         self.rate = 0.5 / len(table)
 
     def _values(self) -> Any:
         table = tf.gather(self._table, tf.argsort(self._table))
-        return _straight_through(table, tf.clip_by_value(tf.round(table), -127, 127))
+        return straight_through(table, tf.clip_by_value(tf.round(table), -127, 127))
 
     def _nearest(self, counts: Any, table: Any) -> Any:
         borders = tf.stop_gradient(table[1:] + table[:-1]) / 2
@@ -103,6 +108,7 @@ class Codebook(_Levels):
     def integers(self, weight: Array) -> Integers:
         counts = tf.constant(np.nan_to_num(weight.ravel() / self._step))
         chosen = np.rint(np.nan_to_num(self._nearest(counts, self._values()).numpy()))
+        chosen = chosen * (weight.ravel() != 0) if self._has_zero else chosen
         return Integers(chosen.astype(np.int8), np.full(1, self._step))
 
     def state(self) -> list[Any]:

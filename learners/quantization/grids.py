@@ -59,14 +59,27 @@ class Sharing:
         return np.ascontiguousarray(steps.reshape(self.shape)[first], np.float32)
 
 
+def nearest_grid(matrix: Array, bits: int, run: int | None = None) -> Rounded:
+    """Plain rounding, for when only the size of the result matters."""
+    statistics = Statistics.of_shape(matrix.shape)
+    run = matrix.shape[1] if run is None else run
+    return fit_grid(matrix, statistics, Feedback(statistics), bits, run, thorough=False)
+
+
 def fit_grid(
-    matrix: Array, statistics: Statistics, feedback: Feedback, bits: int, run: int, thorough: bool
+    matrix: Array,
+    statistics: Statistics,
+    feedback: Feedback,
+    bits: int,
+    run: int,
+    thorough: bool,
+    keep: Array | None = None,
 ) -> Rounded:
     """Search the clipping range, then round with error feedback. `run` is that of `Sharing`."""
     low, high = integer_limits(bits)
     snap, steps = snap_between(low, high), _clipped_steps(matrix, statistics, low, high, run)
     if not thorough or not statistics.is_full:
-        return feedback.round(matrix, steps, snap)
+        return feedback.round(matrix, steps, snap, keep=keep)
     affordable = _THOROUGH_WORK / (matrix.size * matrix.shape[1])
     stretches = np.array(_STRETCHES[: max(int(affordable), 1)], np.float32)
     groups, inputs, outputs = matrix.shape
@@ -74,7 +87,8 @@ def fit_grid(
     tiled = np.tile(matrix, len(stretches))
     steps = np.broadcast_to(steps, (groups, steps.shape[1], outputs))
     candidates = np.concatenate([steps * stretch for stretch in stretches], axis=2)
-    tried = feedback.round(tiled, candidates, snap, sweeps=3 if affordable > 1 else 0)
+    keep = None if keep is None else np.tile(keep, len(stretches))
+    tried = feedback.round(tiled, candidates, snap, 3 if affordable > 1 else 0, keep)
     errors = statistics.energy(tried.matrix() - tiled).reshape(groups, -1, outputs)
     if not run:
         total = (errors * statistics.importance[:, None, :]).sum(axis=(0, 2), keepdims=True)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from kerf.core.constraint import Constraint
+from kerf.core.constraint import Constraint, Mask
 from kerf.core.cost import Cost
 from kerf.core.errors import KerfError
 from kerf.core.quantized import FLOAT_BITS, entropy_bits
@@ -18,21 +18,24 @@ from kerf.learners.quantization import budgets
 from kerf.learners.quantization.activations import activation_ranges
 from kerf.learners.quantization.codebooks import fit_codebook
 from kerf.learners.quantization.constraints import Codebook, Grid
-from kerf.learners.quantization.grids import Sharing, fit_grid
+from kerf.learners.quantization.grids import Sharing, fit_grid, nearest_grid
 from kerf.learners.quantization.rounding import Feedback, Rounded
+from kerf.learners.quantization.trimming import shorten_floats, trim
 from kerf.learners.scorer import closest
 from kerf.learners.sequential import refit_in_order
 from kerf.learners.statistics import Statistics
 from kerf.learners.trainer import project
 from kerf.nets.folding import fold_batch_norms
-from kerf.nets.kernels import Kernel, find_kernels
+from kerf.nets.kernels import Kernel
 from kerf.nets.net import Net
 from kerf.utils.arrays import Array
 
 _ENTROPY_MARGIN = 0.1
-"""Bits a weight by which the final rounding and fine-tuning may raise a roll-out's entropy."""
+"""Bits a weight by which a roll-out's entropy may yet rise. A grid is trimmed instead."""
 _BOLDNESS = 0.5
 """Each weight that changes level adds noise, so large steps cost more here than in pruning."""
+_TRAINING_ROOM = 0.005
+"""The share of --max_bytes that is kept free for what fine-tuning adds to model.kerf."""
 _ROLLOUT_WORK = 3e7
 _PADDING = 16
 """The bytes that aligning a tensor may add."""
@@ -47,22 +50,10 @@ class UniformQuant(SearchingLearner):
 
     def __init__(self, job: Job, cost: Cost) -> None:
         super().__init__(job, cost)
-        self.skipped = find_kernels(job.net)[1]
-        self._kernels = []
-        for kernel in job.kernels:
-            if reason := job.left_alone.get(kernel.layer_path):
-                self.skipped[kernel.name] = reason
-            elif kernel.variable.dtype != "float32":
-                self.skipped[kernel.name] = f"its weights are {kernel.variable.dtype}"
-            else:
-                self._kernels.append(kernel)
-        if not self._kernels:
-            reasons = "".join(f" {name}: {why}." for name, why in list(self.skipped.items())[:3])
-            raise KerfError(
-                f"The model has no kernel that {job.settings.learner} can quantize.{reasons}"
-            )
+        purpose = f"{job.settings.learner} can quantize"
+        self._kernels = self.choose_kernels(purpose, self.not_float32)
         weights = sum(kernel.size for kernel in self._kernels)
-        self._budgets = budgets.Budgets(job.settings, self._codebooks, weights)
+        self._budgets = budgets.Budgets(job.settings, self._codebooks, weights, job.levels_given)
         self._feedbacks: dict[str, Feedback] = {}
         self._folded: list[str] = []
 
@@ -109,8 +100,11 @@ class UniformQuant(SearchingLearner):
     def _fit(
         self, kernel: Kernel, matrix: Array, statistics: Statistics, bits: int, thorough: bool
     ) -> Rounded:
-        feedback = self._feedback(kernel, statistics)
-        return fit_grid(matrix, statistics, feedback, bits, self._sharing(kernel).run, thorough)
+        feedback, run = self._feedback(kernel, statistics), self._sharing(kernel).run
+        return fit_grid(matrix, statistics, feedback, bits, run, thorough, self._keep(kernel))
+
+    def _keep(self, kernel: Kernel) -> Array | None:
+        return kernel.to_matrix(self.nonzero[kernel.path]) if kernel.path in self.nonzero else None
 
     def _constraint(self, kernel: Kernel, rounded: Rounded, bits: int) -> Constraint:
         steps = kernel.from_matrix(np.broadcast_to(rounded.steps, kernel.layout.shape))
@@ -141,11 +135,10 @@ class UniformQuant(SearchingLearner):
             (kernel.path, "rounded", bits), lambda: self._alone(kernel, bits).matrix()
         )
 
-    def divergence(self, choice: Choice) -> float:
+    def load(self, choice: Choice) -> None:
         for kernel, level in zip(self._kernels, choice, strict=True):
             bits = self._budgets.widths[level]
             self.scorer.load(kernel.path, bits, partial(self._quick, kernel, bits))
-        return self.scorer.divergence()
 
     def errors(self, unit: int) -> Array:
         kernel = self._kernels[unit]
@@ -175,7 +168,7 @@ class UniformQuant(SearchingLearner):
                 sizes = np.maximum.accumulate(np.array(bits)[::-1])[::-1] / 8
                 # The coder's table has a byte for each level.
                 sizes += 2.0 ** np.array(widths)
-                margin = _ENTROPY_MARGIN * kernel.size / 8
+                margin = _ENTROPY_MARGIN * kernel.size / 8 if self._codebooks else 0
             else:
                 narrow = file == "serving" or kernel.kind != "transposed"
                 sizes = np.array([kernel.size * (b if narrow else 8) / 8 for b in widths])
@@ -204,6 +197,33 @@ class UniformQuant(SearchingLearner):
             later = refit_in_order(self.source, in_order, self.statistics, each)
             if closest(self.source, [net, in_order]) is in_order:
                 net, fits = in_order, fits | {path: Rounded(**f) for path, f in later.items()}
+        compressed = self._compressed(net, fits, bits)
+        if not self._for_packed_size:
+            return compressed
+        self._fit_into_bytes(compressed, _TRAINING_ROOM if self.job.finetune_steps else 0.0)
+        return dataclasses.replace(compressed, finish=partial(self._fit_into_bytes, compressed, 0))
+
+    @property
+    def _for_packed_size(self) -> bool:
+        return self.job.settings.deploy == "packed"
+
+    def _fit_into_bytes(self, compressed: Compressed, room: float) -> None:
+        def measure() -> int:
+            return self.cost.file_bytes("packed", compressed.net, compressed.quantized(self.job))
+
+        shorten_floats(compressed)
+        if limit := self.job.settings.max_bytes:
+            gone = trim(compressed, self.statistics, measure, (1 - room) * limit)
+            compressed.figures["trimmed"] = compressed.figures.get("trimmed", 0) + gone
+
+    def roughly(self, bits: Mapping[str, int]) -> Compressed:
+        """Plain rounding, by kernel path, with no calibration: for a trial of size and speed."""
+        net, fits = self.source.net.copy(), {}
+        for kernel in self.source.kernels:
+            if bits.get(kernel.path, FLOAT_BITS) != FLOAT_BITS:
+                found = nearest_grid(kernel.matrix(), bits[kernel.path], self._sharing(kernel).run)
+                net.weights[kernel.path].assign(kernel.from_matrix(found.matrix()))
+                fits[kernel.path] = found
         return self._compressed(net, fits, bits)
 
     def _loaded(self, fits: Mapping[str, Rounded]) -> Net:
@@ -219,6 +239,11 @@ class UniformQuant(SearchingLearner):
     ) -> Compressed:
         settings, kernels = self.job.settings, [k for k in self._kernels if k.path in fits]
         constraints = {k.path: [self._constraint(k, fits[k.path], bits[k.path])] for k in kernels}
+        masks = dict(self.nonzero)
+        if self._for_packed_size and settings.max_bytes and not self._codebooks:  # For trimming.
+            masks = {k.path: np.ones(k.variable.shape, bool) for k in kernels} | masks
+        for path, keep in masks.items():
+            constraints.setdefault(path, []).append(Mask(keep))
         project(net, constraints)
         activations = None
         if settings.activation_bits == 8 and fits:
@@ -233,7 +258,10 @@ class UniformQuant(SearchingLearner):
 
         figures = budgets.figures(settings, {k.path: k.size for k in kernels}, bits)
         figures |= {"activation_bits": settings.activation_bits, "folded": self._folded}
-        return Compressed(net, constraints, figures, unround, activations, _BOLDNESS)
+        compressed = Compressed(net, constraints, figures, unround, activations, _BOLDNESS)
+        if self._for_packed_size:
+            shorten_floats(compressed)
+        return compressed
 
 
 class NonUniformQuant(UniformQuant):
@@ -245,11 +273,12 @@ class NonUniformQuant(UniformQuant):
     def _fit(
         self, kernel: Kernel, matrix: Array, statistics: Statistics, bits: int, thorough: bool
     ) -> Rounded:
-        return fit_codebook(matrix, statistics, self._feedback(kernel, statistics), bits, thorough)
+        feedback = self._feedback(kernel, statistics)
+        return fit_codebook(matrix, statistics, feedback, bits, thorough, self._keep(kernel))
 
     def _constraint(self, kernel: Kernel, rounded: Rounded, bits: int) -> Constraint:
         assert rounded.table is not None
-        return Codebook(rounded.table, float(rounded.steps.item()))
+        return Codebook(rounded.table, float(rounded.steps.item()), kernel.path in self.nonzero)
 
 
 def _reach(found: Rounded) -> tuple[Array, Array]:

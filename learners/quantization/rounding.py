@@ -51,23 +51,34 @@ class Feedback:
         factor = factor / np.diagonal(factor, axis1=1, axis2=2)[:, None, :]
         self._shares = np.ascontiguousarray(np.triu(factor, 1).transpose(0, 2, 1), np.float32)
 
-    def round(self, matrix: Array, steps: Array, snap: Snap, sweeps: int = 0) -> Rounded:
-        """`sweeps` rounds of coordinate descent follow. None of them can raise the error."""
+    def round(
+        self, matrix: Array, steps: Array, snap: Snap, sweeps: int = 0, keep: Array | None = None
+    ) -> Rounded:
+        """`sweeps` rounds of coordinate descent follow. None of them can raise the error.
+
+        Weights outside `keep` become zero, and the others make up for that too.
+        """
+        free = np.broadcast_to(np.float32(1) if keep is None else keep, matrix.shape)
         if not self._full:
-            return Rounded(snap(matrix / steps), steps, matrix)
+            return Rounded(snap(matrix / steps) * free, steps, matrix * free)
         order = self._order[:, :, None]
+        free = np.take_along_axis(free, order, axis=1)
+
+        def snap_row(values: Array, row: int) -> Array:
+            return snap(values) if keep is None else snap(values) * free[:, row]
+
         weights = np.take_along_axis(matrix, order, axis=1)
         sizes = np.take_along_axis(np.broadcast_to(steps, matrix.shape), order, axis=1)
         integers, wanted = np.zeros_like(weights), np.zeros_like(weights)
-        self._sweep(self._shares, weights, sizes, snap, integers, wanted, np.zeros_like(weights))
+        self._sweep(self._shares, weights, sizes, snap_row, integers, wanted, 0 * weights)
         if sweeps:
             shares = self._gram / np.diagonal(self._gram, axis1=1, axis2=2)[:, :, None]
             shares = shares - np.eye(shares.shape[-1], dtype=np.float32)
             lost = weights - integers * sizes
             for _ in range(sweeps):
-                self._sweep(shares, weights, sizes, snap, integers, wanted, lost)
+                self._sweep(shares, weights, sizes, snap_row, integers, wanted, lost)
         back = np.argsort(order, axis=1)
-        integers, wanted = (np.take_along_axis(x, back, axis=1) for x in (integers, wanted))
+        integers, wanted = (np.take_along_axis(x, back, axis=1) for x in (integers, wanted * free))
         return Rounded(integers, steps, wanted)
 
     @staticmethod
@@ -75,7 +86,7 @@ class Feedback:
         shares: Array,
         weights: Array,
         sizes: Array,
-        snap: Snap,
+        snap: Callable[[Array, int], Array],
         integers: Array,
         wanted: Array,
         lost: Array,
@@ -88,7 +99,7 @@ class Feedback:
             for index in range(inside.shape[1]):
                 row = start + index
                 value = outside[:, index] + (inside[:, index, None] @ lost[:, block])[:, 0]
-                wanted[:, row], integers[:, row] = value, snap(value / sizes[:, row])
+                wanted[:, row], integers[:, row] = value, snap(value / sizes[:, row], row)
                 lost[:, row] = weights[:, row] - integers[:, row] * sizes[:, row]
 
 

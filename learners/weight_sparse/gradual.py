@@ -1,44 +1,82 @@
-"""A mask that tightens during fine-tuning, on tfmot's polynomial schedule (Zhu and Gupta, 2017)."""
+"""Masks that tighten in stages during fine-tuning.
 
+tfmot's polynomial schedule (Zhu and Gupta, 2017) says how far. Each stage prunes and refits on
+fresh statistics of the net as it then is, and may bring back weights that an earlier one removed.
+"""
+
+import dataclasses
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from kerf.core.checkpoint import Checkpoint
 from kerf.core.constraint import Mask
+from kerf.learners.calibration import calibrate
+from kerf.learners.job import Job
 from kerf.learners.statistics import Statistics
+from kerf.learners.weight_sparse.admm import Pruner
 from kerf.learners.weight_sparse.patterns import Pattern
 from kerf.nets.kernels import Kernel
+from kerf.nets.net import Net
 from kerf.utils.arrays import Array
 from kerf.utils.tfmot import load_tfmot
 
-_PRUNING_SHARE = 0.45
+_PRUNING_SHARE = 0.7
 """The rest of the steps train the final mask."""
-_UPDATES = 40
+_STEPS_A_STAGE = 50
+_MOST_STAGES = 12
+_ITERATIONS = 30
 
 
 @lru_cache(maxsize=8)
 def schedule(steps: int) -> dict[int, float]:
     """For each step at which masks change, the share of the way to the final sparsity."""
     end = max(int(_PRUNING_SHARE * steps), 1)
-    every = max(end // _UPDATES, 1)
+    count = int(np.clip(end // _STEPS_A_STAGE, 1, _MOST_STAGES))
     # tfmot takes sparsities below 1, so ask for half the way and double it.
-    decay = load_tfmot().sparsity.keras.PolynomialDecay(0.0, 0.5, 0, end, frequency=every)
-    shares = {step: 2 * float(decay(step)[1]) for step in range(every, end, every)}
-    return {**shares, end: 1.0}
+    decay = load_tfmot().sparsity.keras.PolynomialDecay(0.0, 0.5, 0, end, power=2, frequency=1)
+    starts = (end * stage // count for stage in range(1, count))
+    return {**{step: 2 * float(decay(step)[1]) for step in starts}, end: 1.0}
+
+
+class Stages:
+    """What the masks of one net share: its statistics at each stage."""
+
+    def __init__(self, job: Job, net: Net, pattern: Pattern, first: dict[str, Statistics]) -> None:
+        samples = max(len(job.calibration_samples) // 4, min(len(job.calibration_samples), 128))
+        settings = dataclasses.replace(job.settings, calibration_samples=samples)
+        self._job = dataclasses.replace(job, net=net, settings=settings, checkpoint=Checkpoint())
+        self.pattern = pattern
+        self.masks: dict[str, GradualMask] = {}
+        self._share, self._statistics = 0.0, first
+
+    def statistics(self, share: float) -> dict[str, Statistics]:
+        job = self._job
+        if share == self._share:
+            return self._statistics
+        self._share = share
+        if job.devices.share(job.clock.interrupted or job.clock.left() < 0):
+            # With the diagonal alone, pruning takes no time and refits nothing.
+            self._statistics = {
+                path: Statistics(each.diagonal, each.mean, each.importance)
+                for path, each in self._statistics.items()
+            }
+            return self._statistics
+        for path, mask in self.masks.items():  # Weights drift behind their masks.
+            job.net.weights[path].assign(mask.project(job.net.weights[path].numpy()))
+        self._statistics = calibrate(job, quietly=True)
+        return self._statistics
 
 
 class GradualMask(Mask):
-    def __init__(
-        self, keep: Array, kernel: Kernel, statistics: Statistics, pattern: Pattern, zeros: int
-    ) -> None:
+    def __init__(self, keep: Array, kernel: Kernel, zeros: int, stages: Stages) -> None:
         super().__init__(keep)
-        self._kernel = kernel
-        self._pattern = pattern
-        self._saliency = statistics.diagonal[:, :, None] * statistics.importance[:, None, :]
+        self._kernel, self._stages = kernel, stages
         self._first = self._last = zeros
         self._reached = tf.Variable(0.0, dtype=tf.float64, trainable=False)
+        stages.masks[kernel.path] = self
 
     def state(self) -> list[Any]:
         return [self.keep, self._reached]
@@ -52,12 +90,13 @@ class GradualMask(Mask):
         # A run that is short of time skips steps.
         due = (share for at, share in schedule(steps).items() if at <= step)
         share = 1.0 if step == steps else max(due, default=0.0)
-        if share <= self._reached.numpy():
+        if self._first == self._last or share <= self._reached.numpy():
             return
         self._reached.assign(share)
+        kernel, statistics = self._kernel, self._stages.statistics(share)
+        matrix = np.nan_to_num(kernel.to_matrix(self.project(weight.numpy())))
+        pruner = Pruner(matrix, statistics[kernel.path], self._stages.pattern)
         zeros = round(self._first + share * (self._last - self._first))
-        if np.count_nonzero(~self.keep.numpy()) < zeros:
-            matrix = self._kernel.to_matrix(self.project(weight.numpy()))
-            mask = self._pattern.keep(np.square(matrix) * self._saliency, zeros)
-            self.keep.assign(self._kernel.from_matrix(mask))
-            weight.assign(self._kernel.from_matrix(matrix * mask))
+        matrix, mask = pruner.prune(zeros, _ITERATIONS)
+        self.keep.assign(kernel.from_matrix(mask))
+        weight.assign(kernel.from_matrix(matrix))

@@ -11,14 +11,15 @@ from kerf.core.cost import Cost
 from kerf.core.errors import KerfError
 from kerf.core.space import Choice, Space, Unit, additive_cost
 from kerf.learners.base import Compressed, SearchingLearner
+from kerf.learners.hints import whole_hints
 from kerf.learners.job import Job
 from kerf.learners.scorer import closest
 from kerf.learners.sequential import refit_in_order
 from kerf.learners.statistics import Statistics
 from kerf.learners.weight_sparse.admm import Pruner
-from kerf.learners.weight_sparse.gradual import GradualMask
+from kerf.learners.weight_sparse.gradual import GradualMask, Stages
 from kerf.learners.weight_sparse.patterns import NOfM, parse_pattern, zeros_for
-from kerf.nets.kernels import Kernel, find_kernels
+from kerf.nets.kernels import Kernel
 from kerf.nets.net import Net
 from kerf.utils.arrays import Array
 
@@ -28,6 +29,7 @@ _LEVEL_RATIO = 0.94
 _LEAST_DENSITY = 0.001
 _ROLLOUT_ITERATIONS = 15
 _FINAL_ITERATIONS = 90
+_BOLDNESS = 1.5
 
 
 class WeightSparse(SearchingLearner):
@@ -36,16 +38,7 @@ class WeightSparse(SearchingLearner):
     def __init__(self, job: Job, cost: Cost) -> None:
         super().__init__(job, cost)
         self._pattern = parse_pattern(job.settings.sparsity_pattern)
-        self.skipped = find_kernels(job.net)[1]
-        self._kernels = []
-        for kernel in job.kernels:
-            if reason := job.left_alone.get(kernel.layer_path) or self._misfit(kernel):
-                self.skipped[kernel.name] = reason
-            else:
-                self._kernels.append(kernel)
-        if not self._kernels:
-            reasons = "".join(f" {name}: {why}." for name, why in list(self.skipped.items())[:3])
-            raise KerfError(f"The model has no kernel that weight-sparse can prune.{reasons}")
+        self._kernels = self.choose_kernels("weight-sparse can prune", self._misfit)
         self._total = sum(kernel.size for kernel in job.kernels)
         self._pruners: dict[str, Pruner] = {}
         self.space = self._make_space()
@@ -64,7 +57,7 @@ class WeightSparse(SearchingLearner):
         prunable = sum(kernel.size for kernel in self._kernels)
         most = self._pattern.sparsity if isinstance(self._pattern, NOfM) else 1 - _LEAST_DENSITY
         reach = most * prunable / self._total
-        if sparsity is None and self.job.settings.plan:
+        if sparsity is None and self.job.levels_given:
             sparsity = 0.0
         elif sparsity is None:
             sparsity = reach if isinstance(self._pattern, NOfM) else _DEFAULT_SPARSITY
@@ -106,11 +99,10 @@ class WeightSparse(SearchingLearner):
     def _quickly_pruned(self, kernel: Kernel, zeros: int) -> Array:
         return self._prune(kernel, zeros, _ROLLOUT_ITERATIONS)[0]
 
-    def divergence(self, choice: Choice) -> float:
+    def load(self, choice: Choice) -> None:
         for kernel, level in zip(self._kernels, self.space.levels(choice).values(), strict=True):
             zeros = zeros_for(level, kernel.size)
             self.scorer.load(kernel.path, zeros, partial(self._quickly_pruned, kernel, zeros))
-        return self.scorer.divergence()
 
     def errors(self, unit: int) -> Array:
         kernel, count = self._kernels[unit], len(self.space.units[unit].levels)
@@ -154,14 +146,11 @@ class WeightSparse(SearchingLearner):
         zeros = {k.path: zeros_for(levels.get(k.name, 0.0), k.size) for k in self._kernels}
         net, keep = self._pruned_net(zeros)
         pruned = [kernel for kernel in self._kernels if zeros[kernel.path]]
+        hints = whole_hints(net)
         if self.job.settings.sparsity_schedule == "one-shot":
-            return Compressed(net, {k.path: [Mask(keep[k.path])] for k in pruned})
-        masks = {
-            k.path: GradualMask(
-                keep[k.path], k, self.statistics[k.path], self._pattern, zeros[k.path]
-            )
-            for k in pruned
-        }
+            return Compressed(net, {k.path: [Mask(keep[k.path])] for k in pruned}, hints=hints)
+        stages = Stages(self.job, net, self._pattern, self.statistics)
+        masks = {k.path: GradualMask(keep[k.path], k, zeros[k.path], stages) for k in pruned}
 
         def loosen() -> None:
             # Half of the way on a logarithmic scale, which a refit alone nearly makes good.
@@ -177,7 +166,8 @@ class WeightSparse(SearchingLearner):
             for path, mask in masks.items():
                 mask.loosen(start_keep[path], first[path])
 
-        return Compressed(net, {path: [mask] for path, mask in masks.items()}, gradual=loosen)
+        constraints = {path: [mask] for path, mask in masks.items()}
+        return Compressed(net, constraints, gradual=loosen, boldness=_BOLDNESS, hints=hints)
 
     def _pruned_net(self, zeros: Mapping[str, int]) -> tuple[Net, dict[str, Array]]:
         """The better of refitting each kernel alone and refitting them in order, with its masks."""

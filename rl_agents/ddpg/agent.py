@@ -4,11 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
-from kerf.rl_agents.ddpg.networks import initial_weights, perceptron, soft_update
+from kerf.rl_agents.ddpg.networks import Adam, infer, initial_weights, perceptron, soft_update
 from kerf.rl_agents.ddpg.replay import ReplayBuffer, Transitions
 from kerf.utils.arrays import Array, generator
 
@@ -35,30 +34,39 @@ class Agent:
         self._settings = settings
         self._rng = generator(seed, "agent")
         self.actor = initial_weights([states, *settings.hidden, actions], self._rng)
-        self.critic = initial_weights([states + actions, *settings.hidden, 1], self._rng)
-        self.target_actor = [keras.Variable(weight.numpy()) for weight in self.actor]
-        self.target_critic = [keras.Variable(weight.numpy()) for weight in self.critic]
-        self._explorer = [keras.Variable(weight.numpy()) for weight in self.actor]
-        self._actor_optimizer = keras.optimizers.Adam(settings.actor_rate)
-        self._critic_optimizer = keras.optimizers.Adam(settings.critic_rate)
-        self._actor_optimizer.build(self.actor)
-        self._critic_optimizer.build(self.critic)
+        self.critic = initial_weights(
+            [states + (1 + states) * actions, *settings.hidden, 1], self._rng
+        )
+        self.target_actor = [tf.Variable(weight) for weight in self.actor]
+        self.target_critic = [tf.Variable(weight) for weight in self.critic]
+        self._explorer = [weight.numpy() for weight in self.actor]
+        self._taught = tf.Variable(tf.zeros((states, actions)))
+        """From a state to the actions that pre-training taught, less a half."""
+        self._actor_optimizer = Adam(self.actor, settings.actor_rate)
+        self._critic_optimizer = Adam(self.critic, settings.critic_rate)
         self.replay = ReplayBuffer(settings.buffer_size)
 
         rows = tf.TensorSpec((None, states)), tf.TensorSpec((None, actions))
-        self._explore = _traced(lambda s: self._policy(self._explorer, s), rows[:1])
         self._judge = _traced(lambda s, a: self._value(self.critic, s, a), rows)
         self._update = _traced(self._updates)
         self._imitate = _traced(self._imitations)
 
     def perturb(self, spread: float) -> None:
         """Act from now on with the current actor plus parameter noise (Plappert et al., 2018)."""
-        for noisy, weight in zip(self._explorer, self.actor, strict=True):
-            values = weight.numpy()
-            noisy.assign(values + self._rng.normal(0, spread * values.std(), values.shape))
+        weights = (weight.numpy() for weight in self.actor)
+        self._explorer = [w + self._rng.normal(0, spread * w.std(), w.shape) for w in weights]
 
     def act(self, states: Array) -> Array:
-        return self._explore(states).numpy()
+        return (1 + np.tanh(infer(self._explorer, states, self._settings.layer_norm) / 2)) / 2
+
+    def weights(self) -> tuple[list[Array], list[Array]]:
+        """The actor's and the critic's."""
+        return [w.numpy() for w in self.actor], [w.numpy() for w in self.critic]
+
+    def restore(self, actor: list[Array], critic: list[Array]) -> None:
+        variables = [*self.actor, *self.critic, *self.target_actor, *self.target_critic]
+        for variable, values in zip(variables, [*actor, *critic] * 2, strict=True):
+            variable.assign(values)
 
     def value(self, states: Array, actions: Array) -> Array:
         return self._judge(states, actions.astype(np.float32)).numpy()
@@ -76,6 +84,7 @@ class Agent:
         """Teach the actor these actions by supervision, and restart its target from it."""
         self._imitate(states, actions.astype(np.float32), tf.constant(steps))
         soft_update(self.target_actor, self.actor, 1.0)
+        self._taught.assign(np.linalg.lstsq(states, actions - 0.5, rcond=None)[0])
 
     def learn(
         self,
@@ -89,7 +98,7 @@ class Agent:
         `baseline` comes off each episode's last reward, and rewards are divided by `scale`. The
         actor is held near the `example` (states, actions), if there is one.
         """
-        batches = self.replay.sample((steps, self._settings.batch_size), self._rng)
+        batches = self.replay.sample(steps, self._settings.batch_size, self._rng)
         batches = batches._replace(
             rewards=((batches.rewards - baseline * batches.done) / scale).astype(np.float32),
             returns=((batches.returns - baseline) / scale).astype(np.float32),
@@ -102,46 +111,53 @@ class Agent:
         return tf.sigmoid(perceptron(weights, states, options.layer_norm, options.dropout, seed))
 
     def _value(self, weights: list[Any], states: Any, actions: Any, seed: Any = None) -> Any:
-        # One action among dozens of state features needs a wide range to be noticed.
-        x = tf.concat([states, 4 * (actions - 0.5)], axis=-1)
+        # With these products, the slope of each unit's action is a weight of the first layer.
+        moves = _MOVE_SCALE * (actions - 0.5 - tf.matmul(states, self._taught))
+        products = [states * move[:, None] for move in tf.unstack(moves, axis=1)]
+        x = tf.concat([states, moves, *products], axis=-1)
         return perceptron(weights, x, self._settings.layer_norm, self._settings.dropout, seed)[:, 0]
 
     def _step(self, batch: Transitions, seed: Any, example: Any) -> None:
         """One update.
 
-        y = (1 - mix) * (r + gamma * Q'(s', mu'(s'))) + mix * observed return
-        critic: minimise Huber(Q(s, a) - y)
+        critic: minimise (1 - mix) * Huber(Q(s, a) - r - gamma * Q'(s', mu'(s')))
+                         + mix * Huber(an episode's mean of Q(s, a) - observed return)
         actor:  maximise Q(s, mu(s))
+
+        Through the mean, the steps of an episode share out the credit for its return.
         """
-        options = self._settings
+        options, episodes = self._settings, batch.returns.shape
+        batch = Transitions(*(tf.reshape(part, (-1, *part.shape[2:])) for part in batch))
         ahead = self._policy(self.target_actor, batch.next_states)
         future = (1 - batch.done) * self._value(self.target_critic, batch.next_states, ahead)
-        target = (1 - options.return_mix) * (batch.rewards + options.gamma * future)
-        target += options.return_mix * batch.returns
+        target = batch.rewards + options.gamma * future
 
         def critic_loss() -> Any:
-            error = tf.abs(self._value(self.critic, batch.states, batch.actions, seed) - target)
-            return tf.reduce_mean(tf.where(error < 1, error**2 / 2, error - 0.5))
+            values = self._value(self.critic, batch.states, batch.actions, seed)
+            missed = tf.reduce_mean(tf.reshape(values - batch.returns, episodes), axis=1)
+            mix = options.return_mix
+            return (1 - mix) * _huber(values - target) + mix * _huber(missed)
 
         def actor_loss() -> Any:
             actions = self._policy(self.actor, batch.states, seed + 99)
             loss = -tf.reduce_mean(self._value(self.critic, batch.states, actions))
             return loss if example is None else loss + _PULL * self._distance(*example)
 
-        self._minimise(critic_loss, self.critic, self._critic_optimizer)
-        self._minimise(actor_loss, self.actor, self._actor_optimizer)
+        self._minimise(critic_loss, self._critic_optimizer)
+        self._minimise(actor_loss, self._actor_optimizer)
         soft_update(self.target_critic, self.critic, options.tau)
         soft_update(self.target_actor, self.actor, options.tau)
 
     def _distance(self, states: Any, actions: Any) -> Any:
         return tf.reduce_mean(tf.square(self._policy(self.actor, states) - actions))
 
-    def _minimise(self, loss: Callable[[], Any], weights: list[Any], optimizer: Any) -> None:
+    def _minimise(self, loss: Callable[[], Any], optimizer: Adam) -> None:
+        weights = optimizer.weights
         with tf.GradientTape() as tape:
             total = loss()
             if self._settings.l2:
                 total += self._settings.l2 * tf.add_n([tf.nn.l2_loss(w) for w in weights[::2]])
-        optimizer.apply(tape.gradient(total, weights), weights)
+        optimizer.apply(tape.gradient(total, weights))
 
     def _updates(self, batches: Transitions, seeds: Any, example: Any) -> None:
         def once(index: Any) -> None:
@@ -153,11 +169,17 @@ class Agent:
         def loss() -> Any:
             return _PULL * self._distance(states, actions)
 
-        _repeat(lambda _: self._minimise(loss, self.actor, self._actor_optimizer), steps)
+        _repeat(lambda _: self._minimise(loss, self._actor_optimizer), steps)
 
 
-_PULL = 100.0
-"""Weighs the example against the critic: a slope of 4 in Q moves an action by about 0.02."""
+_PULL = 50.0
+"""Weighs the example against the critic: a slope of 4 in Q moves an action by about 0.04."""
+_MOVE_SCALE = 6.0
+"""Brings the usual differences between good plans' actions to the size of the other features."""
+
+
+def _huber(errors: Any) -> Any:
+    return tf.reduce_mean(tf.where(tf.abs(errors) < 1, errors**2 / 2, tf.abs(errors) - 0.5))
 
 
 def _traced(function: Callable[..., Any], signature: Any = None) -> Any:

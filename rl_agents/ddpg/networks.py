@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
+
+from kerf.utils.arrays import Array
 
 
 def initial_weights(sizes: Sequence[int], rng: np.random.Generator) -> list[Any]:
@@ -16,7 +17,7 @@ def initial_weights(sizes: Sequence[int], rng: np.random.Generator) -> list[Any]
         kernel = rng.normal(size=(inputs, outputs))
         kernel *= (0.01 if index == len(sizes) else 1.0) / np.linalg.norm(kernel, axis=0)
         weights += [kernel, np.zeros(outputs)]
-    return [keras.Variable(weight.astype(np.float32)) for weight in weights]
+    return [tf.Variable(weight.astype(np.float32)) for weight in weights]
 
 
 def perceptron(
@@ -31,6 +32,35 @@ def perceptron(
         if dropout and seed is not None:
             x = tf.nn.experimental.stateless_dropout(x, dropout, seed + index)
     return tf.matmul(x, weights[-2]) + weights[-1]
+
+
+def infer(weights: Sequence[Array], x: Array, normalise: bool) -> Array:
+    """`perceptron` in NumPy. A roll-out asks once for each unit, where a call would cost most."""
+    for index in range(0, len(weights) - 2, 2):
+        x = x @ weights[index] + weights[index + 1]
+        if normalise:
+            x -= x.mean(axis=-1, keepdims=True)
+            x /= np.sqrt(np.square(x).mean(axis=-1, keepdims=True) + 1e-6)
+        x = np.maximum(x, 0)
+    return x @ weights[-2] + weights[-1]
+
+
+class Adam:
+    """One fused op for each weight. Keras's takes a dozen, which is most of so small a step."""
+
+    def __init__(self, weights: Sequence[Any], rate: float) -> None:
+        self.weights, self._rate = weights, rate
+        self._moments = [[tf.Variable(tf.zeros_like(w)) for _ in range(2)] for w in weights]
+        self._steps = tf.Variable(0.0)
+
+    def apply(self, gradients: Sequence[Any]) -> None:
+        step = self._steps.assign_add(1.0)
+        shared = {"beta1": 0.9, "beta2": 0.999, "epsilon": 1e-7, "lr": self._rate}
+        shared |= {"beta1_power": 0.9**step, "beta2_power": 0.999**step}
+        for weight, (m, v), gradient in zip(self.weights, self._moments, gradients, strict=True):
+            tf.raw_ops.ResourceApplyAdam(
+                var=weight.handle, m=m.handle, v=v.handle, grad=gradient, **shared
+            )
 
 
 def soft_update(targets: Sequence[Any], sources: Sequence[Any], tau: float) -> None:

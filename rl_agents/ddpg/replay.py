@@ -6,6 +6,8 @@ import numpy as np
 
 from kerf.utils.arrays import Array
 
+_FEWEST_EPISODES = 8
+
 
 class Transitions(NamedTuple):
     states: Array
@@ -18,24 +20,24 @@ class Transitions(NamedTuple):
 
 
 class ReplayBuffer:
+    """Holds whole episodes, all of one length. Its sizes count transitions."""
+
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
-        self._columns: list[Array] = []
-        self._added = 0
+        self._episodes: list[Transitions] = []
 
-    def __len__(self) -> int:
-        return min(self._added, self._capacity)
+    def add(self, episode: Transitions) -> None:
+        self._episodes.append(Transitions(*(part.astype(np.float32) for part in episode)))
+        del self._episodes[: -max(self._capacity // len(episode.states), 1)]
 
-    def add(self, transitions: Transitions) -> None:
-        if not self._columns:
-            self._columns = [
-                np.zeros((self._capacity, *part.shape[1:]), np.float32) for part in transitions
-            ]
-        slots = (self._added + np.arange(len(transitions.states))) % self._capacity
-        for column, part in zip(self._columns, transitions, strict=True):
-            column[slots] = part
-        self._added += len(slots)
+    def clear(self) -> None:
+        self._episodes.clear()
 
-    def sample(self, shape: tuple[int, ...], rng: np.random.Generator) -> Transitions:
-        slots = rng.integers(len(self), size=shape)
-        return Transitions(*(column[slots] for column in self._columns))
+    def sample(self, batches: int, size: int, rng: np.random.Generator) -> Transitions:
+        """Each array's first axes are the batch, the episode and the step."""
+        count = max(size // len(self._episodes[0].states), _FEWEST_EPISODES)
+        chosen = [
+            self._episodes[i] for i in rng.integers(len(self._episodes), size=batches * count)
+        ]
+        columns = map(np.stack, zip(*chosen, strict=True))
+        return Transitions(*(x.reshape(batches, count, *x.shape[1:]) for x in columns))

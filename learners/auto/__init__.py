@@ -1,0 +1,1 @@
+"""`auto`: widths, sparsities and bits, chosen together."""

@@ -1,0 +1,81 @@
+"""Brings model.kerf down to --max_bytes. Its size depends on the weights' final values."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import ml_dtypes
+import numpy as np
+
+from kerf.core.constraint import Mask
+from kerf.learners.base import Compressed
+from kerf.learners.quantization.constraints import Grid
+from kerf.learners.statistics import Statistics
+from kerf.nets.kernels import Kernel, find_kernels
+from kerf.utils.arrays import Array
+
+_BITS_SAVED = 3.0
+"""About what the entropy coder saves when a small weight becomes zero."""
+_MOST_TRIMMED = 0.25
+"""Of the weights that are not zero. Beyond it the plan was wrong, and the run says so."""
+
+
+def shorten_floats(compressed: Compressed) -> None:
+    """Round the steps and the biases to 16 bits. The coder then spends nothing on the others."""
+
+    def short(values: Array) -> Array:
+        return values.astype(ml_dtypes.bfloat16).astype(values.dtype)
+
+    for kernel in find_kernels(compressed.net)[0]:
+        for constraint in compressed.constraints.get(kernel.path, ()):
+            if isinstance(constraint, Grid) and constraint.bits < 8:
+                constraint.change_steps(short, kernel.variable)
+                if kernel.bias is not None:
+                    kernel.bias.assign(short(kernel.bias.numpy()))
+
+
+def trim(
+    compressed: Compressed,
+    statistics: Mapping[str, Statistics],
+    measure: Callable[[], int],
+    budget: float,
+) -> int:
+    """Zero the least telling weights, as many of each kernel's, until the file fits.
+
+    Returns how many went. If it can't be made to fit, none does.
+    """
+    pairs = [
+        (kernel, chain[-1])
+        for kernel in find_kernels(compressed.net)[0]
+        if (chain := compressed.constraints.get(kernel.path, ()))
+        and isinstance(chain[0], Grid)
+        and isinstance(chain[-1], Mask)
+    ]
+    starts = [(kernel.variable.numpy(), mask.keep.numpy()) for kernel, mask in pairs]
+    ranks = [_ranks(kernel, statistics[kernel.path]) for kernel, _ in pairs]
+    nonzero, share = sum(np.count_nonzero(weight) for weight, _ in starts), 0.0
+    while (over := measure() - budget) > 0:
+        share += max(8 * over / _BITS_SAVED / max(nonzero, 1), 0.001)
+        if share > _MOST_TRIMMED:
+            _keep_from(0.0, pairs, starts, ranks)
+            return 0
+        _keep_from(share, pairs, starts, ranks)
+    return int(sum((rank < share).sum() for rank in ranks))
+
+
+def _ranks(kernel: Kernel, statistics: Statistics) -> Array:
+    """For each weight, the share of the nonzero ones that matter less. Zeros get 1."""
+    saliency = np.square(kernel.matrix()) * statistics.diagonal[..., None]
+    saliency = kernel.from_matrix(saliency * statistics.importance[:, None, :])
+    ranks, live = np.ones(saliency.shape), kernel.variable.numpy() != 0
+    ranks[live] = (np.argsort(np.argsort(saliency[live], kind="stable")) + 0.5) / max(live.sum(), 1)
+    return ranks
+
+
+def _keep_from(
+    share: float,
+    pairs: Sequence[tuple[Kernel, Mask]],
+    starts: Sequence[tuple[Array, Array]],
+    ranks: Sequence[Array],
+) -> None:
+    for (kernel, mask), (weight, keep), rank in zip(pairs, starts, ranks, strict=True):
+        mask.keep.assign(keep & (rank >= share))
+        kernel.variable.assign(mask.project(weight))

@@ -1,0 +1,78 @@
+"""What one search leaves for the next, and agent.json, which keeps the agent's part of it."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kerf.core.errors import KerfError
+from kerf.core.plan import read_document
+from kerf.core.settings import Settings
+from kerf.utils.arrays import Array
+
+FORMAT = "kerf-agent"
+VERSION = 1
+FILE = "agent.json"
+
+
+@dataclass
+class Experience:
+    actor: list[Array] = field(default_factory=list)
+    critic: list[Array] = field(default_factory=list)
+    """The weights of both networks, or nothing before any agent has searched."""
+    probes: dict[tuple[int, int], float] = field(default_factory=dict)
+    """By unit and level. These and the rest last for one run."""
+    errors: dict[int, Array] = field(default_factory=dict)
+    agent: Any = None
+    """The agent itself, whose graphs are slow to trace again."""
+
+
+@dataclass(frozen=True)
+class SavedAgent:
+    units: list[str]
+    actor: list[Array]
+    critic: list[Array]
+
+    def experience(self, settings: Settings) -> Experience:
+        hidden = tuple(len(bias) for bias in self.actor[1:-1:2])
+        if hidden != settings.ddpg_hidden:
+            raise KerfError(
+                f"The agent in {settings.agent} has --ddpg_hidden {','.join(map(str, hidden))}. "
+                "Give the same."
+            )
+        return Experience(self.actor, self.critic)
+
+
+def agents_to_json(agents: Mapping[str, SavedAgent]) -> str:
+    def rounded(weights: Array) -> Any:
+        return np.nan_to_num(weights).astype(float).round(5).tolist()
+
+    each = {learner: vars(agent) for learner, agent in agents.items()}
+    document = {"format": FORMAT, "version": VERSION, "agents": each}
+    return json.dumps(document, default=rounded, separators=(",", ":")) + "\n"
+
+
+def read_agents(path: Path) -> dict[str, SavedAgent]:
+    """By learner."""
+    path = path / FILE if path.is_dir() else path
+    document = read_document(path, "agent", FORMAT, VERSION)
+    try:
+        return {
+            learner: SavedAgent(
+                list(each["units"]), _layers(each["actor"]), _layers(each["critic"])
+            )
+            for learner, each in document["agents"].items()
+        }
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise KerfError(f"The agent {path} is damaged. Leave --agent out.") from error
+
+
+def _layers(stored: list[Any]) -> list[Array]:
+    arrays = [np.array(weights, np.float32) for weights in stored]
+    ranks = [array.ndim for array in arrays]
+    if ranks != [2, 1] * max(len(ranks) // 2, 1) or not all(np.isfinite(a).all() for a in arrays):
+        raise ValueError("these are not kernels and biases")
+    return arrays

@@ -1,0 +1,64 @@
+"""Random search and TPE. They get the agent's starting plans, and as many roll-outs."""
+
+import warnings
+
+import numpy as np
+
+from kerf.rl_agents.baselines import starting_plans
+from kerf.rl_agents.problem import Problem
+from kerf.utils.arrays import generator
+
+_SPREADS = (0.02, 0.25)
+_ROOM = 0.1
+"""How far beyond the starting plans' actions TPE looks."""
+
+
+def random_search(problem: Problem) -> None:
+    """Independent draws around the best starting plan, from near to far.
+
+    Draws from the whole space almost never reach the starting plans' scores.
+    """
+    if not starting_plans(problem):
+        return
+    helper, rng = problem.helper, generator(problem.settings.seed, "random search")
+    centre = helper.actions(problem.best.choice)
+    for _ in problem.attempts():
+        spread = np.maximum(np.exp(rng.uniform(*np.log(_SPREADS))), 0.5 * helper.spacing)
+        moved = rng.random(len(centre)) < rng.uniform(0.2, 1)
+        problem.score("random", helper.plan(centre + moved * rng.normal(0, spread)))
+
+
+def tpe(problem: Problem) -> None:
+    """Optuna's multivariate tree-structured Parzen estimator (Bergstra et al., 2011)."""
+    import optuna
+
+    if not starting_plans(problem):
+        return
+    helper = problem.helper
+    starts = np.array([helper.actions(choice) for choice in problem.trials])
+    room = np.maximum(_ROOM, helper.spacing)
+    ends = zip(starts.min(axis=0) - room, starts.max(axis=0) + room, strict=True)
+    ranges = {
+        str(unit): optuna.distributions.FloatDistribution(max(low, 0.0), min(high, 1.0))
+        for unit, (low, high) in enumerate(ends)
+    }
+    verbosity = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
+            sampler = optuna.samplers.TPESampler(
+                n_startup_trials=0, multivariate=True, seed=problem.settings.seed
+            )
+        study = optuna.create_study(sampler=sampler, direction="maximize")
+        for actions, trial in zip(starts.clip(0, 1), problem.trials.values(), strict=True):
+            given = dict(zip(ranges, actions.tolist(), strict=True))
+            study.add_trial(
+                optuna.trial.create_trial(params=given, distributions=ranges, value=trial.reward)
+            )
+        for _ in problem.attempts():
+            asked = study.ask(ranges)
+            choice = helper.plan(np.array([asked.params[name] for name in ranges]))
+            study.tell(asked, problem.score("tpe", choice).reward)
+    finally:
+        optuna.logging.set_verbosity(verbosity)
