@@ -1,44 +1,95 @@
-"""Runs the benchmark suites and prints their tables. An interrupted run resumes."""
+"""Runs the suites, prints their tables and draws the plots. An interrupted run resumes."""
 
 import argparse
+import re
 from pathlib import Path
 
-from benchmarks import channels, memory, quantization, scores, searches, sparsity
-from benchmarks.harness import Bench
+from benchmarks import (
+    ablation,
+    automatic,
+    channels,
+    memory,
+    plots,
+    quantization,
+    scores,
+    searches,
+    sparsity,
+    speed,
+)
+from benchmarks.harness import ROOT, Bench
+from kerf.utils.files import atomic
 
-SUITES = {
+MAIN = {
+    "scores": scores.table,
+    "searches": searches.table,
+    "ablation": ablation.table,
     "sparsity": sparsity.table,
+    "race": sparsity.race_table,
+    "speed": speed.table,
+    "sweep": automatic.sweep,
+}
+SUITES = {
+    **MAIN,
+    "auto": automatic.table,
     "schedules": sparsity.schedules,
     "channels": channels.table,
     "coverage": channels.coverage,
     "quantization": quantization.table,
     "quantization-peers": quantization.peers,
     "quantization-hard": quantization.hard_cases,
-    "scores": scores.table,
-    "searches": searches.table,
     "memory": memory.table,
 }
+_QUICK = ("scores", "searches", "sparsity", "speed")
+_PAGE = ROOT / "docs/benchmarks.md"
 
 
-def main() -> None:
+def with_table(page: str, name: str, table: str) -> str:
+    """Replace what lies between a suite's two marks."""
+    marks = rf"(<!-- {re.escape(name)} -->\n).*?(<!-- end -->)"
+    return re.sub(marks, lambda found: f"{found[1]}{table}\n{found[2]}", page, flags=re.DOTALL)
+
+
+def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("suites", nargs="*", help=f"{', '.join(SUITES)}; all by default")
+    parser.add_argument(
+        "suites", nargs="*", help=f"all, or any of {', '.join(SUITES)}; by default up to sweep"
+    )
     parser.add_argument("--models", type=Path, required=True, help="the folder of trained models")
     parser.add_argument("--cifar10", type=Path, required=True, help="CIFAR-10 as a .npz")
     parser.add_argument("--results", type=Path, default=Path("runs/benchmarks"))
     parser.add_argument("--seeds", type=int, default=3, choices=range(1, 11), metavar="N")
     parser.add_argument("--only", nargs="+", default=(), help="parts of the names of runs to make")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument(
+        "--write", action="store_true", help="update docs/benchmarks.md and its plots"
+    )
+    form.add_argument("--quick", action="store_true", help="one seed and far less work")
     given = parser.parse_args()
     for path in (given.models, given.cifar10):
         if not path.exists():
             parser.error(f"{path} doesn't exist; docs/benchmarks.md says what it should hold")
-    if unknown := set(given.suites) - set(SUITES):
+    if unknown := set(given.suites) - {"all", *SUITES}:
         parser.error(f"the suites are {', '.join(SUITES)}; got {', '.join(unknown)}")
-    paths = (path.resolve() for path in (given.models, given.cifar10, given.results))
-    models, cifar10, results = paths
-    bench = Bench(models, cifar10, results, range(given.seeds), given.only)
-    for name in given.suites or SUITES:
-        print(f"## {name}\n\n{SUITES[name](bench)}\n", flush=True)
+    return given
+
+
+def main() -> None:
+    given = _arguments()
+    results = (given.results / "quick" if given.quick else given.results).resolve()
+    seeds = range(1 if given.quick else given.seeds)
+    bench = Bench(
+        given.models.resolve(), given.cifar10.resolve(), results, seeds, given.only, given.quick
+    )
+    names = SUITES if "all" in given.suites else given.suites or (_QUICK if given.quick else MAIN)
+    for name in names:
+        table = SUITES[name](bench)
+        print(f"## {name}\n\n{table}\n", flush=True)
+        if given.write:
+            page = with_table(_PAGE.read_text("utf-8"), name, table)
+            with atomic(_PAGE) as draft:
+                draft.write_text(page, "utf-8")
+    if set(MAIN) <= set(names):
+        plots.draw(bench, _PAGE.with_suffix(".png") if given.write else results / "plots.png")
 
 
 if __name__ == "__main__":

@@ -41,7 +41,8 @@ class Bench:
                 arguments = [sys.executable, *map(str, command(folder))]
                 child = subprocess.Popen(arguments, cwd=ROOT, stdout=log, stderr=log)
                 _, status, usage = os.wait4(child.pid, 0)
-            if status:
+            # 3 is a result that misses its budget, which is a result to publish.
+            if os.waitstatus_to_exitcode(status) not in (0, 3):
                 print(f"{name} failed; see {log.name}", file=sys.stderr, flush=True)
                 return None
             record = json.loads((folder / "report.json").read_text("utf-8"))

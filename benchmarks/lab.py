@@ -64,8 +64,7 @@ def problems(learner: "SearchingLearner") -> Callable[..., Problem]:
 def fine_tune(learner: "SearchingLearner", compressed: "Compressed", steps: int) -> None:
     from kerf.learners.recovery import recover
 
-    settings = dataclasses.replace(learner.job.settings, finetune_steps=steps)
-    recover(dataclasses.replace(learner.source, settings=settings), compressed)
+    recover(learner.source.changed(finetune_steps=steps), compressed)
 
 
 def exported_accuracy(learner: "SearchingLearner", compressed: "Compressed") -> float:

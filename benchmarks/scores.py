@@ -49,7 +49,8 @@ def varied_plans(learner: "SearchingLearner", count: int) -> list[Choice]:
     )
     while len(plans) < count:
         spread = 0.05 + 0.2 * len(plans) / count
-        if (plan := helper.plan(rng.normal(centre, spread))) not in plans:
+        plan = helper.plan(rng.normal(centre, spread))
+        if learner.levels(plan) not in map(learner.levels, plans):
             plans.append(plan)
     return plans
 
@@ -58,7 +59,7 @@ def main(flags: dict[str, object], count: int, steps: int, out: Path) -> None:
     learner, ledger = learner_for(flags), Ledger(out)
 
     def accuracies(choice: Choice) -> list[float]:
-        compressed = learner.apply(learner.space.levels(choice))
+        compressed = learner.apply(learner.levels(choice))
         before = exported_accuracy(learner, compressed)
         fine_tune(learner, compressed, steps)
         return [before, exported_accuracy(learner, compressed)]

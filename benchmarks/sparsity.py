@@ -1,17 +1,29 @@
 """`weight-sparse` beside tfmot."""
 
+from statistics import mean
+
 from benchmarks.harness import Bench, Record, accuracy, cost, markdown, spread
 from benchmarks.subjects import RESNET8
 
 STEPS = 1400
 TFMOT_RATES = (0.003, 0.01)
+_TARGETS = {0.75: 86.3, 0.9: 79.0}
+_RUNGS = (100, 200, 400, 800)
+
+
+def shares(bench: Bench) -> list[float]:
+    return list(_TARGETS)[: 1 if bench.quick else None]
+
+
+def _steps(bench: Bench) -> int:
+    return 100 if bench.quick else STEPS
 
 
 def tfmot(bench: Bench, sparsity: float) -> tuple[float, list[Record]]:
     """tfmot's runs at the learning rate that validates best on the first seed."""
 
     def run(rate: float, seed: int) -> Record | None:
-        arguments = [bench.models / RESNET8, bench.cifar10, sparsity, STEPS, rate, seed]
+        arguments = [bench.models / RESNET8, bench.cifar10, sparsity, _steps(bench), rate, seed]
         return bench.measure(
             f"tfmot-{sparsity}-rate{rate}-seed{seed}",
             lambda out: ["-m", "benchmarks.tfmot_pruning", *arguments, out],
@@ -22,26 +34,53 @@ def tfmot(bench: Bench, sparsity: float) -> tuple[float, list[Record]]:
     return best, [record for seed in bench.seeds if (record := run(best, seed))]
 
 
+def tuned(bench: Bench, sparsity: float) -> list[Record]:
+    flags = {"sparsity": sparsity, "finetune_steps": _steps(bench)}
+    return bench.over_seeds(f"sparse-ResNet-8-{sparsity}", RESNET8, **flags)
+
+
 def table(bench: Bench) -> str:
-    rows = []
-    for title, model, sparsity, steps, target in (
-        ("ResNet-8", RESNET8, 0.75, STEPS, 85.5),
-        ("ResNet-8", RESNET8, 0.9, STEPS, 77.0),
-        ("ResNet-20", "resnet20_cifar10.keras", 0.75, 0, 88.0),
-    ):
-        name = f"sparse-{title}-{sparsity}"
-        ours = bench.over_seeds(name, model, sparsity=sparsity, finetune_steps=steps)
-        peer = ["no such mode", ""]
-        if steps:
-            rate, runs = tfmot(bench, sparsity)
-            peer = [f"{spread([100 * r['test'] for r in runs])} at rate {rate}", cost(runs)[0]]
+    def row(setting: str, target: float, ours: list[Record], *peer: str) -> list[str]:
         size = f"{max(r['files']['litert']['bytes'] for r in ours):,}" if ours else ""
-        setting = f"{title}, {sparsity:.0%}, {steps:,}"
-        rows.append(
-            [setting, str(target), spread([*map(accuracy, ours)]), *cost(ours), size, *peer]
-        )
+        return [setting, str(target), spread([*map(accuracy, ours)]), *cost(ours), size, *peer]
+
+    rows = []
+    for sparsity in shares(bench):
+        rate, runs = tfmot(bench, sparsity)
+        peer = f"{spread([100 * r['test'] for r in runs])} at rate {rate}", cost(runs)[0]
+        setting = f"ResNet-8, {sparsity:.0%}, {_steps(bench):,}"
+        rows.append(row(setting, _TARGETS[sparsity], tuned(bench, sparsity), *peer))
+    if not bench.quick:
+        flags = {"sparsity": 0.75, "finetune_steps": 0}
+        ours = bench.over_seeds("sparse-ResNet-20-0.75", "resnet20_cifar10.keras", **flags)
+        rows.append(row("ResNet-20, 75%, 0", 88.0, ours, "no such mode", ""))
     header = ["Model, sparsity, steps", "Target", "Kerf", "Seconds", "Peak GB", "`.tflite` bytes"]
     return markdown([*header, "tfmot", "Seconds"], rows)
+
+
+def race(bench: Bench, sparsity: float) -> dict[int, list[Record]]:
+    """Kerf's runs by their steps, which double until it has tfmot's accuracy."""
+    rungs, peer = {}, tfmot(bench, sparsity)[1]
+    for steps in _RUNGS if peer else ():
+        flags = {"sparsity": sparsity, "finetune_steps": steps}
+        rungs[steps] = runs = bench.over_seeds(f"race-{sparsity}-{steps}", RESNET8, **flags)
+        if not runs or mean(map(accuracy, runs)) >= 100 * mean(run["test"] for run in peer):
+            break
+    return rungs
+
+
+def race_table(bench: Bench) -> str:
+    rows = []
+    for sparsity in shares(bench):
+        steps, ours = max(race(bench, sparsity).items(), default=(0, []))
+        if not ours:
+            rows.append([f"{sparsity:.0%}", "not run", "", "", "", ""])
+            continue
+        peer = tfmot(bench, sparsity)[1]
+        seconds = [mean(run["wall_seconds"] for run in runs) for runs in (ours, peer)]
+        cells = [f"{each:.0f}" for each in seconds] + [f"{seconds[0] / seconds[1]:.2f}"]
+        rows.append([f"{sparsity:.0%}", str(steps), spread([*map(accuracy, ours)]), *cells])
+    return markdown(["Sparsity", "Kerf's steps", "Accuracy", "Seconds", "tfmot's", "Share"], rows)
 
 
 def schedules(bench: Bench) -> str:

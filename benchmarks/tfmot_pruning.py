@@ -6,9 +6,20 @@ Usage: python -m benchmarks.tfmot_pruning MODEL.h5 DATA.npz SPARSITY STEPS RATE 
 import json
 import sys
 from pathlib import Path
+from typing import Any
 
 from benchmarks.peer import fit, load_peer_inputs
+from kerf.core.data import Data
 from kerf.utils.tfmot import load_tfmot
+
+
+def pruned(original: Any, splits: Data, sparsity: float, steps: int, rate: float, seed: int) -> Any:
+    pruning = load_tfmot().sparsity.keras
+    every = max(steps // 56, 1)
+    schedule = pruning.PolynomialDecay(0.0, sparsity, 0, 28 * every, frequency=every)
+    net = pruning.prune_low_magnitude(original, schedule)
+    fit(net, splits, steps, rate, seed, pruning.UpdatePruningStep())
+    return pruning.strip_pruning(net)
 
 
 def main(
@@ -17,13 +28,7 @@ def main(
     original, splits = load_peer_inputs(model, data, seed)
     import tf_keras
 
-    pruning = load_tfmot().sparsity.keras
-    every = max(steps // 56, 1)
-    schedule = pruning.PolynomialDecay(0.0, sparsity, 0, 28 * every, frequency=every)
-    net = pruning.prune_low_magnitude(original, schedule)
-    fit(net, splits, steps, rate, seed, pruning.UpdatePruningStep())
-    pruning.strip_pruning(net).save(out / "model.h5")
-
+    pruned(original, splits, sparsity, steps, rate, seed).save(out / "model.h5")
     loaded = tf_keras.models.load_model(out / "model.h5", compile=False)
     kernels = [weight for weight in loaded.get_weights() if weight.ndim > 1]
     report = {"sparsity": sum(int((k == 0).sum()) for k in kernels) / sum(k.size for k in kernels)}

@@ -44,7 +44,8 @@ def _attempt(chain: Chain, budget: float | None, number: int) -> tuple[Made, Dro
     rollouts = None if budget is None else job.rollouts // 2
     levels, trials = chain.search(chain.first, budget, rollouts)
     made = chain.realise(levels, job.finetune_steps, f"try{number}")
-    entry = describe_stage(chain.first, levels, trials) | {"units": []}  # The later stages' own.
+    entry = describe_stage(chain.first, levels, trials)
+    entry["units"] = []  # The stages that follow list them.
     made = replace(made, stages=[entry, *made.stages])
     if job.settings.max_drop is None:
         return made, None
@@ -57,7 +58,8 @@ def _smallest_within_drop(chain: Chain, allowed: float) -> tuple[Made, list[dict
     """Narrows a bracket of sizes. Each try is a whole run, since only fine-tuning tells."""
     job, space = chain.job, _auto(chain).space
     low, high = math.log(max(float(space.cost(space.harshest)), _SMALLEST)), 0.0
-    best, seen, tries = None, [], []
+    seen: list[tuple[float, float]] = []
+    best, tries = None, []
     for number in range(_TRIES + 1):
         start = time.perf_counter()
         place = _next_place(low, high, seen, allowed) if number < _TRIES else 0.0

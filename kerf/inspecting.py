@@ -33,7 +33,7 @@ def inspection(job: Job) -> str:
     times, harms = _milliseconds(job), _harms(job)
     # NaN, for a probe that time didn't allow, is never above anything.
     typical = np.nanmedian(harms, axis=0) if np.isfinite(harms).any() else np.ones(2)
-    fragile = (harms > _FRAGILE * typical + 1e-6).any(axis=1)
+    fragile = [(each > _FRAGILE * typical + 1e-6).any() for each in harms]
     rows = [
         [
             kernel.name,

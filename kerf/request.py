@@ -126,7 +126,7 @@ def _idle_search_flags(settings: Settings, name: str, chain: Mapping[str, Entry]
         return dict.fromkeys(settings.changed(SEARCH, AGENT), why)
     if settings.search == "tpe" and not importlib.util.find_spec("optuna"):
         raise KerfError('--search tpe needs Optuna. Install it with: pip install ".[tpe]".')
-    idle = {}
+    idle: dict[str, str] = {}
     if settings.search != "ddpg":
         idle |= dict.fromkeys(settings.changed(AGENT), f"--search {settings.search} has no agent")
     if settings.rollouts and settings.search in ("uniform", "global"):

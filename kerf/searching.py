@@ -1,7 +1,6 @@
 """Runs a search: within its time, from a checkpoint, and with every worker scoring."""
 
 import time
-from dataclasses import replace
 from functools import cache, partial
 
 from kerf.core.space import Choice, Score
@@ -28,6 +27,8 @@ def search(
     `budget` stands in for the user's, as a share on the scale of the learner's space.
     """
     job, devices = learner.job, learner.job.devices
+    if budget is not None:
+        learner.aim_at(budget)
     if devices.worker:
         # The chief alone decides, so workers on other CPUs can't drift apart.
         while (asked := devices.share(None)) is not None:
@@ -50,9 +51,8 @@ def search(
             experience.errors[unit] = learner.errors(unit)
         return experience.errors[unit]
 
-    space = learner.space if budget is None else replace(learner.space, budget=budget)
     problem: Problem = Problem(
-        RLHelper(space),
+        RLHelper(learner.space),
         lambda *asked: Score(*job.checkpoint.remember(("score", asked), partial(score, *asked))),
         cache(lambda unit: job.checkpoint.remember(("errors", unit), partial(own_errors, unit))),
         learner.rankings,
@@ -66,5 +66,5 @@ def search(
     except _OutOfTime:
         job.clock.shorten("search")
     devices.share(None)
-    levels = (learner.levels if budget is None else space.levels)(problem.best.choice)
+    levels = (learner.levels if budget is None else learner.space.levels)(problem.best.choice)
     return devices.share(levels), list(problem.trials.values())

@@ -28,7 +28,8 @@ def sweep(chain: Chain) -> tuple[list[dict[str, Any]], dict[str, Plan]]:
     """The points for the report, from large to small, and their plans by path."""
     job, settings = chain.job, chain.job.settings
     rollouts = max(job.rollouts // settings.sweep_points, min(_LEAST_ROLLOUTS, job.rollouts))
-    points, plans, runners, seen = [], {}, [], []
+    points: list[dict[str, Any]] = []
+    plans, runners, seen = {}, [], []
     with tempfile.TemporaryDirectory(prefix="kerf-") as scratch:
         for budget in _budgets(chain.first.space, job):
             if job.devices.share(job.clock.interrupted or job.clock.left() < 0):

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -165,6 +165,10 @@ class SearchingLearner(Learner):
     @abstractmethod
     def rankings(self) -> Mapping[str, list[Array]]:
         """For `--search global`: by criterion, the threshold that takes each unit to each level."""
+
+    def aim_at(self, budget: float) -> None:
+        """From now on, search at this share of the space's cost, and not at the user's budget."""
+        self.space = replace(self.space, budget=budget)
 
     def levels(self, choice: Choice) -> dict[str, float]:
         """The plan to save for the choice that won."""

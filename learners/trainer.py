@@ -47,7 +47,7 @@ def train(job: Job, student: Compressed, recipe: Recipe, deadline: float) -> lis
     for step in job.console.track(range(len(losses), recipe.steps), recipe.label):
         if place >= recipe.steps:
             break
-        _advance(net, constraints, int(place), recipe.steps)
+        advance(net, constraints, int(place), recipe.steps)
         inputs, labels = next(batches)
         if recipe.augmentation != Augmentation():
             inputs = [recipe.augmentation(inputs[0], generator(settings.seed, "augment", step))]
@@ -66,7 +66,7 @@ def train(job: Job, student: Compressed, recipe: Recipe, deadline: float) -> lis
         if (stride := job.devices.share(stride)) > 1:
             job.clock.shorten(recipe.label)
             place += stride - 1
-    _advance(net, constraints, recipe.steps, recipe.steps)
+    advance(net, constraints, recipe.steps, recipe.steps)
     project(net, constraints)
     return losses
 
@@ -85,7 +85,7 @@ def project(net: Net, constraints: Constraints) -> None:
         net.weights[path].assign(projected(net.weights[path].numpy(), chain))
 
 
-def _advance(net: Net, constraints: Constraints, step: int, steps: int) -> None:
+def advance(net: Net, constraints: Constraints, step: int, steps: int) -> None:
     for path, chain in constraints.items():
         for constraint in chain:
             constraint.advance(step, steps, net.weights[path])

@@ -38,7 +38,7 @@ def tpe(problem: Problem) -> None:
     starts = np.array([helper.actions(choice) for choice in problem.trials])
     room = np.maximum(_ROOM, helper.spacing)
     ends = zip(starts.min(axis=0) - room, starts.max(axis=0) + room, strict=True)
-    ranges = {
+    ranges: dict[str, optuna.distributions.BaseDistribution] = {
         str(unit): optuna.distributions.FloatDistribution(max(low, 0.0), min(high, 1.0))
         for unit, (low, high) in enumerate(ends)
     }

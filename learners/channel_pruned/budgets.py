@@ -53,14 +53,24 @@ class Budgets:
             goal = 1 - _REAL_SAVING * (1 - searched["flops"])
             if costs.has_tiles_to_give(job) and self._least("tiles") < 0.6 * goal:
                 searched["tiles"] = goal
-        self.space = self._space(searched)
+        self.space, self.fills = self._space(searched), "tiles" in searched
+
+    def filled(self, choice: Choice) -> Choice:
+        """Spend what the preference for whole tiles left over, where it adds the fewest tiles."""
+        levels, tiles, asked = np.array(choice), self._shares["tiles"], self._space(self._asked)
+        while self.fills and self.space.fits(choice):
+            options = levels - np.eye(len(levels), dtype=int)[levels > 0]
+            if not len(options) or not len(options := options[asked.fits(options)]):
+                break
+            added = tiles(self._counts(options)) - tiles(self._counts(levels))
+            spent = asked.cost(options) - asked.cost(levels)
+            levels = options[np.argmin(added / np.maximum(spent, 1e-12))]
+        return tuple(levels.tolist())
 
     def finish(self, choice: Choice, measure: Callable[[Array], float | None]) -> Choice:
-        """Spend what the preference for whole tiles left over, then hold a latency budget to
-        what `measure` finds for the exported channel counts."""
-        budgets, helper = dict(self._asked), RLHelper(self._space(self._asked))
-        choice = helper.fill(np.array(choice), helper.actions(choice))
-        actions = helper.actions(choice)
+        """Hold a latency budget to what `measure` finds for the exported channel counts."""
+        budgets, choice = dict(self._asked), self.filled(choice)
+        actions = RLHelper(self.space).actions(choice)
         for _ in range(_CONFIRMATIONS if "latency" in budgets else 0):
             counts = self._counts(np.array(choice))
             measured = measure(counts)

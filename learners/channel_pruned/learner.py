@@ -105,7 +105,7 @@ class ChannelPruned(SearchingLearner):
         return matrix * ~np.isin(np.arange(matrix.shape[1]), removed)[:, None]
 
     def load(self, choice: Choice) -> None:
-        self.load_kept(self.keep(self._counts(self.space.levels(choice))))
+        self.load_kept(self.keep(self._counts(self.space.levels(self._budgets.filled(choice)))))
 
     def scoring_hooks(self) -> list[tuple[Any, Hook]]:
         return self._silencer.hooks
@@ -121,6 +121,10 @@ class ChannelPruned(SearchingLearner):
             magnitudes.append(np.sort(norms / (norms.mean() + 1e-30))[last])
         errors = [np.diff(self.errors(unit), prepend=0) for unit in range(len(magnitudes))]
         return {"global magnitude": magnitudes, "global error": errors}
+
+    def aim_at(self, budget: float) -> None:
+        super().aim_at(budget)
+        self._budgets.fills = False
 
     def levels(self, choice: Choice) -> dict[str, float]:
         def measure(counts: Array) -> float | None:
