@@ -77,6 +77,8 @@ class Chain:
         assert isinstance(learner, SearchingLearner)
         name = str(learner.job.settings.learner)
         experience = self._experience[name]
+        if budget is not None:  # No later stage may trim the result to the user's own.
+            self.job = self.job.changed(max_bytes=None)
         with self.job.console.timed("search"):
             found = search(learner, experience, budget, rollouts)
         if experience.actor:

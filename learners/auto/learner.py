@@ -32,6 +32,7 @@ from kerf.utils.arrays import Array
 CHANNELS, SPARSITY, BITS = METHODS = ("channel-pruned", "weight-sparse", "mixed-quant")
 _SPARSITIES = (0.0, *(1 - 0.7 * 0.87 ** np.arange(24)).round(4).tolist())
 _CONFIRMATIONS = 4
+_SLOWEST = 1.3
 
 
 class Auto(SearchingLearner):
@@ -58,11 +59,11 @@ class Auto(SearchingLearner):
         self._solvers = lru_cache(3 * len(self._kernels))(self._make_solvers)
 
     def _widths_worth_their_time(self) -> tuple[int, ...]:
-        """4-bit kernels, unless they take longer by more than they are smaller."""
+        """A file with a time to keep gets 4-bit kernels only where they are nearly as fast."""
         assert self.channels is not None
         joint = Joint(np.array([u.levels[0] for u in self.channels.units], int), *np.zeros((2, 1)))
         wide, narrow = (self._time_at((bits,))(joint) for bits in self._widths)
-        return self._widths if self.job.devices.share(bool(narrow < 1.3 * wide)) else (8,)
+        return self._widths if self.job.devices.share(bool(narrow < _SLOWEST * wide)) else (8,)
 
     def _time_at(self, widths: tuple[int, ...]) -> Time:
         assert self.channels is not None

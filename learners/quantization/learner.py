@@ -56,6 +56,8 @@ class UniformQuant(SearchingLearner):
         self._budgets = budgets.Budgets(job.settings, self._codebooks, weights, job.levels_given)
         self._feedbacks: dict[str, Feedback] = {}
         self._folded: list[str] = []
+        self._for_packed_size = job.settings.deploy == "packed"
+        self._trim_to = job.settings.max_bytes if self._for_packed_size else None
 
     @cached_property
     def units(self) -> list[Unit]:
@@ -203,16 +205,16 @@ class UniformQuant(SearchingLearner):
         self._fit_into_bytes(compressed, _TRAINING_ROOM if self.job.finetune_steps else 0.0)
         return dataclasses.replace(compressed, finish=partial(self._fit_into_bytes, compressed, 0))
 
-    @property
-    def _for_packed_size(self) -> bool:
-        return self.job.settings.deploy == "packed"
+    def aim_at(self, budget: float) -> None:
+        super().aim_at(budget)
+        self._trim_to = None
 
     def _fit_into_bytes(self, compressed: Compressed, room: float) -> None:
         def measure() -> int:
             return self.cost.file_bytes("packed", compressed.net, compressed.quantized(self.job))
 
         shorten_floats(compressed)
-        if limit := self.job.settings.max_bytes:
+        if limit := self._trim_to:
             gone = trim(compressed, self.statistics, measure, (1 - room) * limit)
             compressed.figures["trimmed"] = compressed.figures.get("trimmed", 0) + gone
 
@@ -240,7 +242,7 @@ class UniformQuant(SearchingLearner):
         settings, kernels = self.job.settings, [k for k in self._kernels if k.path in fits]
         constraints = {k.path: [self._constraint(k, fits[k.path], bits[k.path])] for k in kernels}
         masks = dict(self.nonzero)
-        if self._for_packed_size and settings.max_bytes and not self._codebooks:  # For trimming.
+        if self._trim_to and not self._codebooks:
             masks = {k.path: np.ones(k.variable.shape, bool) for k in kernels} | masks
         for path, keep in masks.items():
             constraints.setdefault(path, []).append(Mask(keep))
