@@ -15,7 +15,8 @@ from kerf.core.settings import DEFAULTS, Settings
 from kerf.utils.console import Console
 
 _FOR_THIS_START = ("output_dir", "overwrite", "resume", "time_limit", "strategy")
-_FREE = (*_FOR_THIS_START, "quiet", "verbose", "exports", "serving_dir", "tensorboard")
+_WRITTEN = ("exports", "serving_dir", "tensorboard")
+_FREE = (*_FOR_THIS_START, *_WRITTEN, "quiet", "verbose")
 """None of these changes the plan or the weights that a whole run arrives at."""
 
 
@@ -48,6 +49,13 @@ def _latest() -> Path:
 
 
 def check_unchanged(settings: Settings, earlier: Settings) -> None:
+    for name in _WRITTEN if is_finished(settings) else ():
+        now, then = (run_folder.portable(name, getattr(s, name)) for s in (settings, earlier))
+        if now != then:
+            raise KerfError(
+                f"The run in {settings.output_dir} has finished, so --{name} can't change what it "
+                f"wrote. Start another with --plan {settings.output_dir} and no --resume."
+            )
     for name in DEFAULTS.keys() - _FREE:
         now, then = (run_folder.portable(name, getattr(s, name)) for s in (settings, earlier))
         # A file may have moved, as to another runtime. Its content is checked later.

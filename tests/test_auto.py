@@ -11,7 +11,7 @@ from kerf.drop import judge_drop
 from kerf.learners.base import Compressed
 from kerf.request import Given, resolve
 from kerf.utils.console import Console
-from tests.helpers import Subclassed, job_for, noise, quick
+from tests.helpers import ROOT, Subclassed, job_for, noise, quick
 
 
 @pytest.mark.parametrize(
@@ -100,6 +100,12 @@ def test_a_saved_agent_starts_a_search_at_another_budget(convnet, digits, tmp_pa
     (tmp_path / "agent.json").write_text('{"format": "kerf-agent", "version": 1, "agents": [1]}')
     with pytest.raises(kerf.KerfError, match="damaged"):
         quick(convnet, digits, agent=tmp_path, **searching)
+
+
+def test_a_stored_agent_still_starts_a_search(convnet, digits):
+    stored = {"agent": ROOT / "tests/stored/agent-v1.json", "ddpg_hidden": "4"}
+    result = quick(convnet, digits, sparsity=0.7, search="ddpg", rollouts=5, **stored)
+    assert "saved agent" in {trial["source"] for trial in result.report["stages"][0]["trials"]}
 
 
 def test_inspect_accounts_for_the_model_and_suggests_commands_that_parse(files):

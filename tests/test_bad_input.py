@@ -8,14 +8,14 @@ import pytest
 from keras import layers
 
 import kerf
-from kerf import flags, pipeline
+from kerf import flags
 from tests.helpers import ROOT, chain, noise
 
 
 @pytest.fixture(autouse=True)
 def nothing_is_trained(monkeypatch):
-    for name in ("train_builtin", "search", "recover"):
-        monkeypatch.setattr(pipeline, name, lambda *_: pytest.fail("the error came too late"))
+    for name in ("pipeline.train_builtin", "chain.search", "chain.recover"):
+        monkeypatch.setattr(f"kerf.{name}", lambda *_: pytest.fail("the error came too late"))
 
 
 @pytest.mark.parametrize(
@@ -43,7 +43,7 @@ def nothing_is_trained(monkeypatch):
         ({"plan": "absent.json"}, "Can't read the plan"),
         ({"learner": "uniform-quant", "weight_bits": 1}, "from 2 to 8"),
         ({"learner": "uniform-quant", "activation_bits": 4}, "8, or 32 for float"),
-        ({"learner": "uniform-quant", "max_bytes": "9KB"}, "budget for mixed-quant"),
+        ({"learner": "uniform-quant", "max_bytes": "9KB"}, "budget for auto or mixed-quant"),
         ({"learner": "uniform-quant", "activation_bits": "float", "integer_io": True}, "needs"),
         ({"learner": "uniform-quant", "granularity": "bucket", "activation_bits": 8}, "all float"),
         ({"learner": "mixed-quant", "max_bytes": "4,5KB"}, "such as 45000 or 45KB"),

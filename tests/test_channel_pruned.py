@@ -18,6 +18,7 @@ from kerf.learners.hints import Hint, HintLoss
 from kerf.learners.statistics import Statistics
 from kerf.nets.net import Net
 from kerf.nets.tree import hooked
+from kerf.rl_agents.experience import Experience
 from kerf.searching import search
 from tests.helpers import ROOT, chain, job_for, noise, quick, randomised, same_weights
 from tests.random_graphs import random_model
@@ -111,7 +112,7 @@ def test_roll_outs_neither_rebuild_nor_retrace(convnet, digits, monkeypatch):
     assert learner.divergence((0, 0)).whole < 1e-6
     for name in ("__call__", "copy"):
         monkeypatch.setattr(Net, name, lambda *_, **__: pytest.fail("a roll-out touched the model"))
-    assert len(search(learner)[1]) > 4
+    assert len(search(learner, Experience())[1]) > 4
 
 
 def test_a_plan_repeats_the_result_and_skipped_layers_keep_their_shape(convnet, digits, tmp_path):
@@ -135,6 +136,12 @@ def test_a_subclassed_model_is_sent_to_the_learners_that_take_it():
         prune(model, noise(50, 6))
 
 
+def test_a_step_too_large_to_fit_is_traded_for_smaller_ones():
+    """Every FLOP is in proportion to the residual stream, whose steps are an eighth each."""
+    report = prune(build("Conv1D"), noise(60, 128, 6), keep_flops=0.7).report
+    assert 0.67 < report["after"]["flops"] / report["before"]["flops"] <= 0.7
+
+
 @pytest.mark.parametrize("name", ["U-Net", "Conv1D", "ViT"])
 def test_other_architectures_are_cut_saved_and_converted(name, tmp_path):
     model = build(name, small=True)
@@ -156,6 +163,15 @@ def test_other_architectures_are_cut_saved_and_converted(name, tmp_path):
 def test_a_workload_runs_in_each_runtime(runtime, depthwise):
     output = RUNNERS[runtime](Workload(depthwise, 12, 9, 5, 5), 2, 1)()
     assert output == (None if runtime == "litert" else 9 if depthwise else 45)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("depthwise", [False, True])
+def test_an_integer_workload_computes_in_integers(bits, depthwise):
+    invoke = RUNNERS["litert"](Workload(depthwise, 12, 9, 5, 5, bits), 2, 1)
+    invoke()
+    output = invoke.__self__.get_tensor(3)
+    assert output.dtype == np.int8 and (output == (10 if depthwise else 46)).all()
 
 
 def test_a_table_from_another_machine_decides_the_plan(files, convnet, digits, tmp_path):
@@ -186,7 +202,17 @@ def test_a_table_from_another_machine_decides_the_plan(files, convnet, digits, t
     assert result.plan.stages[0].levels == {"stem": 8, "inner": 8}
     figures = result.report["stages"][0]["budgets"]["keep_latency"]
     assert (figures["reached"], figures["estimate"]) == (0.5, True)
-    assert json.loads((tmp_path / "run/latency.json").read_text()) == table
+    used = json.loads((tmp_path / "run/latency.json").read_text())
+    floats = {key: ms for key, ms in table["milliseconds"].items() if not key.startswith("int")}
+    assert used == {**table, "milliseconds": floats}
+    # There, 8 bits take half the time, which leaves room for all the channels.
+    for key in table["milliseconds"].keys() - floats.keys():
+        table["milliseconds"][key] /= 2
+    path.write_text(json.dumps(table))
+    joint = quick(convnet, digits, learner="auto", keep_latency=0.6, latency_table=path)
+    assert [(s.learner, set(s.levels.values())) for s in joint.plan.stages] == [
+        ("mixed-quant", {8})
+    ]
     with pytest.raises(kerf.KerfError, match="no timings for this model"):
         prune(
             chain((4,), layers.Dense(32), layers.Dense(2)),
@@ -215,7 +241,7 @@ def test_a_plan_that_the_exported_file_shows_too_slow_is_tightened(convnet, digi
     learner = ChannelPruned(
         job_for(convnet, digits, keep_latency=0.5, channel_multiple=1), Machine()
     )
-    levels, (trial,) = search(learner)
+    levels, (trial,) = search(learner, Experience())
     assert sum(levels.values()) < sum(learner.space.levels(trial.choice).values())
     assert learner.cost.shares == []
 

@@ -24,10 +24,11 @@ from tests.helpers import ROOT, quick, same_weights, zero_share
 RUN = {"sparsity": 0.95, "search": "ddpg", "rollouts": 8, "finetune_steps": 60, "exports": "packed"}
 
 
-@pytest.mark.parametrize("learner", ["weight-sparse", "channel-pruned", "mixed-quant"])
+@pytest.mark.parametrize("learner", ["weight-sparse", "channel-pruned,mixed-quant", "auto"])
 def test_a_run_that_is_killed_again_and_again_ends_like_an_unbroken_one(files, tmp_path, learner):
     flags = [f"--learner={learner}", f"--model={files}/model.keras", f"--dataset={files}/data.npz"]
     flags += ["--rollouts=8" if learner == "weight-sparse" else "--search=sensitivity"]
+    flags += ["--max_bytes=3300", "--deploy=packed"] if learner == "auto" else []
     flags += ["--finetune_steps=16", "--calibration_samples=64", "--exports=packed"]
     command = [sys.executable, "-m", "tests.kill_driver", tmp_path, *flags]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=600)
@@ -82,6 +83,8 @@ def test_ctrl_c_gives_the_best_so_far_and_resuming_repeats_nothing(
             quick(convnet, digits, output_dir=tmp_path, resume=True, **RUN).model, whole.model
         )
     assert (len(scores), len(steps)) == (0, 60)
+    with pytest.raises(kerf.KerfError, match="has finished, so --exports"):
+        quick(convnet, digits, output_dir=tmp_path, resume=True, **{**RUN, "exports": "keras"})
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 

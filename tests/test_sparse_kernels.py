@@ -46,10 +46,10 @@ def test_calibration_gives_the_covariance_even_far_from_zero():
     np.testing.assert_allclose(found.gram[0], np.cov(seen.T), rtol=0.03, atol=0.01)
 
 
-def test_the_gradual_schedule_is_cubic():
-    shares = schedule(160)
+def test_the_gradual_schedule_is_quadratic():
+    shares = schedule(1400)
     end = max(shares)
     assert shares[end] == 1
-    assert len(shares) > 20
+    assert (len(shares), end) == (12, 979)
     for step, share in shares.items():
-        assert share == pytest.approx(1 - (1 - step / end) ** 3, abs=1e-5)
+        assert share == pytest.approx(1 - (1 - step / end) ** 2, abs=1e-5)

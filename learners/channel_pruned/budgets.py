@@ -19,6 +19,7 @@ from kerf.utils.arrays import Array
 _DEFAULT_FLOPS = 0.5
 _REAL_SAVING = 0.85
 """The share of the FLOPs saved that the search must find in whole tiles, where they save time."""
+_WIDE_GAP = 0.03
 _CONFIRMATIONS = 4
 
 
@@ -57,14 +58,20 @@ class Budgets:
 
     def filled(self, choice: Choice) -> Choice:
         """Spend what the preference for whole tiles left over, where it adds the fewest tiles."""
+        if not (self.fills and self.space.fits(choice)):
+            return choice
         levels, tiles, asked = np.array(choice), self._shares["tiles"], self._space(self._asked)
-        while self.fills and self.space.fits(choice):
+        while levels.any():
             options = levels - np.eye(len(levels), dtype=int)[levels > 0]
-            if not len(options) or not len(options := options[asked.fits(options)]):
+            if not len(options := options[asked.fits(options)]):
                 break
             added = tiles(self._counts(options)) - tiles(self._counts(levels))
             spent = asked.cost(options) - asked.cost(levels)
             levels = options[np.argmin(added / np.maximum(spent, 1e-12))]
+        if asked.budget - asked.cost(levels) > _WIDE_GAP:
+            trades = (_traded(asked, levels, unit) for unit in np.flatnonzero(levels).tolist())
+            fitting = [levels, *filter(asked.fits, trades)]
+            levels = max(fitting, key=lambda each: float(asked.cost(each)))
         return tuple(levels.tolist())
 
     def finish(self, choice: Choice, measure: Callable[[Array], float | None]) -> Choice:
@@ -108,3 +115,15 @@ class Budgets:
             return np.max([self._shares[n](counts) * first / b for n, b in budgets.items()], axis=0)
 
         return Space(self._units, cost, first)
+
+
+def _traded(space: Space, levels: Array, unit: int) -> Array:
+    """One more step for this unit, paid for by the others that are widest."""
+    levels, harshest = levels.copy(), space.harshest
+    levels[unit] -= 1
+    while not space.fits(levels):
+        others = [i for i in np.flatnonzero(levels < harshest) if i != unit]
+        if not others:
+            break
+        levels[min(others, key=lambda i: levels[i] / harshest[i])] += 1
+    return levels
