@@ -14,6 +14,8 @@ _SIZES: tuple[tuple[str, str, int, dict[str, Record]], ...] = (
 )
 """Each with the single learner that comes nearest at that size."""
 _TFMOT_SPARSITIES = (0.5, 0.75)
+_LONG = 14_000
+"""The steps for the hardest target. That run takes over ten minutes, so it has one seed."""
 
 
 def _row(title: str, runs: list[Record], file: str) -> list[str]:
@@ -34,11 +36,13 @@ def _faster(bench: Bench) -> list[str]:
     if not bench.kerf("auto-float", RESNET8, learner="full-prec", exports="litert"):
         return [title, "not run", "", ""]
     shares = _times(bench, "auto-float-time", bench.results / "auto-float" / "model.tflite")
-    flags = {"learner": "auto", "keep_latency": round(0.63 / shares[0], 3), "exports": "litert"}
-    runs = bench.over_seeds("auto-latency", RESNET8, **flags)
-    files = sorted(bench.results.glob("auto-latency-seed*/model.tflite"))
-    times = _times(bench, f"auto-latency-time-{len(files)}", *files) if files else []
-    return _row(f"{title}: reached {spread(times)}", runs, "litert")
+    flags = {"learner": "auto", "keep_latency": round(0.65 / shares[0], 3), "exports": "litert"}
+    run = bench.kerf("auto-latency", RESNET8, integer_io=True, finetune_steps=_LONG, **flags)
+    if run is None:
+        return [title, "not run", "", ""]
+    times = _times(bench, "auto-latency-time", bench.results / "auto-latency" / "model.tflite")
+    reached = f"{times[0]:.2f}" if times else "not timed"
+    return _row(f"{title}, {_LONG:,} steps: reached {reached}", [run], "litert")
 
 
 def _tfmot_command(bench: Bench, sparsity: float, seed: int, out: Path) -> list[object]:

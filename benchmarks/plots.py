@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks import automatic, searches, sparsity
-from benchmarks.harness import Bench, accuracy
+from benchmarks.harness import Bench
 
 
 def draw(bench: Bench, path: Path) -> None:
@@ -47,7 +47,9 @@ def _minutes(bench: Bench, axes: Any) -> None:
 
     for colour, share in zip(("C0", "C1"), sparsity.shares(bench), strict=False):
         rungs = [*sparsity.race(bench, share).values(), sparsity.tuned(bench, share)]
-        points = [(minutes(r), statistics.mean(map(accuracy, r))) for r in rungs if r]
+        points = [
+            (minutes(r), statistics.mean(map(sparsity.keras_accuracy, r))) for r in rungs if r
+        ]
         if points:
             axes.plot(*zip(*points, strict=True), "o-", color=colour, label=f"Kerf, {share:.0%}")
         if peer := sparsity.tfmot(bench, share)[1]:

@@ -8,7 +8,7 @@ from benchmarks.subjects import RESNET8
 STEPS = 1400
 TFMOT_RATES = (0.003, 0.01)
 _TARGETS = {0.75: 86.3, 0.9: 79.0}
-_RUNGS = (100, 200, 400, 800)
+_RUNGS = (0, 100, 200, 400, 800)
 
 
 def shares(bench: Bench) -> list[float]:
@@ -58,13 +58,20 @@ def table(bench: Bench) -> str:
     return markdown([*header, "tfmot", "Seconds"], rows)
 
 
+def keras_accuracy(record: Record) -> float:
+    return accuracy(record, "keras")
+
+
 def race(bench: Bench, sparsity: float) -> dict[int, list[Record]]:
-    """Kerf's runs by their steps, which double until it has tfmot's accuracy."""
+    """Kerf's runs by their steps, which double until it has tfmot's accuracy.
+
+    Each side writes a Keras file and measures it.
+    """
     rungs, peer = {}, tfmot(bench, sparsity)[1]
     for steps in _RUNGS if peer else ():
-        flags = {"sparsity": sparsity, "finetune_steps": steps}
+        flags = {"sparsity": sparsity, "finetune_steps": steps, "exports": "keras"}
         rungs[steps] = runs = bench.over_seeds(f"race-{sparsity}-{steps}", RESNET8, **flags)
-        if not runs or mean(map(accuracy, runs)) >= 100 * mean(run["test"] for run in peer):
+        if not runs or mean(map(keras_accuracy, runs)) >= 100 * mean(run["test"] for run in peer):
             break
     return rungs
 
@@ -79,7 +86,7 @@ def race_table(bench: Bench) -> str:
         peer = tfmot(bench, sparsity)[1]
         seconds = [mean(run["wall_seconds"] for run in runs) for runs in (ours, peer)]
         cells = [f"{each:.0f}" for each in seconds] + [f"{seconds[0] / seconds[1]:.2f}"]
-        rows.append([f"{sparsity:.0%}", str(steps), spread([*map(accuracy, ours)]), *cells])
+        rows.append([f"{sparsity:.0%}", str(steps), spread([*map(keras_accuracy, ours)]), *cells])
     return markdown(["Sparsity", "Kerf's steps", "Accuracy", "Seconds", "tfmot's", "Share"], rows)
 
 

@@ -186,8 +186,9 @@ class Settings:
     learning_rate: float | None = option(
         None, RECOVERY, float, "the peak size of a step on each weight",
         "Default: in proportion to each layer's weights.", within=_POSITIVE)
-    distill_weight: float = option(
-        0.5, RECOVERY, float, "the share of the loss that imitates the original, not the labels",
+    distill_weight: float | None = option(
+        None, RECOVERY, float, "the share of the loss that imitates the original, not the labels",
+        "Default: 0.5, or 0.15 after pruning a model that its training labels can still teach.",
         within=_SHARE)
     augment: bool | None = option(
         None, RECOVERY, bool, "crop and flip the training images",

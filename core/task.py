@@ -20,6 +20,7 @@ SCORING_TEMPERATURE = 2.0
 
 AGREEMENT = "agreement"
 DEVIATION = "relative_deviation"
+_ENOUGH_FOR_A_MEAN = 16
 
 
 class Kind(Enum):
@@ -53,9 +54,16 @@ class Head:
             return tf.math.log(output + 1e-7) - tf.math.log(1 - output + 1e-7)
         return output / self.spread**0.5 if self.kind is Kind.VALUES else output
 
-    def divergence(self, output: Any, original: Any, temperature: float) -> Any:
-        """T^2 KL(original || output) at temperature T (Hinton et al., 2015), or squared error."""
+    def divergence(self, output: Any, original: Any, temperature: float, centred: bool) -> Any:
+        """T^2 KL(original || output) at temperature T (Hinton et al., 2015), or squared error.
+
+        If `centred`, an error that the whole batch shares doesn't count.
+        """
         ours, theirs = self.scores(output), self.scores(original)
+        if centred:
+            enough = tf.cast(tf.shape(ours)[0] >= _ENOUGH_FOR_A_MEAN, tf.float32)
+            axes = range(max(len(ours.shape) - 1, 1))
+            ours -= enough * tf.reduce_mean(ours - theirs, list(axes))
         if self.kind is Kind.VALUES:
             return tf.reduce_mean(tf.square(ours - theirs))
         if not self.picks_class:
@@ -94,11 +102,11 @@ class Task:
         outputs: Sequence[Any],
         originals: Sequence[Any],
         temperature: float = SCORING_TEMPERATURE,
+        centred: bool = False,
     ) -> Any:
         triples = zip(self.heads, outputs, originals, strict=True)
-        return tf.add_n([head.divergence(a, b, temperature) for head, a, b in triples]) / len(
-            self.heads
-        )
+        each = [head.divergence(a, b, temperature, centred) for head, a, b in triples]
+        return tf.add_n(each) / len(each)
 
     def label_loss(self, labels: Sequence[Any], outputs: Sequence[Any]) -> Any:
         pairs = [pair for pair in zip(self.heads, outputs, strict=True) if pair[0].loss]

@@ -1,13 +1,16 @@
 """What every format supplies."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from kerf.core.quantized import Quantized
 from kerf.core.task import Predict
 from kerf.nets.net import Net
+from kerf.utils.arrays import Array
 
 
 @dataclass(frozen=True)
@@ -34,3 +37,9 @@ class Exporter(ABC):
     @abstractmethod
     def load(self, net: Net, path: Path, threads: int | None = None) -> Predict:
         """Load the file with its stock runtime. `net` gives only names and custom classes."""
+
+    def runner(
+        self, net: Net, path: Path, threads: int, inputs: Sequence[Array]
+    ) -> Callable[[], object]:
+        """What to time: one pass of the file over these inputs."""
+        return partial(self.load(net, path, threads), inputs)

@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -57,6 +57,18 @@ class LiteRT(Exporter):
 
     def load(self, net: Net, path: Path, threads: int | None = None) -> Predict:
         interpreter = Interpreter(model_content=path.read_bytes(), num_threads=threads or _cores())
+        return self._predictor(net, interpreter)
+
+    def runner(
+        self, net: Net, path: Path, threads: int, inputs: Sequence[Array]
+    ) -> Callable[[], object]:
+        """The interpreter alone. For a small model, Python's copying would be a third of it."""
+        interpreter = Interpreter(model_content=path.read_bytes(), num_threads=threads)
+        self._predictor(net, interpreter)(inputs)
+        return interpreter.invoke
+
+    @staticmethod
+    def _predictor(net: Net, interpreter: Interpreter) -> Predict:
         runner = interpreter.get_signature_runner(SIGNATURE)
         # The converter reorders tensors, so they are found by name.
         feeds = [runner.get_input_details()[port.name] for port in net.inputs]

@@ -8,8 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from kerf.core.errors import ExportError
 from kerf.core.quantized import FLOAT_BITS, Quantized
 from kerf.exporters.formats import EXPORTERS, write_checked
@@ -103,16 +101,15 @@ class Exports:
         return figures
 
     def _time(self, name: str, net: Net, folder: Path) -> dict[str, float]:
-        settings, samples, exporter = self._job.settings, self._job.data.validation, EXPORTERS[name]
+        job, exporter = self._job, EXPORTERS[name]
         paths = {
             "latency_ms_before": self._originals / exporter.filename,
             "latency_ms": folder / exporter.filename,
             "latency_ms_at_8_bits": self._originals / f"wide-{exporter.filename}",
         }
         paths = {figure: path for figure, path in paths.items() if path.exists()}
-        inputs = samples.take(np.arange(settings.latency_batch) % len(samples)).inputs
-        loaded = [exporter.load(net, path, settings.latency_threads) for path in paths.values()]
-        times = time_alternately([partial(predict, inputs) for predict in loaded])
+        given = (job.settings.latency_threads, job.latency_inputs)
+        times = time_alternately([exporter.runner(net, path, *given) for path in paths.values()])
         return dict(zip(paths, times, strict=True))
 
     def _give_up(self, name: str, error: ExportError) -> str:

@@ -125,10 +125,9 @@ class Latency:
         return self._exported(self._job.net)
 
     def _exported(self, net: Net, quantized: Quantized | None = None) -> Callable[[], object]:
-        settings, samples = self._settings, self._job.data.validation
+        settings, inputs = self._settings, self._job.latency_inputs
         exporter, folder = EXPORTERS[self._runtime], Path(tempfile.mkdtemp(prefix="kerf-"))
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
-        inputs = samples.take(np.arange(settings.latency_batch) % len(samples)).inputs
         try:
             write_checked(exporter, net, folder, inputs, quantized)
         except ExportError as error:
@@ -136,9 +135,7 @@ class Latency:
                 f"--keep_latency times {exporter.filename}, which can't be written: {error}. "
                 "Choose another --deploy, or --keep_flops."
             ) from error
-        return partial(
-            exporter.load(net, folder / exporter.filename, settings.latency_threads), inputs
-        )
+        return exporter.runner(net, folder / exporter.filename, settings.latency_threads, inputs)
 
 
 def _key(load: Workload) -> str:

@@ -1,6 +1,7 @@
 """--sweep: the same search at a range of budgets, with each plan exported and measured."""
 
 import tempfile
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,6 @@ from kerf.chain import Chain, Made
 from kerf.core.errors import ExportError
 from kerf.core.plan import Plan
 from kerf.core.space import Space
-from kerf.core.task import Predict
 from kerf.exporters.formats import EXPORTERS, write_checked
 from kerf.exporters.timing import time_alternately
 from kerf.learners.job import Job
@@ -49,9 +49,7 @@ def sweep(chain: Chain) -> tuple[list[dict[str, Any]], dict[str, Plan]]:
             plans[path := f"{FOLDER}/plan-{len(points) + 1}.json"] = made.plan
             points.append({"plan": path, **figures})
             runners.append(runner)
-        samples = job.data.validation
-        inputs = samples.take(np.arange(settings.latency_batch) % len(samples)).inputs
-        times = time_alternately([partial(run, inputs) for run in runners]) if runners else []
+        times = time_alternately(runners) if runners else []
     return [p | {"latency_ms": ms} for p, ms in zip(points, times, strict=True)], plans
 
 
@@ -62,7 +60,7 @@ def _budgets(space: Space, job: Job) -> list[float]:
     return np.geomspace(max(top, bottom), bottom, job.settings.sweep_points).tolist()
 
 
-def _measured(job: Job, made: Made, folder: Path) -> tuple[dict[str, Any], Predict]:
+def _measured(job: Job, made: Made, folder: Path) -> tuple[dict[str, Any], Callable[[], object]]:
     """The metric and bytes of the --deploy file, and a file to time."""
     settings, net = job.settings, made.compressed.net
     by_bits = "average_bits" in find_learner(str(settings.learner)).budgets
@@ -81,4 +79,5 @@ def _measured(job: Job, made: Made, folder: Path) -> tuple[dict[str, Any], Predi
         "metric": job.task.evaluate(predict, job.batches(job.data.test, "sweep"), job.net.predict),
         "bytes": size_on_disk(folder / sized.filename),
     }
-    return figures, timed.load(net, folder / timed.filename, settings.latency_threads)
+    given = (settings.latency_threads, job.latency_inputs)
+    return figures, timed.runner(net, folder / timed.filename, *given)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ class Comparison:
         samples: Samples,
         hooks: Iterable[tuple[Any, Hook]] = (),
         everywhere: bool = False,
+        centred: bool = False,
     ) -> None:
         """With `everywhere`, the devices take whole batches in turn, which gives one device's
         result to the last bit. All workers must then measure together."""
@@ -37,9 +39,10 @@ class Comparison:
         ]
         self._sizes = [len(batch[0]) for batch in self._batches]
         specs = [tf.TensorSpec((None, *x.shape[1:]), x.dtype) for x in self._batches[0]]
+        divergence = partial(job.task.divergence, centred=centred)
         with sped_up(net, job.precision), hooked(hooks):
             self._traced = tf.function(
-                lambda *tensors: job.task.divergence(net(tensors[:count]), tensors[count:]),
+                lambda *tensors: divergence(net(tensors[:count]), tensors[count:]),
                 autograph=False,
             ).get_concrete_function(*specs)
         devices = job.devices if everywhere else Devices()

@@ -1,6 +1,6 @@
 """Everything that a learner works from."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -19,6 +19,7 @@ from kerf.nets.net import Net
 from kerf.nets.profile import Profile, profile
 from kerf.nets.speedups import cpu_has_bfloat16
 from kerf.nets.tree import matches
+from kerf.utils.arrays import Array
 from kerf.utils.console import Console
 from kerf.utils.text import suggestion
 
@@ -113,6 +114,11 @@ class Job:
     def score_samples(self) -> Samples:
         count = self.settings.score_samples or self._affordable(4e10, 8, 256)
         return self.data.validation.draw(count, self.settings.seed, "score")
+
+    @property
+    def latency_inputs(self) -> Sequence[Array]:
+        samples = self.data.validation
+        return samples.take(np.arange(self.settings.latency_batch) % len(samples)).inputs
 
     @property
     def rollouts(self) -> int:

@@ -18,6 +18,8 @@ _INDIFFERENT = 0.8
 """The share of its answers that the original must keep for a transform to be used unasked."""
 _EPOCHS_BEFORE_CROPPING = 4
 """In a shorter run there is nothing to overfit yet, and cropped images only slow it down."""
+_MEMORISED = 0.97
+"""The accuracy on its training samples from which a model has little left to learn from them."""
 _CURVE_POINTS = 100
 _LABEL = "fine-tune"
 
@@ -70,9 +72,8 @@ def _recovered(job: Job, compressed: Compressed, settled: float, time_share: flo
     augmentation = choose_augmentation(job)
     # A model that lost little needs small steps, or they cost more than they win back.
     boldness = compressed.boldness * float(np.clip(max(before - 0.9 * settled, 0) ** 0.5, 0.05, 1))
-    recipe = Recipe(
-        _LABEL, steps, settings.learning_rate, settings.distill_weight, augmentation, boldness
-    )
+    distill = job.devices.share(distill_weight(job, compressed))
+    recipe = Recipe(_LABEL, steps, settings.learning_rate, distill, augmentation, boldness)
     losses = train(job, compressed, recipe, job.clock.deadline(time_share))
     after = divergence()
     kept = after < before or (np.isfinite(after) and _metric_improved(job, compressed, start))
@@ -82,12 +83,23 @@ def _recovered(job: Job, compressed: Compressed, settled: float, time_share: flo
     return {
         "steps": len(losses),
         "kept": bool(kept),
+        "distill_weight": distill,
         "crop": augmentation.crop,
         "flip": augmentation.flip,
         "divergence_before": before,
         "divergence_after": after,
         "loss_curve": _curve(np.array(losses)),
     }
+
+
+def distill_weight(job: Job, compressed: Compressed) -> float:
+    """Labels that the original still gets wrong teach more than it can, and hints hold the rest."""
+    if job.settings.distill_weight is not None:
+        return job.settings.distill_weight
+    if compressed.hints and job.task.metric == "accuracy":
+        right = job.evaluate(job.teacher, job.calibration_samples, "validate")
+        return 0.15 if right < _MEMORISED else 0.5
+    return 0.5
 
 
 def _metric_improved(job: Job, compressed: Compressed, start: list[Any]) -> bool:

@@ -21,8 +21,8 @@ from kerf.utils.cache import ArrayCache
 class Scorer:
     """Holds a copy of the model whose kernels can be swapped cheaply."""
 
-    def __init__(self, job: Job, statistics: dict[str, Statistics]) -> None:
-        self._job = job
+    def __init__(self, job: Job, statistics: dict[str, Statistics], centred: bool = False) -> None:
+        self._job, self._centred = job, centred
         self._statistics = statistics
         self.net = job.net.copy()
         self.kernels = {kernel.path: kernel for kernel in find_kernels(self.net)[0]}
@@ -65,7 +65,8 @@ class Scorer:
     def divergence(self, hooks: Iterable[tuple[Any, Hook]] = (), limit: float = math.inf) -> Score:
         """The score of the kernels now loaded. The hooks of the first call stay in the graph."""
         if self._comparison is None:
-            self._comparison = Comparison(self._job, self.net, self._job.score_samples, hooks, True)
+            given = (self._job, self.net, self._job.score_samples, hooks)
+            self._comparison = Comparison(*given, everywhere=True, centred=self._centred)
         return self._comparison.score(limit)
 
 

@@ -29,7 +29,7 @@ _RELATIVE_RATE = 0.04
 _VECTOR_RATE = 0.014
 """For biases and normalisation weights, which must move far to rebalance a pruned layer."""
 _TEMPERATURE = 4.0
-_HINT_WEIGHT = 100.0
+_HINT_WEIGHT = 50.0
 """At the peak rate. Hints steer well early on, but held to the end they crowd out the outputs."""
 _LOSS_SCALE = 1024.0
 """Keeps small gradients within float16's range."""
@@ -75,7 +75,7 @@ def traced_step(job: Job, student: Compressed, recipe: Recipe) -> tuple[Any, lis
                 outputs = net(inputs, training=True)
             loss = distill * task.divergence(outputs, originals, _TEMPERATURE) if distill else 0.0
             if hints:
-                loss += distill * _HINT_WEIGHT * factor**2 * hints()
+                loss += _HINT_WEIGHT * factor**2 * hints()
             if distill < 1:
                 loss += (1 - distill) * task.label_loss(labels, outputs)
             loss *= scale * (rows.stop - rows.start) / size

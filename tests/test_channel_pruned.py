@@ -105,6 +105,15 @@ def test_the_predicted_costs_are_those_of_the_cut_model(seed):
         assert gap["gap"] >= 0
 
 
+def test_a_shift_that_the_refit_would_undo_is_not_scored(convnet, digits):
+    scores = []
+    for criterion in ("reconstruction", "l1"):
+        learner = ChannelPruned(job_for(convnet, digits, channel_criterion=criterion), None)
+        learner.scorer.net.weights["digit/bias"].assign_add(np.arange(10, dtype=np.float32))
+        scores.append(learner.scorer.divergence().whole)
+    assert scores[0] < 1e-5 and scores[1] > 0.5
+
+
 def test_roll_outs_neither_rebuild_nor_retrace(convnet, digits, monkeypatch):
     learner = ChannelPruned(
         job_for(convnet, digits, search="ddpg", rollouts=12, channel_multiple=1), None

@@ -4,7 +4,19 @@ import pytest
 from keras import layers
 
 import kerf
-from tests.helpers import Mystery, Subclassed, chain, noise, quick, same_weights, zero_share
+from kerf.learners.base import Compressed
+from kerf.learners.hints import whole_hints
+from kerf.learners.recovery import distill_weight
+from tests.helpers import (
+    Mystery,
+    Subclassed,
+    chain,
+    job_for,
+    noise,
+    quick,
+    same_weights,
+    zero_share,
+)
 
 
 @pytest.mark.parametrize("schedule", ["one-shot", "polynomial"])
@@ -29,6 +41,15 @@ def test_fine_tuning_that_does_harm_is_undone(convnet, digits):
     harmed = quick(convnet, digits, sparsity=0.3, finetune_steps=5, learning_rate=5.0)
     assert not harmed.report["recovery"]["kept"]
     assert same_weights(harmed.model, quick(convnet, digits, sparsity=0.3).model)
+
+
+def test_labels_count_for_more_where_the_original_still_gets_them_wrong(convnet, digits):
+    learned = convnet.predict(digits[0], verbose=0).argmax(-1)
+    jobs = [job_for(convnet, (digits[0], y)) for y in (learned, np.minimum(learned, 8))]
+    pruned = Compressed(jobs[0].net, hints=whole_hints(jobs[0].net))
+    assert [distill_weight(job, pruned) for job in jobs] == [0.5, 0.15]
+    assert distill_weight(jobs[1], Compressed(jobs[1].net)) == 0.5
+    assert distill_weight(jobs[1].changed(distill_weight=0.0), pruned) == 0
 
 
 def test_zero_sparsity_changes_nothing(convnet, digits):

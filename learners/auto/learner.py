@@ -41,8 +41,10 @@ class Auto(SearchingLearner):
         settings = job.settings
         self._kernels = self.choose_kernels("auto can compress", self.not_float32)
         self.channels: ChannelPruned | None = None
+        integers = settings.deploy == "litert" and settings.activation_bits == 8
         try:
-            self.channels = ChannelPruned(job.planned_for(CHANNELS), cost)
+            timed = integers and bool(settings.keep_latency)
+            self.channels = ChannelPruned(job.planned_for(CHANNELS), cost, timed)
         except KerfError as error:
             if settings.keep_latency and settings.deploy == "serving":
                 raise KerfError(

@@ -16,7 +16,7 @@ from kerf.learners.channel_pruned.ranking import Ranking, producers
 from kerf.learners.channel_pruned.selection import refit
 from kerf.learners.hints import Hint, stage_ends
 from kerf.learners.job import Job
-from kerf.learners.scorer import closest
+from kerf.learners.scorer import Scorer, closest
 from kerf.learners.sequential import refit_in_order
 from kerf.nets.channels.coupling import Coupling, Group
 from kerf.nets.channels.silencing import Silencer
@@ -31,8 +31,9 @@ _BOLDNESS = 0.7
 class ChannelPruned(SearchingLearner):
     level_title = "channels"
 
-    def __init__(self, job: Job, cost: Cost) -> None:
+    def __init__(self, job: Job, cost: Cost, for_integer_time: bool = False) -> None:
         super().__init__(job, cost)
+        self._for_integer_time = for_integer_time
         if job.net.graph is None:
             raise KerfError(
                 "channel-pruned reads a model's graph, and a subclassed model has none. Rebuild it "
@@ -55,7 +56,8 @@ class ChannelPruned(SearchingLearner):
         # Rounding applies to a layer's real width, of which one tied channel may be several.
         each = min(repeats for _, repeats in kernels)
         heads = group.name.endswith("/heads")
-        multiple = 1 if heads else self.job.settings.channel_multiple or _fast_multiple(size * each)
+        fast = _fast_multiple(size * each, self._for_integer_time)
+        multiple = 1 if heads else self.job.settings.channel_multiple or fast
         step = multiple // math.gcd(multiple, each)
         levels = sorted({size, *range(step, size, step)}, reverse=True)
         kept = tuple(level / size for level in levels)
@@ -72,6 +74,11 @@ class ChannelPruned(SearchingLearner):
                     f"In the plan, {unit.name!r} keeps a whole number of channels from 1 to "
                     f"{unit.levels[0]}; got {levels[unit.name]}."
                 )
+
+    @cached_property
+    def scorer(self) -> Scorer:
+        """Lost channels shift each output's mean, and the refit in order always puts that back."""
+        return Scorer(self.job, self.statistics, self.job.settings.channel_criterion != "l1")
 
     @cached_property
     def _ranking(self) -> Ranking:
@@ -168,9 +175,9 @@ class ChannelPruned(SearchingLearner):
         return net
 
 
-def _fast_multiple(width: int) -> int:
-    """Vector units take 4 to 16 floats at a time; narrow layers need the finer steps."""
-    for least, multiple in ((128, 16), (64, 8), (16, 4), (8, 2)):
+def _fast_multiple(width: int, integers: bool) -> int:
+    """Vector units take 4 to 16 floats at a time, or 8 integers. Narrow layers need finer steps."""
+    for least, multiple in ((128, 16), (16 if integers else 64, 8), (16, 4), (8, 2)):
         if width >= least:
             return multiple
     return 1
