@@ -69,8 +69,10 @@ class Samples:
         return Batch(inputs, [column.read(rows) for column in self.labels.values()])
 
     def batches(self, size: int) -> Iterator[Batch]:
-        for start in range(0, len(self), size):
-            yield self.take(slice(start, start + size))
+        """A lone last sample joins the batch before it. `utils/onednn.py` says why."""
+        starts = range(0, len(self) - (1 < size < len(self)), size)
+        for start in starts:
+            yield self.take(slice(start, None if start == starts[-1] else start + size))
 
     def shuffled(self, size: int, seed: int, start: int = 0) -> Iterator[Batch]:
         """Full batches without end, in a fresh order each epoch, from batch number `start`."""

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import tensorflow as tf
 from kerf.core.quantized import Integers, Quantized
 from kerf.core.task import Predict
 from kerf.exporters.base import Exporter, Written
+from kerf.exporters.stock_kernels import Runner, on_stock_kernels
 from kerf.exporters.warm_up import write_warm_up
 from kerf.nets.net import Net
 from kerf.nets.portable import portable
@@ -91,16 +93,31 @@ class SavedModel(Exporter):
         return Written([f"not every server can run {op}" for op in unportable_ops(graph)])
 
     def load(self, net: Net, path: Path, threads: int | None = None) -> Predict:
-        # A session restores what the server would; tf.saved_model.load hides untracked variables.
-        session = tf.compat.v1.Session(graph=tf.Graph(), config=session_config(threads))
-        with session.graph.as_default():
-            graph = tf.compat.v1.saved_model.load(session, ["serve"], str(path / "1"))
-        signature = graph.signature_def[SIGNATURE]
-        feeds = [signature.inputs[port.name].name for port in net.inputs]
-        fetches = [signature.outputs[port.name].name for port in net.outputs]
+        return _restored(path, *_names(net), threads)
 
-        def predict(inputs: Sequence[Array]) -> list[Array]:
-            return session.run(fetches, dict(zip(feeds, inputs, strict=True)))
+    def runner(self, net: Net, path: Path, threads: int, inputs: Sequence[Array]) -> Runner:
+        return on_stock_kernels(_runner, inputs, path.absolute(), *_names(net), threads)
 
-        weakref.finalize(predict, session.close)
-        return predict
+
+def _names(net: Net) -> tuple[list[str], list[str]]:
+    return [port.name for port in net.inputs], [port.name for port in net.outputs]
+
+
+def _runner(inputs: Sequence[Array], *given: Any) -> Runner:
+    return partial(_restored(*given), inputs)
+
+
+def _restored(path: Path, inputs: list[str], outputs: list[str], threads: int | None) -> Predict:
+    # A session restores what the server would; tf.saved_model.load hides untracked variables.
+    session = tf.compat.v1.Session(graph=tf.Graph(), config=session_config(threads))
+    with session.graph.as_default():
+        graph = tf.compat.v1.saved_model.load(session, ["serve"], str(path / "1"))
+    signature = graph.signature_def[SIGNATURE]
+    feeds = [signature.inputs[name].name for name in inputs]
+    fetches = [signature.outputs[name].name for name in outputs]
+
+    def predict(values: Sequence[Array]) -> list[Array]:
+        return session.run(fetches, dict(zip(feeds, values, strict=True)))
+
+    weakref.finalize(predict, session.close)
+    return predict

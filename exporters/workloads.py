@@ -13,6 +13,7 @@ from kerf.core.cost import Workload
 from kerf.core.quantized import FLOAT_BITS
 from kerf.exporters.integer.flatbuffer import Type, serialised, stored
 from kerf.exporters.saved_model import session_config
+from kerf.exporters.stock_kernels import on_stock_kernels
 
 Shape = tuple[int, int, int, int]
 
@@ -91,4 +92,7 @@ def in_tensorflow(load: Workload, batch: int, threads: int) -> Callable[[], obje
     return partial(session.run, output)
 
 
-RUNNERS = {"litert": in_litert, "serving": in_tensorflow}
+RUNNERS: dict[str, Callable[[Workload, int, int], Callable[[], object]]] = {
+    "litert": in_litert,
+    "serving": partial(on_stock_kernels, in_tensorflow),
+}

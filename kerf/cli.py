@@ -14,6 +14,7 @@ from kerf.core.errors import KerfError
 from kerf.exporters.converter import CONVERTER
 from kerf.request import Given, is_chief, resolve
 from kerf.resuming import is_finished
+from kerf.utils import onednn
 from kerf.utils.console import Console
 from kerf.utils.text import printable
 
@@ -80,10 +81,7 @@ def _run(arguments: list[str]) -> int:
 
 def configure_process(verbose: bool) -> None:
     os.environ["KERAS_BACKEND"] = "tensorflow"
-    # oneDNN is off by default on some CPUs, where it trains up to twice as fast.
-    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
-    # By default it builds the kernels of a convolution's gradient again for every step.
-    os.environ.setdefault("TF_MKL_OPTIMIZE_PRIMITIVE_MEMUSE", "false")
+    onednn.turn_on()
     # NumPy's idle threads otherwise spin on the cores that TensorFlow needs next.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")
     if isinstance(sys.stdout, io.TextIOWrapper):  # Names may not fit the terminal's encoding.

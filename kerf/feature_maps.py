@@ -10,6 +10,7 @@ from keras import layers
 from kerf.learners.job import Job
 from kerf.nets.kernels import CONVOLUTIONS, DEPTHWISE, SEPARABLE
 from kerf.nets.net import Net
+from kerf.nets.speedups import in_pairs
 from kerf.nets.tree import hooked
 from kerf.reports.page import Maps
 from kerf.utils.arrays import Array
@@ -49,7 +50,8 @@ def _outputs(net: Net, inputs: list[Array]) -> dict[str, Array]:
         return output
 
     kinds = (*CONVOLUTIONS, *DEPTHWISE, *SEPARABLE, layers.ReLU, layers.Activation)
-    with hooked((x, partial(record, p)) for p, x in net.layers.items() if isinstance(x, kinds)):
+    hooks = [(x, partial(record, p)) for p, x in net.layers.items() if isinstance(x, kinds)]
+    with hooked(hooks), in_pairs(net):
         net(inputs)
     return found
 

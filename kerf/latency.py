@@ -128,8 +128,9 @@ class Latency:
         settings, inputs = self._settings, self._job.latency_inputs
         exporter, folder = EXPORTERS[self._runtime], Path(tempfile.mkdtemp(prefix="kerf-"))
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        checked = self._job.data.validation.take(slice(2)).inputs
         try:
-            write_checked(exporter, net, folder, inputs, quantized)
+            write_checked(exporter, net, folder, checked, quantized)
         except ExportError as error:
             raise KerfError(
                 f"--keep_latency times {exporter.filename}, which can't be written: {error}. "

@@ -12,6 +12,7 @@ from keras import layers
 
 from kerf.nets.kernels import Kernel, find_kernels
 from kerf.nets.net import Net
+from kerf.nets.speedups import in_pairs
 from kerf.nets.tree import Hook, hooked
 from kerf.utils.arrays import Array
 
@@ -31,8 +32,8 @@ class Profile:
     all_tensors: int = 1
 
     def batch_size(self, most: int = 128) -> int:
-        """A batch whose activations fit in a few hundred megabytes."""
-        return int(np.clip(100_000_000 // self.all_tensors, 1, most))
+        """A batch whose activations fit in a few hundred megabytes, but not a lone sample."""
+        return int(np.clip(100_000_000 // self.all_tensors, min(2, most), most))
 
 
 def first_input(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -83,6 +84,6 @@ def profile(net: Net, inputs: Sequence[Array]) -> Profile:
             hooks.append((layer, partial(count_attention, path)))
     cells = {id(x.cell) for x in net.layers.values() if isinstance(x, layers.RNN)}
     hooks += [(x, count_values) for x in net.layers.values() if id(x) not in cells]
-    with hooked(hooks):
+    with hooked(hooks), in_pairs(net):
         net([values[:1] for values in inputs])
     return result

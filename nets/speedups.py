@@ -3,15 +3,15 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
 from keras import layers
 
-from kerf.nets.kernels import is_stock
+from kerf.nets.kernels import CONVOLUTIONS, is_stock
 from kerf.nets.net import Net
 from kerf.nets.tree import hooked, overridden
+from kerf.utils.onednn import cpu_flags
 
 _FOLLOWERS = (layers.BatchNormalization, layers.ReLU, layers.Activation, layers.Add)
 
@@ -20,11 +20,9 @@ def cpu_has_bfloat16() -> bool:
     """Whether TensorFlow will run bfloat16 convolutions natively here."""
     try:
         from tensorflow.python.util._pywrap_util_port import IsMklEnabled
-
-        flags = Path("/proc/cpuinfo").read_text().split()
-    except (ImportError, OSError):
+    except ImportError:
         return False
-    native = "avx512_bf16" in flags or "amx_bf16" in flags
+    native = bool({"avx512_bf16", "amx_bf16"} & cpu_flags())
     return native and IsMklEnabled() and not tf.config.list_logical_devices("GPU")
 
 
@@ -48,6 +46,18 @@ def sped_up(net: Net, precision: str) -> Iterator[None]:
         hooked((norm, partial(_fused_batch_norm, norm)) for norm in norms),
     ):
         yield
+
+
+def in_pairs(net: Net) -> AbstractContextManager[None]:
+    """For an eager pass over one sample: convolve it twice over. `utils/onednn.py` says why."""
+
+    def paired(convolve: Callable[..., Any], inputs: Any, kernel: Any) -> Any:
+        if inputs.shape[0] != 1:
+            return convolve(inputs, kernel)
+        return convolve(tf.concat([inputs, inputs], 0), kernel)[:1]
+
+    chosen = (x for x in net.layers.values() if is_stock(x, *CONVOLUTIONS))
+    return overridden((x, "convolution_op", partial(paired, x.convolution_op)) for x in chosen)
 
 
 def in_float32(net: Net) -> AbstractContextManager[None]:
