@@ -82,7 +82,7 @@ def _harms(job: Job) -> Array:
     """(kernels, probes). The largest kernels go first, in case the time runs out."""
     net = job.net.copy()
     kernels, harms = find_kernels(net)[0], np.full((len(job.kernels), 2), np.nan)
-    count = int(np.clip(_PROBE_FLOPS / max(job.profile.flops * harms.size, 1), 1, 128))
+    count = int(np.clip(_PROBE_FLOPS / max(job.profile.flops * harms.size, 1), 2, 128))
     divergence = Comparison(job, net, job.score_samples.select(slice(count)))
     order = sorted(range(len(kernels)), key=lambda index: -kernels[index].size)
     for index in job.console.track(order, "probe"):

@@ -31,7 +31,7 @@ class Comparison:
     ) -> None:
         """With `everywhere`, the devices take whole batches in turn, which gives one device's
         result to the last bit. All workers must then measure together."""
-        size = min(job.profile.batch_size(64), math.ceil(len(samples) / GLANCES))
+        size = min(job.profile.batch_size(64), max(math.ceil(len(samples) / GLANCES), 2))
         count = len(net.inputs)
         self._batches = [
             [tf.constant(values) for values in (*batch.inputs, *job.teacher.predict(batch.inputs))]
