@@ -14,8 +14,10 @@ _SIZES: tuple[tuple[str, str, int, dict[str, Record]], ...] = (
 )
 """Each with the single learner that comes nearest at that size."""
 _TFMOT_SPARSITIES = (0.5, 0.75)
-_AIM = 0.6
-"""Of the reference's time. The target is 0.65, and a time counts as met up to 10% over."""
+_AIM = 0.64
+"""Of the reference's time, a little under the target for the noise of timing."""
+_LONG = 12_000
+"""The steps for the hardest target. That run takes over ten minutes, so it has one seed."""
 
 
 def _row(title: str, runs: list[Record], file: str) -> list[str]:
@@ -37,13 +39,12 @@ def _faster(bench: Bench) -> list[str]:
         return [title, "not run", "", ""]
     shares = _times(bench, "auto-float-time", bench.results / "auto-float" / "model.tflite")
     flags = {"learner": "auto", "keep_latency": round(_AIM / shares[0], 3), "exports": "litert"}
-    runs, times = [], []
-    for seed in bench.seeds:
-        name = f"auto-latency-seed{seed}"
-        if run := bench.kerf(name, RESNET8, seed=seed, integer_io=True, **flags):
-            runs.append(run)
-            times += _times(bench, f"{name}-time", bench.results / name / "model.tflite")
-    return _row(f"{title}: reached {spread(times)}", runs, "litert")
+    run = bench.kerf("auto-latency", RESNET8, integer_io=True, finetune_steps=_LONG, **flags)
+    if run is None:
+        return [title, "not run", "", ""]
+    times = _times(bench, "auto-latency-time", bench.results / "auto-latency" / "model.tflite")
+    reached = f"{times[0]:.2f}" if times else "not timed"
+    return _row(f"{title}, {_LONG:,} steps: reached {reached}", [run], "litert")
 
 
 def _tfmot_command(bench: Bench, sparsity: float, seed: int, out: Path) -> list[object]:

@@ -9,6 +9,7 @@ STEPS = 1400
 TFMOT_RATES = (0.003, 0.01)
 _TARGETS = {0.75: 86.3, 0.9: 79.0}
 _RUNGS = (0, 100, 200, 400, 800)
+_RACE_ROLLOUTS = 20
 
 
 def shares(bench: Bench) -> list[float]:
@@ -70,7 +71,8 @@ def race(bench: Bench, sparsity: float) -> dict[int, list[Record]]:
     rungs, peer = {}, tfmot(bench, sparsity)[1]
     for steps in _RUNGS if peer else ():
         flags = {"sparsity": sparsity, "finetune_steps": steps, "exports": "keras"}
-        rungs[steps] = runs = bench.over_seeds(f"race-{sparsity}-{steps}", RESNET8, **flags)
+        name = f"race-{sparsity}-{steps}"
+        rungs[steps] = runs = bench.over_seeds(name, RESNET8, rollouts=_RACE_ROLLOUTS, **flags)
         if not runs or mean(map(keras_accuracy, runs)) >= 100 * mean(run["test"] for run in peer):
             break
     return rungs

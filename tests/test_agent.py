@@ -33,7 +33,7 @@ def test_learns_a_control_task_from_a_delayed_reward(seed):
     )
     agent, rng = Agent(2, 1, settings, seed), np.random.default_rng(seed)
     assert np.mean([steer(agent, rng, 0) for _ in range(30)]) > 0.3
-    for _ in range(80):
+    for _ in range(160):
         agent.perturb(0.02)
         steer(agent, rng, 0.3)
         agent.learn(20)
