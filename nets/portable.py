@@ -39,7 +39,9 @@ def _grouped(layer: Any, inputs: Any, kernel: Any) -> Any:
         dilations=layer.dilation_rate,
     )
     if layer.rank < 3:
-        return convolve(inputs, kernel)
+        # Without oneDNN, the op that TensorFlow would fuse with the bias takes no groups.
+        outputs = convolve(inputs, kernel)
+        return tf.ensure_shape(outputs, outputs.shape)
     parts = (tf.split(tensor, layer.groups, -1) for tensor in (inputs, kernel))
     return tf.concat(list(map(convolve, *parts)), -1)
 

@@ -80,7 +80,7 @@ def test_convolutions_that_keras_compiles_with_xla_are_served_without_it(tmp_pat
         model(x)
     except tf.errors.OpError:
         pytest.skip("this Keras can't run the layer on a CPU")
-    quick(model, x, learner="full-prec", exports="serving", output_dir=tmp_path)
+    quick(model, x, learner="full-prec", exports="serving,litert", output_dir=tmp_path)
     content = (tmp_path / "serving/1/saved_model.pb").read_bytes()
     assert b"_XlaMustCompile" not in content
     served = Served(tmp_path / "serving/1")
