@@ -43,7 +43,7 @@ def _faster(bench: Bench) -> list[str]:
     if run is None:
         return [title, "not run", "", ""]
     times = _times(bench, "auto-latency-time", bench.results / "auto-latency" / "model.tflite")
-    reached = f"{times[0]:.2f}" if times else "not timed"
+    reached = f"{times[0]:.3f}" if times else "not timed"
     return _row(f"{title}, {_LONG:,} steps: reached {reached}", [run], "litert")
 
 
