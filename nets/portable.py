@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import tensorflow as tf
+from keras.layers import Flatten
 
 from kerf.nets.kernels import CONVOLUTIONS, DEPTHWISE, SEPARABLE, TRANSPOSED, is_stock
 from kerf.nets.net import Net
@@ -22,12 +23,20 @@ def portable(net: Net) -> Iterator[None]:
         and layer.data_format == "channels_first"
     ]
     grouped = [x for x in layers if is_stock(x, *CONVOLUTIONS) and x.groups > 1]
+    flat = [x for x in layers if is_stock(x, Flatten) and x.data_format == "channels_last"]
     with (
+        hooked((layer, _flattened) for layer in flat),
         overridden((x, "use_cudnn", False) for x in layers if hasattr(x, "use_cudnn")),
         overridden((x, "convolution_op", partial(_grouped, x)) for x in grouped),
         hooked((layer, partial(_channels_last, layer)) for layer in turned),
     ):
         yield
+
+
+def _flattened(call: Callable[..., Any], inputs: Any) -> Any:
+    """Keras reads the batch size at run time, with ops that cut LiteRT's delegate in two."""
+    size = inputs.shape[1:].num_elements()
+    return tf.reshape(inputs, [-1, size]) if size else call(inputs)
 
 
 def _grouped(layer: Any, inputs: Any, kernel: Any) -> Any:

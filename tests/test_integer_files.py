@@ -158,3 +158,11 @@ def test_a_file_that_loses_accuracy_is_announced(convnet, digits, tmp_path, monk
     monkeypatch.setattr(litert, "calibrate", too_coarse)
     result = quick(convnet, digits, learner="uniform-quant", exports="litert", output_dir=tmp_path)
     assert any("model.tflite DOES NOT MATCH" in text for text in result.report["warnings"])
+
+
+def test_flatten_reads_no_shape_at_run_time(tmp_path):
+    model, x = chain((4, 4, 2), layers.Conv2D(2, 3), layers.Flatten()), noise(40, 4, 4, 2)
+    quick(model, x, learner="full-prec", exports="litert", output_dir=tmp_path)
+    file = schema.ModelT.InitFromPackedBuf((tmp_path / "model.tflite").read_bytes(), 0)
+    codes = {code.builtinCode for code in file.operatorCodes}
+    assert codes == {schema.BuiltinOperator.CONV_2D, schema.BuiltinOperator.RESHAPE}
