@@ -45,15 +45,14 @@ class Scorer:
         """Give a kernel exactly this matrix, and keep its output's mean."""
         self._loaded.pop(path, None)
         kernel = self.kernels[path]
-        kernel.variable.assign(kernel.from_matrix(matrix))
+        _put(kernel.variable, kernel.from_matrix(matrix))
         if path in self._offsets:
             offset, start = self._offsets[path]
             lost = self._statistics[path].mean[:, None, :] @ (self.originals[path] - matrix)
-            offset.variable.assign(offset.shifted(start, lost))
+            _put(offset.variable, offset.shifted(start, lost))
 
     def _restored(self, path: str, matrix: Array) -> Array:
         """Least squares shrinks each output's variance, and the loss compounds layer by layer."""
-
         statistics = self._statistics[path]
         if not statistics.is_full:
             return matrix
@@ -68,6 +67,11 @@ class Scorer:
             given = (self._job, self.net, self._job.score_samples, hooks)
             self._comparison = Comparison(*given, everywhere=True, centred=self._centred)
         return self._comparison.score(limit)
+
+
+def _put(variable: Any, values: Array) -> None:
+    """Keras's own `assign` takes twice as long."""
+    variable.value.assign(values, read_value=False)
 
 
 def closest(job: Job, nets: list[Net]) -> Net:

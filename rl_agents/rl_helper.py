@@ -53,11 +53,11 @@ class RLHelper:
     def actions(self, choice: Choice) -> Array:
         return np.array(choice) * self.spacing
 
-    def states(self, choice: Choice) -> Array:
-        """The state in which each unit's level of this plan was chosen."""
-        count = len(choice)
-        decided = np.where(np.tri(count, k=-1, dtype=bool), choice, self._top)
-        return self._states(np.arange(count), decided)
+    def states(self, *choices: Choice) -> Array:
+        """The state in which each unit's level was chosen, one plan after another."""
+        count = len(self._top)
+        decided = np.where(np.tri(count, k=-1, dtype=bool), np.array(choices)[:, None], self._top)
+        return self._states(np.tile(np.arange(count), len(choices)), decided.reshape(-1, count))
 
     def play(self, policy: Policy, count: int) -> Array:
         """Ask the policy for each unit in turn, in `count` roll-outs at once."""
@@ -81,7 +81,10 @@ class RLHelper:
         actions, shifts = _valid(actions), np.ones((len(actions), 1))
         for step in 0.5 ** np.arange(14):
             shifts -= step * self.space.fits(self._levels(actions + shifts - step))[:, None]
-        return [self.fill(self.clamp(self._levels(row)), row) for row in actions + shifts]
+        levels = self._levels(actions + shifts)
+        for row in np.flatnonzero(~self.space.fits(levels)):
+            levels[row] = self.clamp(levels[row])
+        return self._filled(levels, actions + shifts)
 
     def clamp(self, levels: Array) -> Array:
         """Raise each level in turn as far as needed for the later units to meet the budget."""
@@ -96,14 +99,19 @@ class RLHelper:
 
     def fill(self, levels: Array, wanted: Array) -> Choice:
         """Spend what is left, first on the units furthest above their wanted action."""
+        return self._filled(levels[None], wanted[None])[0]
+
+    def _filled(self, levels: Array, wanted: Array) -> list[Choice]:
         # Spending only makes other steps dearer, so a unit that once didn't fit never will.
-        units = np.flatnonzero(levels)
-        while len(units := units[levels[units] > 0]):
-            gentler = levels - (units[:, None] == np.arange(len(levels)))
-            possible = self.space.fits(gentler)
-            if len(units := units[possible]):
-                levels = gentler[possible][np.argmax((levels - wanted * self._top)[units])]
-        return tuple(levels.tolist())
+        levels, movable = levels.copy(), levels > 0
+        while movable.any():
+            rows, units = np.nonzero(movable)
+            gentler = levels[rows] - (units[:, None] == np.arange(len(self._top)))
+            movable[rows, units] = self.space.fits(gentler)
+            first = np.where(movable, levels - wanted * self._top, -np.inf).argmax(axis=1)
+            levels[np.arange(len(levels)), first] -= movable.any(axis=1)
+            movable &= levels > 0
+        return [tuple(row) for row in levels.tolist()]
 
     def _levels(self, actions: Array) -> Array:
         return np.rint(np.clip(actions, 0, 1) * self._top).astype(int)

@@ -124,8 +124,8 @@ def _elite(problem: Problem) -> tuple[Array, Array]:
 
 def _episode(helper: RLHelper, *choices: Choice) -> tuple[Array, Array]:
     """The states and actions of these plans, one plan after another."""
-    states = np.concatenate([helper.states(choice) for choice in choices])
-    return states, np.concatenate([helper.actions(choice) for choice in choices])[:, None]
+    actions = np.concatenate([helper.actions(choice) for choice in choices])
+    return helper.states(*choices), actions[:, None]
 
 
 def _remember(agent: Agent, helper: RLHelper, trial: Trial) -> None:
