@@ -103,9 +103,14 @@ def _lowered_layers(net: Net) -> list[Any]:
 def _fused_batch_norm(
     layer: Any, call: Callable[..., Any], inputs: Any, training: Any = None, mask: Any = None
 ) -> Any:
-    """One kernel in place of Keras 3's dozen element-wise ones, a third of a training step."""
+    """One kernel in place of Keras 3's dozen element-wise ones, a third of a training step.
+
+    With fixed statistics in float32, Keras needs only two, which are faster than this one.
+    """
+    learning = bool(training and layer.trainable)
     if (
-        len(inputs.shape) != 4
+        (not learning and layer.compute_dtype == "float32")
+        or len(inputs.shape) != 4
         or layer.axis not in (-1, 3)
         or mask is not None
         or inputs.dtype == tf.float64
@@ -113,7 +118,6 @@ def _fused_batch_norm(
         or (training and layer.synchronized)
     ):
         return call(inputs, training=training, mask=mask)
-    learning = bool(training and layer.trainable)
     inputs = tf.cast(inputs, layer.compute_dtype)
     mean, variance = layer.moving_mean, layer.moving_variance
     outputs, batch_mean, batch_variance = tf.compat.v1.nn.fused_batch_norm(
