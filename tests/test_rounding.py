@@ -5,6 +5,7 @@ import pytest
 
 from kerf.core.ranges import Histogram, affine
 from kerf.learners.quantization.codebooks import fit_codebook, weighted_k_means
+from kerf.learners.quantization.constraints import Codebook
 from kerf.learners.quantization.grids import fit_grid
 from kerf.learners.quantization.rounding import Feedback, snap_between
 from kerf.learners.statistics import Statistics
@@ -59,6 +60,14 @@ def test_k_means_finds_the_known_optimum_for_a_gaussian():
     # Max (1960): four levels at 0.4528 and 1.510.
     centres = weighted_k_means(noise(200_000), np.ones(200_000), 4)
     np.testing.assert_allclose(centres, [-1.510, -0.4528, 0.4528, 1.510], atol=0.02)
+
+
+def test_a_codebook_stores_the_values_that_it_trained_with():
+    rng = np.random.default_rng(0)
+    book = Codebook(rng.uniform(-150, 150, 8), 0.25, has_zero=False)
+    weight = np.arange(-200, 200, 0.5, dtype=np.float32).reshape(-1, 8) / 4  # Ties among them.
+    np.testing.assert_allclose(book.project(weight), book.forward(weight), atol=1e-5)
+    assert len(np.unique(book.project(weight))) > 4
 
 
 def test_a_codebook_beats_one_grid_on_heavy_tails():

@@ -21,7 +21,8 @@ class _Levels(Constraint):
         """
         if weight.trainable:
             values = weight.numpy()
-            weight.assign(values + _LAST_PULL * step / steps * (self.project(values) - values))
+            pull = _LAST_PULL * step / steps * (self.project(values) - values)
+            weight.value.assign(values + pull, read_value=False)
 
     def project(self, weight: Array) -> Array:
         form = self.integers(weight)
@@ -90,24 +91,21 @@ class Codebook(_Levels):
         self._table = tf.Variable(table.astype(np.float32))
         self.rate = 0.5 / len(table)
 
-    def _values(self) -> Any:
-        table = tf.gather(self._table, tf.argsort(self._table))
-        return straight_through(table, tf.clip_by_value(tf.round(table), -127, 127))
-
-    def _nearest(self, counts: Any, table: Any) -> Any:
-        borders = tf.stop_gradient(table[1:] + table[:-1]) / 2
-        return tf.gather(table, tf.searchsorted(borders, counts))
-
     def forward(self, weight: Any) -> Any:
         counts = tf.reshape(weight, [-1]) / self._step
         counts = tf.clip_by_value(counts, -160, 160)
+        table = tf.gather(self._table, tf.argsort(self._table))
+        table = straight_through(table, tf.clip_by_value(tf.round(table), -127, 127))
+        places = tf.searchsorted(tf.stop_gradient(table[1:] + table[:-1]) / 2, counts)
         # The codebook gets the gradient of its members, and each weight gets its own.
-        chosen = self._nearest(counts, self._values()) + (counts - tf.stop_gradient(counts))
+        chosen = tf.gather(table, places) + (counts - tf.stop_gradient(counts))
         return tf.reshape(chosen * self._step, weight.shape)
 
     def integers(self, weight: Array) -> Integers:
-        counts = tf.constant(np.nan_to_num(weight.ravel() / self._step))
-        chosen = np.rint(np.nan_to_num(self._nearest(counts, self._values()).numpy()))
+        """Each step calls this, so it avoids eager operations, which are ten times as slow."""
+        table = np.clip(np.rint(np.sort(np.nan_to_num(self._table.numpy()))), -127, 127)
+        counts = np.nan_to_num(weight.ravel() / self._step)
+        chosen = table[np.searchsorted((table[1:] + table[:-1]) / 2, counts)]
         chosen = chosen * (weight.ravel() != 0) if self._has_zero else chosen
         return Integers(chosen.astype(np.int8), np.full(1, self._step))
 
