@@ -114,6 +114,20 @@ def test_a_shift_that_the_refit_would_undo_is_not_scored(convnet, digits):
     assert scores[0] < 1e-5 and scores[1] > 0.5
 
 
+def test_the_score_blends_a_plan_with_its_groups_alone_where_levels_are_few(convnet, digits):
+    plain, blended = (
+        ChannelPruned(job_for(convnet, digits, rollouts=count, channel_multiple=2), None)
+        for count in (2, 200)
+    )
+    together, *alone = (plain.divergence(plan).whole for plan in ((1, 2), (1, 0), (0, 2)))
+    assert together != pytest.approx(sum(alone), rel=0.01)
+    score = blended.divergence((1, 2))
+    assert score.whole == pytest.approx((together * sum(alone)) ** 0.5)
+    assert blended.divergence((1, 0)).whole == pytest.approx(alone[0])
+    assert blended.divergence((1, 2), 1.001 * score.glance) == score
+    assert np.isnan(blended.divergence((1, 2), 0.999 * score.glance).whole)
+
+
 def test_roll_outs_neither_rebuild_nor_retrace(convnet, digits, monkeypatch):
     learner = ChannelPruned(
         job_for(convnet, digits, search="ddpg", rollouts=12, channel_multiple=1), None

@@ -9,7 +9,7 @@ import numpy as np
 
 from kerf.core.cost import Cost
 from kerf.core.errors import KerfError
-from kerf.core.space import Choice, Unit
+from kerf.core.space import Choice, Score, Unit
 from kerf.learners.base import Compressed, SearchingLearner
 from kerf.learners.channel_pruned.budgets import Budgets
 from kerf.learners.channel_pruned.ranking import Ranking, producers
@@ -48,6 +48,7 @@ class ChannelPruned(SearchingLearner):
         units = [self._unit(group) for group in coupling.groups]
         self._budgets = Budgets(job, coupling, units, cost)
         self.space = self._budgets.space
+        self._alone: dict[tuple[int, int], Score] = {}
 
     def _unit(self, group: Group) -> Unit:
         size = len(group.channels)
@@ -78,7 +79,11 @@ class ChannelPruned(SearchingLearner):
     @cached_property
     def scorer(self) -> Scorer:
         """Lost channels shift each output's mean, and the refit in order always puts that back."""
-        return Scorer(self.job, self.statistics, self.job.settings.channel_criterion != "l1")
+        return Scorer(self.job, self.statistics, self._refits)
+
+    @property
+    def _refits(self) -> bool:
+        return self.job.settings.channel_criterion != "l1"
 
     @cached_property
     def _ranking(self) -> Ranking:
@@ -107,12 +112,34 @@ class ChannelPruned(SearchingLearner):
 
     def _without(self, path: str, removed: Array) -> Array:
         matrix = self.scorer.originals[path]
-        if self.job.settings.channel_criterion != "l1":
+        if self._refits:
             return refit(matrix, self.statistics[path], removed)
         return matrix * ~np.isin(np.arange(matrix.shape[1]), removed)[:, None]
 
     def load(self, choice: Choice) -> None:
         self.load_kept(self.keep(self._counts(self.space.levels(self._budgets.filled(choice)))))
+
+    def divergence(self, choice: Choice, limit: float = math.inf) -> Score:
+        """The geometric mean of the plan's divergence, and of the sum of its groups' own.
+
+        The first overrates early errors, which compound in a roll-out but not under the refit in
+        order. The second needs a pass for each level, so it is left out where there are many.
+        """
+        if not self._refits or 2 * self.space.harshest.sum() > self.job.rollouts:
+            return super().divergence(choice, limit)
+        cuts = [(unit, level) for unit, level in enumerate(self._budgets.filled(choice)) if level]
+        if len(cuts) == 1:
+            return self._score_alone(*cuts[0])
+        summed = max(sum(self._score_alone(*cut).whole for cut in cuts), 1e-12)
+        together = super().divergence(choice, limit**2 / summed)
+        return Score(*(math.sqrt(max(value, 0) * summed) for value in together))
+
+    def _score_alone(self, unit: int, level: int) -> Score:
+        if (unit, level) not in self._alone:
+            group = self.space.units[unit]
+            self.load_kept(self.keep(self._counts({group.name: group.levels[level]})))
+            self._alone[unit, level] = self.scorer.divergence(self.scoring_hooks())
+        return self._alone[unit, level]
 
     def scoring_hooks(self) -> list[tuple[Any, Hook]]:
         return self._silencer.hooks
@@ -145,7 +172,7 @@ class ChannelPruned(SearchingLearner):
         keep = self.keep(counts)
         self.load_kept(keep)
         net = self.coupling.cut(self.job.net, keep, weights_from=self.scorer.net)
-        if self.job.settings.channel_criterion != "l1" and not keep.all():
+        if self._refits and not keep.all():
             net = closest(self.job, [net, self._refitted_in_order(net, keep)])
         figures = {"budgets": self._budgets.gaps(counts)}
         return Compressed(net, figures=figures, boldness=_BOLDNESS, hints=self._hints(keep))
