@@ -30,7 +30,9 @@ def _scores(bench: Bench, axes: Any) -> None:
         curves = [np.interp(places, run[name]["spent"], run[name]["best"]) for run in runs]
         starts = [min(run[n]["best"][-1] for n in ("uniform", "global")) for run in runs]
         axes.plot(places, np.mean(np.divide(curves, np.array(starts)[:, None]), axis=0), label=name)
-    axes.set(title="Mean of the settings", xlabel="roll-outs", ylabel="best score, over that of global")
+    axes.set(
+        title="Mean of the settings", xlabel="roll-outs", ylabel="best score, over that of global"
+    )
 
 
 def _budgets(bench: Bench, axes: Any) -> None:

@@ -1,6 +1,6 @@
 """Whether a roll-out's score ranks plans as their accuracy after fine-tuning does.
 
-Usage: python -m benchmarks.scores FLAGS_AS_JSON PLANS STEPS OUT_FOLDER, for one learner.
+Usage: python -m benchmarks.scores FLAGS_AS_JSON near|anywhere PLANS STEPS OUT_FOLDER
 """
 
 import json
@@ -22,24 +22,33 @@ from kerf.utils.arrays import generator
 if TYPE_CHECKING:
     from kerf.learners.base import SearchingLearner
 
+_STUDIES = [*((name, "near") for name in RESNET8_SETTINGS), ("bits", "anywhere")]
+"""Bit plans near the cheap ones all end within the noise of fine-tuning, hence the last."""
+
 
 def table(bench: Bench) -> str:
     from scipy.stats import spearmanr
 
     rows, sizes = [], (4, 20) if bench.quick else (15, 300)
-    for name, (title, flags) in RESNET8_SETTINGS.items():
-        record = bench.module(f"scores-{name}", "scores", resnet8(bench) | flags, *sizes)
+    for name, draw in _STUDIES:
+        title, flags = RESNET8_SETTINGS[name]
+        given = resnet8(bench) | flags
+        record = bench.module(f"scores-{name}-{draw}", "scores", given, draw, *sizes)
         if record is None:
-            rows.append([title, "not run", "", ""])
+            rows.append([title, draw, "not run", "", ""])
             continue
         scores, tuned = -np.array(record["scores"]), record["tuned"]
         ranks = (f"{spearmanr(scores, record[key])[0]:.2f}" for key in ("tuned", "one_shot"))
-        rows.append([title, f"{min(tuned):.1f} to {max(tuned):.1f}", *ranks])
-    return markdown(["Setting", "Accuracy after", "Correlation", "With no fine-tuning"], rows)
+        rows.append([title, draw, f"{min(tuned):.1f} to {max(tuned):.1f}", *ranks])
+    header = ["Setting", "Plans", "Accuracy after", "Correlation", "With no fine-tuning"]
+    return markdown(header, rows)
 
 
-def varied_plans(learner: "SearchingLearner", count: int) -> list[Choice]:
-    """The cheap plans, and random ones ever further from the last. None depends on the score."""
+def varied_plans(learner: "SearchingLearner", draw: str, count: int) -> list[Choice]:
+    """The cheap plans, and random ones: anywhere, or ever further from the last cheap one.
+
+    None depends on the score.
+    """
     helper = RLHelper(learner.space)
     plans = [same_share(helper), *(by_threshold(helper, t) for t in learner.rankings().values())]
     centre, plans, rng = (
@@ -49,13 +58,15 @@ def varied_plans(learner: "SearchingLearner", count: int) -> list[Choice]:
     )
     while len(plans) < count:
         spread = 0.05 + 0.2 * len(plans) / count
-        plan = helper.plan(rng.normal(centre, spread))
+        plan = helper.plan(
+            rng.normal(centre, spread) if draw == "near" else rng.random(len(centre))
+        )
         if learner.levels(plan) not in map(learner.levels, plans):
             plans.append(plan)
     return plans
 
 
-def main(flags: dict[str, object], count: int, steps: int, out: Path) -> None:
+def main(flags: dict[str, object], draw: str, count: int, steps: int, out: Path) -> None:
     learner, ledger = learner_for(flags), Ledger(out)
 
     def accuracies(choice: Choice) -> list[float]:
@@ -64,7 +75,7 @@ def main(flags: dict[str, object], count: int, steps: int, out: Path) -> None:
         fine_tune(learner, compressed, steps)
         return [before, exported_accuracy(learner, compressed)]
 
-    plans = varied_plans(learner, count)
+    plans = varied_plans(learner, draw, count)
     pairs = [ledger.remember(json.dumps(plan), partial(accuracies, plan)) for plan in plans]
     one_shot, tuned = zip(*pairs, strict=True)
     scores = [learner.divergence(plan).whole for plan in plans]
@@ -72,4 +83,5 @@ def main(flags: dict[str, object], count: int, steps: int, out: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(json.loads(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]), Path(sys.argv[4]))
+    given, how, plan_count, step_count, folder = sys.argv[1:]
+    main(json.loads(given), how, int(plan_count), int(step_count), Path(folder))
