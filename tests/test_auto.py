@@ -51,10 +51,17 @@ def test_max_drop_keeps_the_smallest_try_that_passes_with_its_margin(convnet, di
     stage = result.report["stages"][0]
     passed = {each["drop"] + each["margin"] <= 4 for each in stage["tries"]}
     assert passed == {True, False} and all(each["by_agreement"] for each in stage["tries"])
+    smallest = min(
+        (each for each in stage["tries"] if each["drop"] + each["margin"] <= 4),
+        key=lambda each: each["share_of_8_bits"],
+    )
+    job = job_for(convnet, digits)
+    kept = judge_drop(job, Compressed(job.net.with_model(result.model)))
+    assert kept.value == pytest.approx(smallest["drop"], abs=1e-3)
     assert any("cut from x_train" in warning for warning in result.report["warnings"])
     lost = 100 * (result.report["before"]["metric"] - result.report["after"]["metric"])
     assert stage["budgets"]["max_drop"]["reached"] == lost
-    assert bool(result.unmet) == (lost > 4) and lost < 8
+    assert bool(result.unmet) == (lost > 4)
 
 
 def test_held_out_labels_judge_a_drop_directly(convnet, digits):

@@ -27,7 +27,9 @@ def test_each_stage_keeps_what_the_earlier_ones_won(convnet, digits, tmp_path):
 @pytest.mark.parametrize("learner", ["uniform-quant", "non-uniform-quant"])
 def test_a_sparse_models_zeros_survive_rounding_and_training(learner, convnet, digits):
     sparse = quick(convnet, digits, sparsity=0.7).model
-    result = quick(sparse, digits, learner=learner, weight_bits=2, finetune_steps=40)
+    # So few calibration samples leave training much to win back, and it isn't undone.
+    given = {"weight_bits": 2, "calibration_samples": 4, "finetune_steps": 40}
+    result = quick(sparse, digits, learner=learner, **given)
     assert result.report["recovery"]["kept"]
     for name in ("inner", "outer", "digit"):
         before, after = (model.get_layer(name).kernel.numpy() for model in (sparse, result.model))

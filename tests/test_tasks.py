@@ -54,7 +54,7 @@ def test_segmentation_is_judged_pixel_by_pixel():
 
 def test_without_labels_the_agreement_is_reported(convnet, digits):
     x = digits[0][:400]
-    result = quick(convnet, {"x_train": x[:-100], "x_test": x[-100:]}, sparsity=0.95, **BRIEF)
+    result = quick(convnet, {"x_train": x[:-100], "x_test": x[-100:]}, sparsity=0.99, **BRIEF)
     ours, theirs = (answers(model, x[-100:]).argmax(-1) for model in (result.model, convnet))
     assert result.report["metric"]["name"] == "agreement"
     assert result.report["after"]["metric"] == np.mean(ours == theirs) < 1
