@@ -22,12 +22,14 @@ from kerf.learners.scorer import Scorer
 from tests.helpers import ROOT, quick, same_weights, zero_share
 
 RUN = {"sparsity": 0.95, "search": "ddpg", "rollouts": 8, "finetune_steps": 60, "exports": "packed"}
+RUN["sparsity_schedule"] = "polynomial"
 
 
 @pytest.mark.parametrize("learner", ["weight-sparse", "channel-pruned,mixed-quant", "auto"])
 def test_a_run_that_is_killed_again_and_again_ends_like_an_unbroken_one(files, tmp_path, learner):
     flags = [f"--learner={learner}", f"--model={files}/model.keras", f"--dataset={files}/data.npz"]
     flags += ["--rollouts=8" if learner == "weight-sparse" else "--search=sensitivity"]
+    flags += ["--sparsity_schedule=polynomial"] if learner == "weight-sparse" else []
     flags += ["--max_bytes=3300", "--deploy=packed"] if learner == "auto" else []
     flags += ["--finetune_steps=16", "--calibration_samples=64", "--exports=packed"]
     command = [sys.executable, "-m", "tests.kill_driver", tmp_path, *flags]
@@ -55,12 +57,16 @@ def counted(monkeypatch, owner, name, action=None, at=None):
     return calls
 
 
+@pytest.fixture
 def ctrl_c():
-    signal.raise_signal(signal.SIGINT)
+    """A process that a shell started in the background ignores the signal, unless told not to."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield lambda: signal.raise_signal(signal.SIGINT)
+    signal.signal(signal.SIGINT, before)
 
 
 def test_ctrl_c_gives_the_best_so_far_and_resuming_repeats_nothing(
-    convnet, digits, tmp_path, monkeypatch
+    convnet, digits, tmp_path, monkeypatch, ctrl_c
 ):
     whole = quick(convnet, digits, **RUN)
     scores = counted(monkeypatch, Scorer, "divergence", ctrl_c, at=2)
