@@ -14,7 +14,7 @@ _SIZES: tuple[tuple[str, str, int, dict[str, Record]], ...] = (
 )
 """Each with the single learner that comes nearest at that size."""
 _TFMOT_SPARSITIES = (0.5, 0.75)
-_AIM = 0.63
+_AIM = 0.64
 """Of the reference's time, a little under the target for the noise of timing."""
 _LONG = 12_000
 """The steps for the hardest target. That run takes over ten minutes, so it has one seed."""

@@ -102,7 +102,7 @@ def schedules(bench: Bench) -> str:
             continue
         plan = bench.results / f"one-shot-{sparsity}-plan.json"
         text = (bench.results / name / "plan.json").read_text("utf-8")
-        plan.write_text(text.replace('"polynomial"', '"one-shot"'), "utf-8")
+        plan.write_text(text.replace('schedule": "auto"', 'schedule": "one-shot"'), "utf-8")
         flags = {"plan": plan, "finetune_steps": STEPS, "exports": "litert"}
         at_once = bench.kerf(f"one-shot-{sparsity}", RESNET8, **flags)
         cells = [spread([accuracy(run)] if run else []) for run in (gradual, at_once)]

@@ -101,8 +101,9 @@ class Settings:
         "unstructured", SPARSE, str, "the arrangement of the zeros",
         "unstructured; N:M, such as 2:4; or blocks of inputs x outputs, such as 4x1.")
     sparsity_schedule: str = option(
-        "polynomial", SPARSE, str, "when the weights are removed",
-        "polynomial finishes during fine-tuning.", choices=("one-shot", "polynomial"))
+        "auto", SPARSE, str, "when the weights are removed",
+        "polynomial finishes during fine-tuning; auto takes it for 200 steps or more.",
+        choices=("auto", "one-shot", "polynomial"))
 
     channel_criterion: str = option(
         "reconstruction", CHANNELS, str, "the way that channels are chosen",

@@ -28,6 +28,8 @@ _LEVEL_RATIO = 0.94
 """Each level keeps this share of the weights of the one before."""
 _LEAST_DENSITY = 0.001
 _ROLLOUT_ITERATIONS = 15
+_GRADUAL = 200
+"""With fewer steps than this, a net has no time to recover from masks that tighten."""
 _FINAL_ITERATIONS = 90
 _BOLDNESS = 1.5
 
@@ -147,7 +149,8 @@ class WeightSparse(SearchingLearner):
         net, keep = self._pruned_net(zeros)
         pruned = [kernel for kernel in self._kernels if zeros[kernel.path]]
         hints = whole_hints(net)
-        if self.job.settings.sparsity_schedule == "one-shot":
+        schedule, short = self.job.settings.sparsity_schedule, self.job.finetune_steps < _GRADUAL
+        if schedule == "one-shot" or (schedule == "auto" and short):
             return Compressed(net, {k.path: [Mask(keep[k.path])] for k in pruned}, hints=hints)
         stages = Stages(self.job, net, self._pattern, self.statistics)
         masks = {k.path: GradualMask(keep[k.path], k, zeros[k.path], stages) for k in pruned}
