@@ -61,7 +61,7 @@ def test_max_drop_keeps_the_smallest_try_that_passes_with_its_margin(convnet, di
     assert any("cut from x_train" in warning for warning in result.report["warnings"])
     lost = 100 * (result.report["before"]["metric"] - result.report["after"]["metric"])
     assert stage["budgets"]["max_drop"]["reached"] == lost
-    assert bool(result.unmet) == (lost > 4)
+    assert bool(result.unmet) == (lost > 4) and lost < 8
 
 
 def test_held_out_labels_judge_a_drop_directly(convnet, digits):

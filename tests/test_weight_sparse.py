@@ -4,7 +4,6 @@ import pytest
 from keras import layers
 
 import kerf
-from kerf.costs import Costs
 from kerf.learners.base import Compressed
 from kerf.learners.hints import whole_hints
 from kerf.learners.recovery import distill_weight
@@ -30,8 +29,7 @@ def test_the_zeros_reach_the_target_however_few_the_steps(convnet, digits, sched
 
 @pytest.mark.parametrize(("steps", "gradual"), [(199, False), (200, True)])
 def test_masks_tighten_by_default_only_in_runs_long_enough(convnet, digits, steps, gradual):
-    job = job_for(convnet, digits, finetune_steps=steps)
-    learner = WeightSparse(job, Costs(job))
+    learner = WeightSparse(job_for(convnet, digits, finetune_steps=steps), None)
     assert (learner.apply({"inner": 0.9}).gradual is not None) == gradual
 
 
@@ -40,8 +38,9 @@ def test_fine_tuning_wins_accuracy_back_under_the_mask(convnet, digits, schedule
     before = convnet.get_weights()
     common = {"sparsity": 0.96, "search": "sensitivity", "sparsity_schedule": schedule}
     refitted, tuned = (quick(convnet, digits, finetune_steps=n, **common) for n in (0, 600))
+    errors = [1 - result.report["after"]["metric"] for result in (refitted, tuned)]
     # The errors are some twenty samples, so the divergence is the steadier measure.
-    assert tuned.report["after"]["metric"] > refitted.report["after"]["metric"]
+    assert errors[1] < 0.85 * errors[0]
     recovery = tuned.report["recovery"]
     assert recovery["divergence_after"] < 0.8 * recovery["divergence_before"]
     assert zero_share(tuned.model) >= 0.96

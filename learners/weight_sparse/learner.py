@@ -28,10 +28,10 @@ _LEVEL_RATIO = 0.94
 """Each level keeps this share of the weights of the one before."""
 _LEAST_DENSITY = 0.001
 _ROLLOUT_ITERATIONS = 15
-_GRADUAL = 200
-"""With fewer steps than this, a net has no time to recover from masks that tighten."""
 _FINAL_ITERATIONS = 90
 _BOLDNESS = 1.5
+_GRADUAL = 200
+"""With fewer steps than this, a net has no time to recover from masks that tighten."""
 
 
 class WeightSparse(SearchingLearner):
