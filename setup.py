@@ -12,11 +12,14 @@ ROOT = Path(__file__).parent
 FOLDERS = [
     "core",
     "data_sources",
-    "exporters",
+    "evaluation",
     "learners",
     "nets",
+    "recovery",
+    "refit",
     "reports",
     "rl_agents",
+    "targets",
     "utils",
 ]
 PACKAGES = find_packages(str(ROOT), include=[*FOLDERS, *(f"{name}.*" for name in FOLDERS)])
@@ -46,18 +49,24 @@ setup(
     long_description_content_type="text/markdown",
     license="Apache-2.0",
     python_requires=">=3.10",
-    packages=["kerf", *(f"kerf.{name}" for name in PACKAGES)],
+    packages=[
+        *find_packages(str(ROOT), include=["kerf", "kerf.*"]),
+        *(f"kerf.{name}" for name in PACKAGES),
+    ],
     package_dir={"kerf": "kerf", **{f"kerf.{name}": name for name in FOLDERS}},
     package_data={"kerf": ["py.typed"], "kerf.reports": ["page.css"]},
     install_requires=[
         "absl-py",
         "ai-edge-litert",
+        "cachetools",
         "flatbuffers",
         "h5py",
         "keras>=3.12",
         "ml_dtypes",
         "numpy",
+        "pandas",
         "pillow",
+        "rich",
         "scikit-learn",
         "scipy>=1.9",
         # tensorflow-model-optimization imports distutils, which setuptools supplies from 3.12 on.

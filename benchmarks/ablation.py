@@ -51,7 +51,7 @@ def table(bench: Bench) -> str:
 
 def main(flags: dict[str, Any], out: Path) -> None:
     learner, ledger = learner_for(flags), Ledger(out)
-    from kerf.learners.comparison import Comparison
+    from kerf.evaluation.divergence import Comparison
     from kerf.rl_agents.ddpg.search import Tactics, ddpg
     from kerf.rl_agents.experience import Experience
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kerf.cli import configure_process
-from kerf.core.settings import Settings
-from kerf.request import Given, resolve
+from kerf.config.checks import UserObjects, resolve
+from kerf.config.settings import Settings
 from kerf.rl_agents.problem import Problem
 from kerf.rl_agents.rl_helper import RLHelper
 from kerf.utils.console import Console
@@ -41,10 +41,10 @@ class Ledger:
 def learner_for(flags: Mapping[str, Any], model: Any = None) -> "SearchingLearner":
     configure_process(verbose=False)
     from kerf.costs import Costs
-    from kerf.inputs import make_job
     from kerf.learners.registry import find_learner
+    from kerf.stages.inputs import make_job
 
-    console, given = Console(quiet=True), Given(model)
+    console, given = Console(quiet=True), UserObjects(model)
     job = make_job(given, resolve(Settings(**flags), console, given)[0], console)
     return find_learner(str(job.settings.learner)).load()(job, Costs(job))
 
@@ -62,14 +62,14 @@ def problems(learner: "SearchingLearner") -> Callable[..., Problem]:
 
 
 def fine_tune(learner: "SearchingLearner", compressed: "Compressed", steps: int) -> None:
-    from kerf.learners.recovery import recover
+    from kerf.recovery.fine_tuning import recover
 
     recover(learner.source.changed(finetune_steps=steps), compressed)
 
 
 def exported_accuracy(learner: "SearchingLearner", compressed: "Compressed") -> float:
     """In percent, on the test split, from model.kerf."""
-    from kerf.exporters.formats import EXPORTERS
+    from kerf.targets.checking import EXPORTERS
 
     job, exporter = learner.job, EXPORTERS["packed"]
     with tempfile.TemporaryDirectory() as folder:

@@ -11,8 +11,8 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 
 from kerf.core.data import Samples
-from kerf.exporters.litert import encoded
-from kerf.exporters.timing import time_alternately
+from kerf.targets.litert.exporter import encoded
+from kerf.targets.timing import time_alternately
 
 
 def accuracy_of(path: Path, samples: Samples) -> float:

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from kerf.cli import configure_process
+from kerf.config.settings import Settings
 from kerf.core.data import Data
-from kerf.core.settings import Settings
 
 
 def load_peer_inputs(model: str, data: str, seed: int) -> tuple[Any, Data]:

@@ -75,11 +75,11 @@ def _steps(learner: "SearchingLearner") -> tuple[float, float]:
     import tensorflow as tf
 
     from kerf.data_sources.augment import Augmentation
-    from kerf.exporters.timing import time_alternately
-    from kerf.learners.step import Recipe, traced_step
-    from kerf.learners.trainer import advance
+    from kerf.recovery.step import Recipe, traced_step
+    from kerf.recovery.trainer import advance
     from kerf.rl_agents.baselines import same_share
     from kerf.rl_agents.rl_helper import RLHelper
+    from kerf.targets.timing import time_alternately
 
     job = learner.source
     student = learner.apply(learner.levels(same_share(RLHelper(learner.space))))

@@ -58,7 +58,7 @@ class Mask(Constraint):
         return [self.keep]
 
 
-class Range8(Constraint):
+class ActivationRange(Constraint):
     """An activation at 8 bits, in a range whose ends are learned."""
 
     rate = 0.003

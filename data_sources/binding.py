@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from kerf.config.settings import Settings
 from kerf.core.column import Column
 from kerf.core.data import Data, Port, Samples
 from kerf.core.errors import KerfError
-from kerf.core.settings import Settings
 
 
 def bind(data: Data, inputs: Sequence[Port], outputs: Sequence[Port], settings: Settings) -> Data:

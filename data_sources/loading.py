@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kerf.config.settings import Settings
 from kerf.core.column import Column
 from kerf.core.data import Data, Samples
 from kerf.core.errors import KerfError
-from kerf.core.settings import Settings
 from kerf.core.user_code import call_function, is_function
 from kerf.data_sources import builtin
 from kerf.data_sources.classes import listed_names, number_classes

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
+from kerf.config.settings import Settings
 from kerf.core.column import Column, rows_per_chunk
 from kerf.core.errors import KerfError
-from kerf.core.settings import Settings
 from kerf.data_sources.numbers import parse_number, readings
 from kerf.data_sources.sheet import Row, Sheet
 from kerf.data_sources.spool import Spool

@@ -23,16 +23,16 @@ if TYPE_CHECKING:
     from kerf.api import compress
     from kerf.core.errors import KerfError
     from kerf.core.plugin import Learner
-    from kerf.core.result import Result
-    from kerf.exporters.packed.model import load
     from kerf.nets.channels.rules import register_layer
+    from kerf.run.result import Result
+    from kerf.targets.packed.exporter import load
 
 _PUBLIC = {
     "compress": "kerf.api",
     "KerfError": "kerf.core.errors",
     "Learner": "kerf.core.plugin",
-    "load": "kerf.exporters.packed.model",
-    "Result": "kerf.core.result",
+    "load": "kerf.targets.packed.exporter",
+    "Result": "kerf.run.result",
     "register_layer": "kerf.nets.channels.rules",
 }
 __all__ = ["KerfError", "Learner", "Result", "compress", "load", "register_layer"]

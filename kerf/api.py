@@ -5,10 +5,10 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from kerf.config.checks import UserObjects, resolve
+from kerf.config.settings import Settings
 from kerf.core.errors import KerfError
-from kerf.core.result import Result
-from kerf.core.settings import Settings
-from kerf.request import Given, resolve
+from kerf.run.result import Result
 from kerf.utils.console import Console
 
 
@@ -52,7 +52,7 @@ def compress(model: Any = None, data: Any = None, **settings: Any) -> Result:
         if getattr(asked, name):
             raise KerfError(f"--{name} compresses nothing; run it from the command line.")
     console = Console(asked.quiet)
-    given = Given(model, data, objects, strategy or _strategy_in_scope(asked))
+    given = UserObjects(model, data, objects, strategy or _strategy_in_scope(asked))
     checked, plan = resolve(asked, console, given)
 
     from kerf.pipeline import run  # TensorFlow takes seconds to load, so the checks come first.

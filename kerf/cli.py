@@ -9,11 +9,12 @@ import time
 import warnings
 
 import kerf
-from kerf import flags, run_folder
+from kerf.config import flags
+from kerf.config.checks import UserObjects, is_chief, resolve
 from kerf.core.errors import KerfError
-from kerf.exporters.converter import CONVERTER
-from kerf.request import Given, is_chief, resolve
-from kerf.resuming import is_finished
+from kerf.run import folder as run_folder
+from kerf.run.resuming import is_finished
+from kerf.targets.litert.converter import CONVERTER
 from kerf.utils import onednn
 from kerf.utils.console import Console
 from kerf.utils.text import printable
@@ -40,7 +41,7 @@ def main() -> None:
 
 def _run(arguments: list[str]) -> int:
     """Returns the exit status."""
-    settings, given = flags.parse(arguments), Given()
+    settings, given = flags.parse(arguments), UserObjects()
     console, writes = Console(settings.quiet), is_chief(settings, given)
     settings, plan = resolve(settings, console, given)
     compresses = not (settings.measure_latency or settings.inspect)

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from kerf.core.errors import ExportError, KerfError
 from kerf.core.quantized import Quantized
-from kerf.exporters.formats import EXPORTERS
-from kerf.latency import Latency
 from kerf.nets.net import Net
+from kerf.targets.checking import EXPORTERS
+from kerf.targets.deployment import Latency
 from kerf.utils.files import size_on_disk
 
 

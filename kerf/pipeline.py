@@ -7,35 +7,35 @@ from pathlib import Path
 
 import tensorflow as tf
 
-from kerf.automatic import run_auto
-from kerf.chain import Chain
+from kerf.commands.inspect import inspection
+from kerf.commands.sweep import sweep
+from kerf.config.checks import UserObjects
+from kerf.config.settings import Settings
+from kerf.core.devices import outside_scope
 from kerf.core.errors import KerfError
 from kerf.core.plan import Plan
-from kerf.core.result import Result
-from kerf.core.settings import Settings
 from kerf.costs import Costs
-from kerf.exporting import Exports
-from kerf.inputs import digests, is_builtin, make_job
-from kerf.inspecting import inspection
+from kerf.evaluation.subject import Job
 from kerf.learners.channel_pruned.costs import Timings
-from kerf.learners.devices import outside_scope
 from kerf.learners.full_prec import train_builtin
-from kerf.learners.job import Job
 from kerf.learners.quantization.budgets import WIDTHS
 from kerf.learners.registry import AUTO
 from kerf.nets.channels.coupling import Coupling
 from kerf.nets.untouched import global_state_kept
-from kerf.outcome import Outcome, finished_result
-from kerf.reporting import describe_job, make_report
-from kerf.request import Given
-from kerf.resuming import is_finished, open_checkpoint
 from kerf.rl_agents import experience
-from kerf.sweep import sweep
+from kerf.run.exports import Exports
+from kerf.run.outcome import Outcome, finished_result
+from kerf.run.report import describe_job, make_report
+from kerf.run.result import Result
+from kerf.run.resuming import is_finished, open_checkpoint
+from kerf.stages.chain import Chain
+from kerf.stages.drop_search import run_auto
+from kerf.stages.inputs import digests, is_builtin, make_job
 from kerf.utils.console import Console
 from kerf.utils.text import gist
 
 
-def run(given: Given, settings: Settings, plan: Plan | None, console: Console) -> Result:
+def run(given: UserObjects, settings: Settings, plan: Plan | None, console: Console) -> Result:
     """`settings` and `plan` come from `request.resolve`."""
 
     def whole() -> Result:
@@ -130,7 +130,7 @@ def _explained() -> Iterator[None]:
 
 def inspect(settings: Settings, console: Console) -> str:
     with _explained():
-        job = make_job(Given(), settings, console)
+        job = make_job(UserObjects(), settings, console)
         _train_if_builtin(job)
         return inspection(job)
 
@@ -138,7 +138,7 @@ def inspect(settings: Settings, console: Console) -> str:
 def measure_latency(settings: Settings, console: Console) -> None:
     """Time the model's layers on this machine, and write the table for use on another."""
     with _explained():
-        job = make_job(Given(), settings, console)
+        job = make_job(UserObjects(), settings, console)
         costs = Costs(job)
         Chain(job, costs, None)
         if job.settings.deploy == "litert":  # What `auto` goes by.

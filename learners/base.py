@@ -7,20 +7,20 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
-from kerf.core.constraint import Constraint, Constraints, Range8
-from kerf.core.cost import Cost
+from kerf.core.constraint import ActivationRange, Constraint, Constraints
 from kerf.core.errors import KerfError
 from kerf.core.quantized import Quantized
 from kerf.core.space import Choice, Score, Space, Unit
-from kerf.core.task import Kind
-from kerf.learners.calibration import calibrate
-from kerf.learners.hints import Hint
-from kerf.learners.job import Job
+from kerf.core.workload import Cost
+from kerf.evaluation.subject import Job
+from kerf.evaluation.task import Kind
 from kerf.learners.scorer import Scorer
-from kerf.learners.statistics import Statistics
 from kerf.nets.kernels import Kernel, find_kernels
 from kerf.nets.net import Net
 from kerf.nets.tree import Hook
+from kerf.recovery.hints import Hint
+from kerf.refit.calibration import calibrate
+from kerf.refit.statistics import Statistics
 from kerf.utils.arrays import Array
 from kerf.utils.text import suggestion
 
@@ -33,9 +33,9 @@ class Compressed:
     """For the report."""
     gradual: Callable[[], None] | None = None
     """Moves the net and its constraints to a gentler start, which fine-tuning then tightens."""
-    activations: Mapping[str, Range8] | None = None
+    activations: Mapping[str, ActivationRange] | None = None
     """By layer path, the outputs that are trained at 8 bits. None leaves all activations float."""
-    boldness: float = 1.0
+    rate_factor: float = 1.0
     """A factor on fine-tuning's automatic rates."""
     hints: Mapping[str, Hint] = field(default_factory=dict)
     """By layer path, the outputs that fine-tuning also holds to the original's."""
@@ -68,7 +68,7 @@ class Compressed:
         return Quantized(weights, ranges, inputs, job.settings.integer_io, regresses)
 
 
-def _rounded(limits: Range8, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _rounded(limits: ActivationRange, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return limits.forward(call(*args, **kwargs))
 
 

@@ -8,14 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
-from kerf.core.cost import Cost
 from kerf.core.space import Space, additive_cost
+from kerf.core.workload import Cost
 from kerf.data_sources.augment import Augmentation
 from kerf.data_sources.splits import fingerprints
+from kerf.evaluation.subject import Job
 from kerf.learners.base import Compressed, Learner
-from kerf.learners.job import Job
-from kerf.learners.step import Recipe
-from kerf.learners.trainer import train
+from kerf.recovery.step import Recipe
+from kerf.recovery.trainer import train
 from kerf.utils.files import atomic, cache_dir
 
 _CACHE_VERSION = 1

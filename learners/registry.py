@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from importlib import metadata
 from typing import Any
 
+from kerf.config.settings import CHANNELS, QUANTIZATION, SPARSE, Settings
 from kerf.core.errors import KerfError
-from kerf.core.settings import CHANNELS, QUANTIZATION, SPARSE, Settings
 from kerf.core.user_code import is_function
 from kerf.utils.text import suggestion
 
@@ -50,7 +50,7 @@ DEFAULT = "weight-sparse"
 AUTO = "auto"
 LEARNERS = {
     AUTO: Entry(
-        "kerf.learners.auto.learner:Auto",
+        "kerf.learners.joint.learner:Auto",
         budgets=("max_bytes", "keep_latency", "max_drop"),
         groups=(CHANNELS, QUANTIZATION),
         place=None,
@@ -93,7 +93,7 @@ LEARNERS = {
         "kerf.learners.full_prec:FullPrecision", place=None, searches=False, fine_tunes=False
     ),
 }
-PLUGGED = Entry("kerf.learners.plugged:Plugged", budgets=("keep_cost",))
+PLUGGED = Entry("kerf.learners.plugin:Plugged", budgets=("keep_cost",))
 
 
 def installed() -> dict[str, str]:

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from kerf.core.space import Score
-from kerf.learners.comparison import Comparison
-from kerf.learners.job import Job
-from kerf.learners.offsets import find_offset
-from kerf.learners.statistics import Statistics
+from kerf.evaluation.divergence import Comparison
+from kerf.evaluation.subject import Job
 from kerf.nets.kernels import find_kernels
 from kerf.nets.net import Net
 from kerf.nets.tree import Hook
+from kerf.refit.offsets import find_offset
+from kerf.refit.statistics import Statistics
 from kerf.utils.arrays import Array
 from kerf.utils.cache import ArrayCache
 

@@ -12,9 +12,10 @@ from kerf.nets.tree import join
 
 
 def fold_batch_norms(net: Net, paths: set[str]) -> tuple[Net, list[str]]:
-    """A copy with the norms behind these kernels folded in, and the paths of those norms.
+    """Return the net with the norms behind these kernels folded in, and the paths of those norms.
 
     With gain = gamma / sqrt(variance + epsilon): W' = W gain, and b' = (b - mean) gain + beta.
+    The net is a copy unless there was nothing to fold.
     """
     edits, weights, folded = {}, {}, []
     for kernel in find_kernels(net)[0]:
@@ -36,7 +37,7 @@ def fold_batch_norms(net: Net, paths: set[str]) -> tuple[Net, list[str]]:
         edits[id(kernel.source)] = Edit({"use_bias": True})
         edits[id(norm)] = Edit(call=_unchanged)
         folded.append(after.path)
-    return net.copy(edits, weights), folded
+    return net.copy(edits, weights) if folded else net, folded
 
 
 def _unchanged(inputs: Any, *_: Any, **__: Any) -> Any:

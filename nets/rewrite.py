@@ -1,7 +1,8 @@
 """Copies a model, with changes to some of its operations. The original is never touched."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any
 
 import keras
@@ -19,6 +20,8 @@ class Edit:
     """Constructor arguments to change."""
     call: Callable[..., Any] | None = None
     """Takes the operation's arguments and makes its outputs, in the operation's place."""
+    layers: Sequence[Any] = ()
+    """New layers that run one after another in the operation's place."""
 
 
 def custom_objects(model: Any) -> dict[str, Any]:
@@ -97,7 +100,7 @@ def _unbuilt(config: Any) -> Any:
 class _Rewriter:
     def __init__(self, edits: Mapping[int, Edit]) -> None:
         self._edits = edits
-        self._copies: dict[int, Any] = {}
+        self._copies: dict[int, Sequence[Any]] = {}
 
     def model(self, model: Any, given: list[Any] | None) -> Any:
         """Rebuild a graph model. A nested one takes its widths from the `given` tensors."""
@@ -110,7 +113,7 @@ class _Rewriter:
             outputs = keras.tree.flatten(self._call(node, *substituted(node, values)))
             values.update(zip(map(id, node.outputs), outputs, strict=True))
         if isinstance(model, keras.Sequential):
-            layers = [self._copies[id(old)] for old in model.layers if id(old) in self._copies]
+            layers = [new for old in model.layers for new in self._copies.get(id(old), ())]
             return keras.Sequential([*inputs, *layers], name=model.name)
         ends = []
         for structure in (functional_of(model).input, functional_of(model).output):
@@ -136,7 +139,8 @@ class _Rewriter:
             return edit.call(*args, **kwargs)
         if id(old) not in self._copies:
             if is_graph(old):
-                self._copies[id(old)] = self.model(old, keras.tree.flatten(args or kwargs))
+                self._copies[id(old)] = [self.model(old, keras.tree.flatten(args or kwargs))]
             else:
-                self._copies[id(old)] = _copy_layer(old, edit.config)
-        return self._copies[id(old)](*args, **kwargs)
+                self._copies[id(old)] = edit.layers or [_copy_layer(old, edit.config)]
+        first, *rest = self._copies[id(old)]
+        return reduce(lambda x, layer: layer(x), rest, first(*args, **kwargs))

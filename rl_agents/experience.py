@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from kerf.config.settings import Settings
 from kerf.core.errors import KerfError
 from kerf.core.plan import read_document
-from kerf.core.settings import Settings
 from kerf.utils.arrays import Array
 
 FORMAT = "kerf-agent"

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from kerf.core.settings import Settings
+from kerf.config.settings import Settings
 from kerf.core.space import GLANCES, Choice, Score
 from kerf.rl_agents.experience import Experience
 from kerf.rl_agents.rl_helper import RLHelper

@@ -5,9 +5,9 @@ import numpy as np
 from keras import layers
 
 import kerf
-from kerf.core.settings import Settings
-from kerf.inputs import make_job
-from kerf.request import Given
+from kerf.config.checks import UserObjects
+from kerf.config.settings import Settings
+from kerf.stages.inputs import make_job
 from kerf.utils.console import Console
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -36,7 +36,9 @@ def quick(model, data, **settings):
 
 
 def job_for(model, data, /, **settings):
-    return make_job(Given(model, data), Settings(**{**QUICK, **settings}), Console(quiet=True))
+    return make_job(
+        UserObjects(model, data), Settings(**{**QUICK, **settings}), Console(quiet=True)
+    )
 
 
 def noise(*shape, seed=0):

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 from kerf import cli, pipeline  # noqa: F401
-from kerf.learners import trainer
+from kerf.recovery import trainer
 from kerf.utils.tfmot import load_tfmot
 
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from kerf.core.cost import Cost
 from kerf.core.errors import KerfError
 from kerf.core.quantized import FLOAT_BITS
 from kerf.core.space import Choice, Space, Unit
+from kerf.core.workload import Cost
+from kerf.evaluation.subject import Job
 from kerf.learners.channel_pruned import costs
-from kerf.learners.job import Job
 from kerf.nets.channels.coupling import Coupling
 from kerf.rl_agents.rl_helper import RLHelper
 from kerf.utils.arrays import Array

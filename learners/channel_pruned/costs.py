@@ -6,8 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
-from kerf.core.cost import Cost, Workload
-from kerf.learners.job import Job
+from kerf.core.workload import Cost, Workload
+from kerf.evaluation.subject import Job
 from kerf.nets.channels.coupling import Coupling
 from kerf.nets.kernels import Kernel
 from kerf.utils.arrays import Array

@@ -7,25 +7,25 @@ from typing import Any
 
 import numpy as np
 
-from kerf.core.cost import Cost
 from kerf.core.errors import KerfError
 from kerf.core.space import Choice, Score, Unit
+from kerf.core.workload import Cost
+from kerf.evaluation.subject import Job
 from kerf.learners.base import Compressed, SearchingLearner
 from kerf.learners.channel_pruned.budgets import Budgets
 from kerf.learners.channel_pruned.ranking import Ranking, producers
-from kerf.learners.channel_pruned.selection import refit
-from kerf.learners.hints import Hint, stage_ends
-from kerf.learners.job import Job
 from kerf.learners.scorer import Scorer, closest
-from kerf.learners.sequential import refit_in_order
 from kerf.nets.channels.coupling import Coupling, Group
 from kerf.nets.channels.silencing import Silencer
 from kerf.nets.kernels import find_kernels
 from kerf.nets.net import Net
 from kerf.nets.tree import Hook
+from kerf.recovery.hints import Hint, stage_ends
+from kerf.refit.elimination import refit
+from kerf.refit.walker import refit_in_order
 from kerf.utils.arrays import Array
 
-_BOLDNESS = 0.7
+_RATE_FACTOR = 0.7
 
 
 class ChannelPruned(SearchingLearner):
@@ -175,7 +175,7 @@ class ChannelPruned(SearchingLearner):
         if self._refits and not keep.all():
             net = closest(self.job, [net, self._refitted_in_order(net, keep)])
         figures = {"budgets": self._budgets.gaps(counts)}
-        return Compressed(net, figures=figures, boldness=_BOLDNESS, hints=self._hints(keep))
+        return Compressed(net, figures=figures, rate_factor=_RATE_FACTOR, hints=self._hints(keep))
 
     def _hints(self, keep: Array) -> dict[str, Hint]:
         assert self.job.net.graph is not None

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from kerf.learners.channel_pruned.selection import Reader, eliminate, lasso_order
-from kerf.learners.job import Job
-from kerf.learners.statistics import Statistics
+from kerf.evaluation.subject import Job
 from kerf.nets.channels.coupling import Coupling, Group
+from kerf.refit.elimination import Reader, eliminate, lasso_order
+from kerf.refit.statistics import Statistics
 from kerf.utils.arrays import Array
 
 

@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 from keras import layers
 
-from kerf.core.constraint import Range8
+from kerf.core.constraint import ActivationRange
 from kerf.core.ranges import Histogram
-from kerf.learners.job import Job
+from kerf.evaluation.subject import Job
 from kerf.nets.graph import Graph, Step
 from kerf.nets.kernels import find_kernels, is_stock
 from kerf.nets.net import Net
 from kerf.nets.tree import hooked
 
 
-def activation_ranges(job: Job, net: Net, kernel_paths: set[str]) -> dict[str, Range8]:
+def activation_ranges(job: Job, net: Net, kernel_paths: set[str]) -> dict[str, ActivationRange]:
     """By layer path. The exporter calibrates what is left: the insides of layers, mostly."""
     steps = _rounded_steps(net, kernel_paths)
     histograms = {step.path: Histogram() for step in steps}
@@ -30,7 +30,7 @@ def activation_ranges(job: Job, net: Net, kernel_paths: set[str]) -> dict[str, R
         for batch in job.range_samples.batches(job.profile.batch_size(64)):
             net(batch.inputs)
     return {
-        path: Range8(*found.best_range())
+        path: ActivationRange(*found.best_range())
         for path, found in histograms.items()
         if found.is_finite and found.high > found.low
     }

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from kerf.config.settings import Settings
 from kerf.core.errors import KerfError
-from kerf.core.settings import Settings
 from kerf.core.space import Space, Unit, additive_cost
 from kerf.utils.arrays import Array
 

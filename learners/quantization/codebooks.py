@@ -5,8 +5,8 @@ The values lie on an 8-bit grid, so that every runtime can hold the result as in
 
 import numpy as np
 
-from kerf.learners.quantization.rounding import Feedback, Rounded, snap_to
-from kerf.learners.statistics import Statistics
+from kerf.refit.gptq import GPTQ, Rounded, snap_to
+from kerf.refit.statistics import Statistics
 from kerf.utils.arrays import Array
 
 _LLOYD_ROUNDS = 40
@@ -17,7 +17,7 @@ _REFIT_WORK = 1e10
 def fit_codebook(
     matrix: Array,
     statistics: Statistics,
-    feedback: Feedback,
+    feedback: GPTQ,
     bits: int,
     thorough: bool,
     keep: Array | None = None,

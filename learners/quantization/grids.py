@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from kerf.core.quantized import integer_limits
-from kerf.learners.quantization.rounding import Feedback, Rounded, snap_between
-from kerf.learners.statistics import Statistics
 from kerf.nets.kernels import Layout
+from kerf.refit.gptq import GPTQ, Rounded, snap_between
+from kerf.refit.statistics import Statistics
 from kerf.utils.arrays import Array
 
 _CLIPS = np.geomspace(1, 0.15, 20, dtype=np.float32)
@@ -63,13 +63,13 @@ def nearest_grid(matrix: Array, bits: int, run: int | None = None) -> Rounded:
     """Plain rounding, for when only the size of the result matters."""
     statistics = Statistics.of_shape(matrix.shape)
     run = matrix.shape[1] if run is None else run
-    return fit_grid(matrix, statistics, Feedback(statistics), bits, run, thorough=False)
+    return fit_grid(matrix, statistics, GPTQ(statistics), bits, run, thorough=False)
 
 
 def fit_grid(
     matrix: Array,
     statistics: Statistics,
-    feedback: Feedback,
+    feedback: GPTQ,
     bits: int,
     run: int,
     thorough: bool,

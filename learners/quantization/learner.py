@@ -8,31 +8,31 @@ from typing import Any
 import numpy as np
 
 from kerf.core.constraint import Constraint, Mask
-from kerf.core.cost import Cost
 from kerf.core.errors import KerfError
 from kerf.core.quantized import FLOAT_BITS, entropy_bits
 from kerf.core.space import Choice, Space, Unit
+from kerf.core.workload import Cost
+from kerf.evaluation.subject import Job
 from kerf.learners.base import Compressed, SearchingLearner
-from kerf.learners.job import Job
 from kerf.learners.quantization import budgets
 from kerf.learners.quantization.activations import activation_ranges
 from kerf.learners.quantization.codebooks import fit_codebook
 from kerf.learners.quantization.constraints import Codebook, Grid
 from kerf.learners.quantization.grids import Sharing, fit_grid, nearest_grid
-from kerf.learners.quantization.rounding import Feedback, Rounded
 from kerf.learners.quantization.trimming import shorten_floats, trim
 from kerf.learners.scorer import closest
-from kerf.learners.sequential import refit_in_order
-from kerf.learners.statistics import Statistics
-from kerf.learners.trainer import project
 from kerf.nets.folding import fold_batch_norms
 from kerf.nets.kernels import Kernel
 from kerf.nets.net import Net
+from kerf.recovery.trainer import project
+from kerf.refit.gptq import GPTQ, Rounded
+from kerf.refit.statistics import Statistics
+from kerf.refit.walker import refit_in_order
 from kerf.utils.arrays import Array
 
 _ENTROPY_MARGIN = 0.1
 """Bits a weight by which a roll-out's entropy may yet rise. A grid is trimmed instead."""
-_BOLDNESS = 0.5
+_RATE_FACTOR = 0.5
 """Each weight that changes level adds noise, so large steps cost more here than in pruning."""
 _TRAINING_ROOM = 0.005
 """The share of --max_bytes that is kept free for what fine-tuning adds to model.kerf."""
@@ -54,7 +54,7 @@ class UniformQuant(SearchingLearner):
         self._kernels = self.choose_kernels(purpose, self.not_float32)
         weights = sum(kernel.size for kernel in self._kernels)
         self._budgets = budgets.Budgets(job.settings, self._codebooks, weights, job.levels_given)
-        self._feedbacks: dict[str, Feedback] = {}
+        self._feedbacks: dict[str, GPTQ] = {}
         self._folded: list[str] = []
         self._for_packed_size = job.settings.deploy == "packed"
         self._trim_to = job.settings.max_bytes if self._for_packed_size else None
@@ -113,11 +113,11 @@ class UniformQuant(SearchingLearner):
         sharing = self._sharing(kernel)
         return Grid(sharing.shape, sharing.compact(steps), bits)
 
-    def _feedback(self, kernel: Kernel, statistics: Statistics) -> Feedback:
+    def _feedback(self, kernel: Kernel, statistics: Statistics) -> GPTQ:
         if statistics is not self.statistics[kernel.path]:
-            return Feedback(statistics)
+            return GPTQ(statistics)
         if kernel.path not in self._feedbacks:
-            self._feedbacks[kernel.path] = Feedback(statistics)
+            self._feedbacks[kernel.path] = GPTQ(statistics)
         return self._feedbacks[kernel.path]
 
     def _alone(self, kernel: Kernel, bits: int, thorough: bool = False) -> Rounded:
@@ -260,7 +260,7 @@ class UniformQuant(SearchingLearner):
 
         figures = budgets.figures(settings, {k.path: k.size for k in kernels}, bits)
         figures |= {"activation_bits": settings.activation_bits, "folded": self._folded}
-        compressed = Compressed(net, constraints, figures, unround, activations, _BOLDNESS)
+        compressed = Compressed(net, constraints, figures, unround, activations, _RATE_FACTOR)
         if self._for_packed_size:
             shorten_floats(compressed)
         return compressed

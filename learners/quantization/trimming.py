@@ -8,8 +8,8 @@ import numpy as np
 from kerf.core.constraint import Mask
 from kerf.learners.base import Compressed
 from kerf.learners.quantization.constraints import Grid
-from kerf.learners.statistics import Statistics
 from kerf.nets.kernels import Kernel, find_kernels
+from kerf.refit.statistics import Statistics
 from kerf.utils.arrays import Array
 
 _BITS_SAVED = 3.0

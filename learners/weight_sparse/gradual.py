@@ -13,13 +13,13 @@ import tensorflow as tf
 
 from kerf.core.checkpoint import Checkpoint
 from kerf.core.constraint import Mask
-from kerf.learners.calibration import calibrate
-from kerf.learners.job import Job
-from kerf.learners.statistics import Statistics
-from kerf.learners.weight_sparse.admm import Pruner
-from kerf.learners.weight_sparse.patterns import Pattern
+from kerf.evaluation.subject import Job
 from kerf.nets.kernels import Kernel
 from kerf.nets.net import Net
+from kerf.refit.admm import Pruner
+from kerf.refit.calibration import calibrate
+from kerf.refit.patterns import Pattern
+from kerf.refit.statistics import Statistics
 from kerf.utils.arrays import Array
 from kerf.utils.tfmot import load_tfmot
 

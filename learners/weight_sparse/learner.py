@@ -7,20 +7,20 @@ from functools import partial
 import numpy as np
 
 from kerf.core.constraint import Mask
-from kerf.core.cost import Cost
 from kerf.core.errors import KerfError
 from kerf.core.space import Choice, Space, Unit, additive_cost
+from kerf.core.workload import Cost
+from kerf.evaluation.subject import Job
 from kerf.learners.base import Compressed, SearchingLearner
-from kerf.learners.hints import whole_hints
-from kerf.learners.job import Job
 from kerf.learners.scorer import closest
-from kerf.learners.sequential import refit_in_order
-from kerf.learners.statistics import Statistics
-from kerf.learners.weight_sparse.admm import Pruner
 from kerf.learners.weight_sparse.gradual import GradualMask, Stages
-from kerf.learners.weight_sparse.patterns import NOfM, parse_pattern, zeros_for
 from kerf.nets.kernels import Kernel
 from kerf.nets.net import Net
+from kerf.recovery.hints import whole_hints
+from kerf.refit.admm import Pruner
+from kerf.refit.patterns import NOfM, parse_pattern, zeros_for
+from kerf.refit.statistics import Statistics
+from kerf.refit.walker import refit_in_order
 from kerf.utils.arrays import Array
 
 _DEFAULT_SPARSITY = 0.75
@@ -29,7 +29,7 @@ _LEVEL_RATIO = 0.94
 _LEAST_DENSITY = 0.001
 _ROLLOUT_ITERATIONS = 15
 _FINAL_ITERATIONS = 90
-_BOLDNESS = 1.5
+_RATE_FACTOR = 1.5
 _GRADUAL = 200
 """With fewer steps than this, a net has no time to recover from masks that tighten."""
 
@@ -170,7 +170,7 @@ class WeightSparse(SearchingLearner):
                 mask.loosen(start_keep[path], first[path])
 
         constraints = {path: [mask] for path, mask in masks.items()}
-        return Compressed(net, constraints, gradual=loosen, boldness=_BOLDNESS, hints=hints)
+        return Compressed(net, constraints, gradual=loosen, rate_factor=_RATE_FACTOR, hints=hints)
 
     def _pruned_net(self, zeros: Mapping[str, int]) -> tuple[Net, dict[str, Array]]:
         """The better of refitting each kernel alone and refitting them in order, with its masks."""

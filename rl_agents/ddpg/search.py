@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from kerf.config.settings import Settings
 from kerf.core.errors import KerfError
-from kerf.core.settings import Settings
 from kerf.core.space import Choice
 from kerf.rl_agents.baselines import starting_plans
 from kerf.rl_agents.ddpg.agent import Agent, AgentSettings

@@ -1,0 +1,52 @@
+"""Warns when the original model does no better than guessing, before any time is spent on it."""
+
+import numpy as np
+
+from kerf.evaluation.subject import Job
+from kerf.evaluation.task import Kind
+
+_LEAST_SKILL = 0.1
+
+
+def warn_near_chance(job: Job) -> None:
+    if job.task.labelled and skill(job) < _LEAST_SKILL:
+        fault = "scores near chance on this data"
+    elif not job.task.labelled and _never_varies(job):
+        fault = "gives one answer for every sample, which any model can agree with"
+    else:
+        return
+    (inputs, *_), _ = job.score_samples.take(slice(32))
+    job.console.warn(
+        f"The original model {fault}, so the preprocessing is probably "
+        f"off. Its input runs from {inputs.min():g} to {inputs.max():g}. Check --input_scale, "
+        "--input_offset and --class_names against how it was trained."
+    )
+
+
+def _never_varies(job: Job) -> bool:
+    if job.task.head.kind is Kind.VALUES:
+        return False
+    batches = job.score_samples.batches(job.profile.batch_size())
+    outputs = (job.net.predict(batch.inputs)[job.task.judged] for batch in batches)
+    return len({answer for x in outputs for answer in np.unique(job.task.head.decide(x))}) == 1
+
+
+def skill(job: Job) -> float:
+    """1 is perfect and 0 a guess: Cohen's kappa for classes, and R^2 for values."""
+    head = job.task.head
+    batches = job.score_samples.batches(job.profile.batch_size())
+    outputs, labels = [], []
+    for batch in batches:
+        output = job.net.predict(batch.inputs)[job.task.judged].astype(np.float32)
+        outputs.append(output if head.kind is Kind.VALUES else head.decide(output))
+        labels.append(batch.labels[0])
+        if sum(part.size for part in labels) > 1_000_000:
+            break
+    ours, truth = np.concatenate(outputs), np.concatenate(labels)
+    if head.kind is Kind.VALUES:
+        missed, guessed = np.square(ours - truth).mean(), truth.var(axis=0).mean()
+    else:
+        truth = np.rint(truth)
+        shares = [(ours == c).mean() * (truth == c).mean() for c in np.unique(truth)]
+        missed, guessed = (ours != truth).mean(), 1 - sum(shares)
+    return float(1 - missed / guessed) if guessed > 0 else 1.0

@@ -1,0 +1,82 @@
+"""How much of the metric a compressed model has given up, judged without the test split."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from kerf.evaluation.subject import Job
+from kerf.evaluation.task import SCORING_TEMPERATURE, Task
+from kerf.learners.base import Compressed
+from kerf.nets.net import Net
+from kerf.nets.tree import hooked
+
+_PARTS = 20
+
+
+class Drop(NamedTuple):
+    value: float
+    margin: float
+    """One standard error."""
+    by_agreement: bool
+
+    @property
+    def bound(self) -> float:
+        return self.value + self.margin if math.isfinite(self.value) else math.inf
+
+    def figures(self) -> dict[str, object]:
+        return {"drop": self.value, "margin": self.margin, "by_agreement": self.by_agreement}
+
+    def __str__(self) -> str:
+        how = ", estimated from its agreement with the original" if self.by_agreement else ""
+        return f"{self.value:.3g} ± {self.margin:.2g}{how}"
+
+
+def lost(task: Task, before: float, after: float) -> float:
+    """In the units of --max_drop: points of a score, or an error's own."""
+    return 100 * (before - after) if task.higher_is_better else after - before
+
+
+def judge_drop(job: Job, compressed: Compressed) -> Drop:
+    net = compressed.net.with_model(compressed.net.model)  # `predict` keeps its first graph.
+    with hooked(compressed.hooks() if job.settings.deploy == "litert" else ()):
+        learned = job.data.validation.from_training and job.task.metric == "accuracy"
+        with job.console.timed("evaluate"):
+            return (_by_agreement if learned else _by_metric)(job, net)
+
+
+def _by_metric(job: Job, net: Net) -> Drop:
+    samples = job.data.validation
+
+    def drop_on(rows: slice) -> float:
+        part = samples.select(rows)
+        return lost(job.task, *(job.evaluate(each, part, "validate") for each in (job.net, net)))
+
+    count = int(np.clip(len(samples) // 8, 2, _PARTS))
+    parts = [drop_on(slice(first, None, count)) for first in range(count)]
+    margin = float(np.nan_to_num(np.nanstd(parts, ddof=1))) / count**0.5
+    # That none of a few samples changed doesn't show that none would.
+    least = 50 / len(samples) if job.task.higher_is_better else 0.0
+    return Drop(drop_on(slice(None)), max(margin, least), False)
+
+
+def _by_agreement(job: Job, net: Net) -> Drop:
+    """Each changed answer counts for how much likelier the original holds its own to be.
+
+    For a calibrated original that is the expected loss of accuracy. One that has learned these
+    samples is too sure of them, so its probabilities are softened.
+    """
+    head, index, losses = job.task.head, job.task.judged, []
+    for batch in job.data.validation.batches(job.profile.batch_size()):
+        theirs, ours = (each.predict(batch.inputs)[index] for each in (job.net, net))
+        scores = head.scores(theirs) / SCORING_TEMPERATURE
+        if head.picks_class:
+            chances = tf.nn.softmax(scores).numpy()
+            chosen = np.take_along_axis(chances, head.decide(ours)[..., None], axis=-1)[..., 0]
+            gaps = chances.max(axis=-1) - chosen
+        else:
+            gaps = np.abs(np.tanh(scores.numpy() / 2)) * (head.decide(ours) != head.decide(theirs))
+        losses.append(100 * gaps.reshape(len(gaps), -1).mean(axis=1))
+    each = np.concatenate(losses)
+    return Drop(float(each.mean()), max(float(each.std()) / len(each) ** 0.5, 50 / len(each)), True)

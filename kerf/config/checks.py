@@ -1,0 +1,230 @@
+"""Completes and checks the settings as a whole, before TensorFlow is loaded."""
+
+import dataclasses
+import importlib.util
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from kerf.config.settings import AGENT, BUDGET, DEFAULTS, OPTIONS, QUANTIZATION, SEARCH, Settings
+from kerf.core.clock import Clock
+from kerf.core.cluster import number_from_environment, number_in
+from kerf.core.errors import KerfError
+from kerf.core.plan import Plan
+from kerf.core.quantized import FLOAT_BITS
+from kerf.core.user_code import is_function
+from kerf.learners.registry import AUTO, DEFAULT, LEARNERS, Entry, find_chain, find_learner
+from kerf.run.folder import check_destination, portable
+from kerf.run.resuming import check_unchanged, resumed
+from kerf.targets.serving.publishing import check_model_directory
+from kerf.utils.console import Console
+
+_DEFAULT_DROP = 1.0
+
+
+@dataclass(frozen=True)
+class UserObjects:
+    """The objects that a caller in Python passes. Where one is None, the settings name it."""
+
+    model: Any = None
+    data: Any = None
+    objects: Mapping[str, Any] = field(default_factory=dict)
+    strategy: Any = None
+    clock: Clock = field(default_factory=Clock)
+
+
+def resolve(
+    settings: Settings, console: Console, given: UserObjects
+) -> tuple[Settings, Plan | None]:
+    """The settings with the learner filled in, and the plan that they name, if any."""
+    if settings.time_limit:
+        given.clock.end = console.started + settings.time_limit
+    earlier = None
+    if settings.resume:
+        settings, earlier = resumed(settings, given.model is not None)
+    settings, plan = _completed(settings, console)
+    if earlier is not None:
+        check_unchanged(settings, earlier)
+    if not is_chief(settings, given):
+        return dataclasses.replace(settings, output_dir=None, serving_dir=None), plan
+    if settings.output_dir and earlier is None:
+        check_destination(Path(settings.output_dir).expanduser(), settings.overwrite, settings)
+    if settings.serving_dir:
+        if "serving" not in (settings.exports or ["serving"]):
+            raise KerfError("--serving_dir takes the serving export, which --exports leaves out.")
+        check_model_directory(Path(settings.serving_dir).expanduser())
+    return settings, plan
+
+
+def is_chief(settings: Settings, given: UserObjects) -> bool:
+    if settings.strategy == "multi-worker":
+        return not number_from_environment()
+    return not number_in(given.strategy)
+
+
+def _completed(settings: Settings, console: Console) -> tuple[Settings, Plan | None]:
+    if settings.measure_latency:
+        settings = _for_measuring(settings)
+    if settings.inspect:
+        for flag in settings.changed(BUDGET, SEARCH, AGENT):
+            console.warn(f"--{flag} has no effect: --inspect compresses nothing.")
+        return dataclasses.replace(settings, output_dir=None, serving_dir=None), None
+    plan = Plan.read(Path(settings.plan).expanduser()) if settings.plan else None
+    if plan is not None:
+        settings = _with_plan(settings, plan)
+    name = settings.learner or DEFAULT
+    chain = find_chain(name)
+    budgets = [budget for entry in chain.values() for budget in entry.budgets]
+    _check_budgets(settings, name, budgets)
+    if name == AUTO and not settings.changed(BUDGET):
+        settings = dataclasses.replace(settings, max_drop=_DEFAULT_DROP)
+    own = {group for entry in chain.values() for group in entry.groups}
+    groups = {group for entry in LEARNERS.values() for group in entry.groups} - own
+    idle = dict.fromkeys(settings.changed(*groups), f"it is not for {name}")
+    if QUANTIZATION in own:
+        settings = _for_quantizing(settings, list(chain.values())[-1], idle)
+    if plan is not None:
+        # A size still counts: it is judged on the file, and model.kerf is trimmed to it.
+        unused = [flag for flag in settings.changed(SEARCH, AGENT, BUDGET) if flag != "max_bytes"]
+        idle |= dict.fromkeys(unused, "--plan sets every level")
+        no_budgets: dict[str, Any] = dict.fromkeys(set(budgets) - {"max_bytes"})
+        settings = dataclasses.replace(settings, **no_budgets)
+    else:
+        idle |= _idle_search_flags(settings, name, chain)
+    if settings.latency_table and not settings.keep_latency:
+        idle["latency_table"] = "it serves --keep_latency"
+    idle.pop("plan", None)
+    if budgets:
+        idle.pop("score_samples", None)  # They also judge the refit and the fine-tuning.
+    settings = _with_deploy(settings)
+    for flag, reason in idle.items():
+        console.warn(f"--{flag} has no effect: {reason}.")
+    return dataclasses.replace(settings, learner=name), plan
+
+
+def _check_budgets(settings: Settings, name: str, budgets: Sequence[str]) -> None:
+    for budget in settings.changed(BUDGET):
+        if budget not in budgets:
+            takes = " or ".join(f"--{other}" for other in budgets) or "no budget"
+            owners = " or ".join(key for key, other in LEARNERS.items() if budget in other.budgets)
+            raise KerfError(
+                f"--{budget} is a budget for {owners or 'a plug-in'}; {name} takes {takes}."
+            )
+
+
+def _idle_search_flags(settings: Settings, name: str, chain: Mapping[str, Entry]) -> dict[str, str]:
+    """Raises for those that can't be ignored."""
+    searches = any(entry.searching(settings) for entry in chain.values())
+    if settings.sweep and (len(chain) > 1 or not searches):
+        raise KerfError(
+            f"--sweep moves the budget of one search, and {name} has "
+            f"{'several stages' if len(chain) > 1 else 'none'}. Give --learner auto, or one of "
+            "weight-sparse, channel-pruned and mixed-quant."
+        )
+    if not searches:
+        fixed = any(entry.fixed for entry in chain.values())
+        why = "one width leaves nothing to search" if fixed else f"{name} doesn't search"
+        return dict.fromkeys(settings.changed(SEARCH, AGENT), why)
+    if settings.search == "tpe" and not importlib.util.find_spec("optuna"):
+        raise KerfError('--search tpe needs Optuna. Install it with: pip install ".[tpe]".')
+    idle: dict[str, str] = {}
+    if settings.search != "ddpg":
+        idle |= dict.fromkeys(settings.changed(AGENT), f"--search {settings.search} has no agent")
+    if settings.rollouts and settings.search in ("uniform", "global"):
+        idle["rollouts"] = f"--search {settings.search} has no agent"
+    if "sweep_points" in settings.changed(SEARCH) and not settings.sweep:
+        idle["sweep_points"] = "it serves --sweep"
+    return idle
+
+
+def _for_quantizing(settings: Settings, entry: Entry, idle: dict[str, str]) -> Settings:
+    """Adds the flags that have no effect to `idle`."""
+    if settings.weight_bits and entry.searching(settings):
+        raise KerfError(
+            "--weight_bits gives every layer one width, and --average_bits and --max_bytes search "
+            "for each layer's own. Give one kind."
+        )
+    if entry.place is None and {"granularity", "bucket_size"} & set(settings.changed(QUANTIZATION)):
+        raise KerfError(
+            "auto gives each channel a step. Leave --granularity and --bucket_size out."
+        )
+    buckets = settings.granularity == "bucket" and "granularity" in entry.options
+    for flag in {"granularity", "bucket_size"}.intersection(settings.changed(QUANTIZATION)):
+        if flag not in entry.options:
+            idle[flag] = "a codebook serves a whole layer"
+        elif flag == "bucket_size" and not buckets:
+            idle[flag] = "it serves --granularity bucket"
+    bits = settings.activation_bits
+    if bits is None:
+        bits = FLOAT_BITS if buckets else 8
+    if bits not in (8, FLOAT_BITS):
+        raise KerfError(f"--activation_bits is 8, or 32 for float; got {bits}.")
+    for_litert = settings.deploy == "litert" or (settings.max_bytes and not settings.deploy)
+    if buckets and (bits == 8 or settings.integer_io or for_litert):
+        raise KerfError(
+            "LiteRT has one step for each channel, so with --granularity bucket model.tflite is "
+            "all float. Choose --granularity channel, or --deploy packed with float activations."
+        )
+    if settings.integer_io and bits != 8:
+        raise KerfError("--integer_io needs --activation_bits 8.")
+    return dataclasses.replace(settings, activation_bits=bits)
+
+
+def _with_deploy(settings: Settings) -> Settings:
+    names = ("max_bytes", "max_drop")
+    judged = [name for name in names if getattr(settings, name) is not None]
+    if not (judged or settings.keep_latency):
+        return settings
+    deploy = settings.deploy or "litert"
+    if settings.keep_latency and deploy == "packed":
+        raise KerfError(
+            "model.kerf is for download and has no runtime to time. With --keep_latency, --deploy "
+            "is litert or serving."
+        )
+    if judged and deploy not in (settings.exports or [deploy]):
+        raise KerfError(
+            f"--{judged[0]} is for the {deploy} file, which --exports leaves out. Add it there, or "
+            "choose another --deploy."
+        )
+    return dataclasses.replace(settings, deploy=deploy)
+
+
+def _for_measuring(settings: Settings) -> Settings:
+    if Path(str(settings.measure_latency)).expanduser().exists() and not settings.overwrite:
+        raise KerfError(f"{settings.measure_latency} exists. Pass --overwrite to replace it.")
+    return dataclasses.replace(
+        settings, learner="channel-pruned", keep_latency=1.0, latency_table=None, plan=None
+    )
+
+
+def _with_plan(settings: Settings, plan: Plan) -> Settings:
+    names = [stage.learner for stage in plan.stages]
+    wanted: dict[str, Any] = {"learner": ",".join(names)}
+    if portable("learner", settings.learner) == portable("learner", wanted["learner"]):
+        wanted["learner"] = settings.learner
+    elif plugins := [name for name in names if is_function(name)]:
+        raise KerfError(
+            f"{settings.plan} was made by {plugins[0]}, and loading that runs its code. If you "
+            f"trust it, give --learner {wanted['learner']} too."
+        )
+    if AUTO in names or any("," in name for name in names):
+        raise KerfError(f"Each stage of {settings.plan} names one learner other than auto.")
+    find_chain(wanted["learner"])
+    for stage in plan.stages:
+        for name in stage.options:
+            if name not in find_learner(stage.learner).options:
+                raise KerfError(
+                    f"{settings.plan} has an option {name!r} that {stage.learner} lacks."
+                )
+        wanted |= stage.options
+    for name, value in wanted.items():
+        given = getattr(settings, name)
+        if given not in (DEFAULTS[name], OPTIONS[name].convert(name, value)) and given != AUTO:
+            raise KerfError(
+                f"The plan was made with --{name} {value}, and this run has {given}. Leave the "
+                "flag out, or edit the plan."
+            )
+    if settings.learner == AUTO:  # Its plans are chains, whose stages take other budgets.
+        settings = dataclasses.replace(settings, max_drop=None, keep_latency=None)
+    return dataclasses.replace(settings, **wanted)

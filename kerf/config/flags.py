@@ -1,0 +1,112 @@
+"""The one place where absl flags are defined and read."""
+
+import re
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+
+from absl import flags
+
+from kerf.config import aliases
+from kerf.config.options import Option
+from kerf.config.settings import DEFAULTS, OPTIONS, Settings
+from kerf.core.errors import KerfError
+from kerf.learners.registry import LEARNERS
+from kerf.utils.files import open_text
+from kerf.utils.text import gist, suggestion
+
+_USAGE = """\
+Kerf compresses a Keras model to a budget, and writes files for TF-Serving and LiteRT.
+
+  kerf --learner weight-sparse
+  kerf --inspect --model model.keras --dataset data.npz
+  kerf --learner auto --model model.keras --dataset data.npz --max_bytes 45KB
+  kerf --learner weight-sparse --model model.keras --dataset data.npz --sparsity 0.9
+  kerf --learner uniform-quant --model model.keras --dataset data.npz --weight_bits 4
+
+A switch --x is turned off by --nox. --flagfile FILE reads flags from a file, one to a line."""
+
+
+def parse(arguments: Sequence[str]) -> Settings:
+    # A registry of our own, so that no flag clashes with those of the user's program.
+    values = flags.FlagValues()
+    for name, spec in OPTIONS.items():
+        # Values stay text here: `Settings` converts them, with the same messages as in the API.
+        define = flags.DEFINE_boolean if spec.kind is bool else flags.DEFINE_string
+        define(name, None, spec.help, flag_values=values)
+    for alias, name in aliases.FLAGS.items():
+        flags.DEFINE_string(alias, None, OPTIONS[name].help, flag_values=values)
+    try:
+        _, *extra = values(["kerf", *_expanded(arguments, ())])
+    except flags.UnrecognizedFlagError as error:
+        near = suggestion(f"--{error.flagname}", [f"--{name}" for name in OPTIONS])
+        raise KerfError(f"There is no flag --{error.flagname}.{near or ' See --help.'}") from error
+    except flags.Error as error:
+        raise KerfError(f"{gist(error)}. See --help.") from error
+    if extra:
+        raise KerfError(f"{extra[0]!r} belongs to no flag. Write --name value; see --help.")
+    return Settings.from_keywords({name: values[name].value for name in values})
+
+
+def _expanded(arguments: Sequence[str], parents: tuple[Path, ...]) -> list[str]:
+    """Replace each --flagfile by its flags. absl's own reader fails on what editors save."""
+    result: list[str] = []
+    remaining = iter(arguments)
+    for argument in remaining:
+        match = re.fullmatch(r"--?flagfile(?:=(.*))?", argument)
+        if match is None:
+            result.append(argument)
+            continue
+        path = Path(match[1] or next(remaining, "")).expanduser()
+        if path.resolve() in parents:
+            raise KerfError(f"The flagfile {path} includes itself.")
+        result += _expanded(_read_flagfile(path), (*parents, path.resolve()))
+    return result
+
+
+def _read_flagfile(path: Path) -> list[str]:
+    try:
+        with open_text(path, "strict") as file:
+            text = file.read()
+    except OSError as error:
+        raise KerfError(f"Can't read the flagfile {path}: {error.strerror}.") from error
+    except UnicodeError as error:
+        raise KerfError(f"The flagfile {path} is not UTF-8 text. Save it as UTF-8.") from error
+    arguments = []
+    for line in map(str.strip, text.splitlines()):
+        if match := re.fullmatch(r"""(--?\w+)(?:\s*=\s*|\s+)(["']?)(.*)\2""", line):
+            arguments.append(f"{match[1]}={match[3]}")
+        elif line and not line.startswith(("#", "//")):
+            arguments.append(line)
+    if not arguments:
+        raise KerfError(f"The flagfile {path} holds no flags. Write one to a line: --name=value.")
+    return arguments
+
+
+def describe(name: str, spec: Option) -> str:
+    default = DEFAULTS[name]
+    choices = f": {', '.join(spec.choices)}" if spec.choices else ""
+    parts = [f"{spec.help[0].upper()}{spec.help[1:]}{choices}."]
+    parts.append(spec.note.replace("{learners}", "One of " + ", ".join(LEARNERS)))
+    if default is not None and default is not False and default != ():
+        shown = ",".join(map(str, default)) if spec.many else default
+        parts.append(f"Default: {'on' if default is True else shown}.")
+    return " ".join(filter(None, parts))
+
+
+def help_text() -> str:
+    lines, group = [_USAGE], None
+    for name, spec in OPTIONS.items():
+        if spec.group != group:
+            group = spec.group
+            lines += ["", f"{group}:"]
+        lines += textwrap.wrap(
+            describe(name, spec),
+            100,
+            initial_indent=f"  --{name:<22}",
+            subsequent_indent=" " * 26,
+            break_on_hyphens=False,
+        )
+    lines += ["", "PocketFlow's names:"]
+    lines += [f"  --{alias:<22}--{name}" for alias, name in aliases.FLAGS.items()]
+    return "\n".join(lines)

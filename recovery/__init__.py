@@ -1,0 +1,1 @@
+"""Fine-tuning, which wins back what compression lost."""

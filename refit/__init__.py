@@ -1,0 +1,1 @@
+"""The closed-form refit: calibration statistics, the block walker and the solvers."""

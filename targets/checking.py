@@ -1,0 +1,72 @@
+"""The formats by name, and the check that every written file must pass."""
+
+import errno
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+
+from kerf.core.errors import ExportError
+from kerf.core.quantized import Quantized
+from kerf.evaluation.task import Predict
+from kerf.nets.net import Net
+from kerf.targets.exporter import Exporter, ExportNotes
+from kerf.targets.keras.exporter import KerasFile
+from kerf.targets.litert.exporter import LiteRT
+from kerf.targets.packed.exporter import Packed
+from kerf.targets.serving.exporter import SavedModel
+from kerf.utils.arrays import Array
+from kerf.utils.text import gist
+
+EXPORTERS: dict[str, Exporter] = {
+    "keras": KerasFile(),
+    "litert": LiteRT(),
+    "serving": SavedModel(),
+    "packed": Packed(),
+}
+_ROUNDED_TOLERANCE = 0.5
+"""With 8-bit activations this only catches a broken file; the metric judges a working one."""
+
+
+def write_checked(
+    exporter: Exporter,
+    net: Net,
+    folder: Path,
+    inputs: Sequence[Array],
+    quantized: Quantized | None = None,
+) -> tuple[Predict, float, ExportNotes]:
+    """Write, load again and compare. Returns the loaded file, its largest error, and notes."""
+    path = folder / exporter.filename
+    try:
+        written = exporter.write(net, path, quantized or Quantized())
+        predict = exporter.load(net, path)
+        outputs = predict(inputs)
+    except OSError:
+        raise
+    except Exception as error:  # Each runtime has errors of its own.
+        if os.strerror(errno.ENOSPC) in str(error):  # No fault of the format's.
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from error
+        raise ExportError(gist(error, 400)) from error
+    # A GPU multiplies float32 with fewer bits than the files' runtimes do.
+    coarse = bool(tf.config.list_logical_devices("GPU"))
+    coarse |= any("16" in layer.compute_dtype for layer in net.layers.values())
+    worst = 0.0
+    for port, got, wanted in zip(net.outputs, outputs, net.predict(inputs), strict=True):
+        if got.shape != wanted.shape:
+            raise ExportError(f"its output {port.name!r} has shape {got.shape}, not {wanted.shape}")
+        got, wanted = got.astype(np.float64), wanted.astype(np.float64)
+        error_share = float(np.abs(got - wanted).max() / (np.abs(wanted).max() + 1e-12))
+        if written.rounds_activations:
+            if not np.linalg.norm(got - wanted) <= _ROUNDED_TOLERANCE * np.linalg.norm(wanted):
+                raise ExportError(
+                    f"with 8-bit activations its output {port.name!r} is far from the model's; "
+                    "--activation_bits 32 keeps them float"
+                )
+        elif not error_share <= (5e-2 if coarse else 2e-3):
+            raise ExportError(
+                f"its output {port.name!r} differs from the model's by {error_share:.1%}"
+            )
+        worst = max(worst, error_share)
+    return predict, worst, written

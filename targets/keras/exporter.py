@@ -1,0 +1,45 @@
+"""model.keras: a plain Keras file, deflated so that zeros take almost no room."""
+
+import shutil
+import tempfile
+import zipfile
+from pathlib import Path
+
+import keras
+
+from kerf.core.quantized import Quantized
+from kerf.evaluation.task import Predict
+from kerf.nets.net import Net
+from kerf.nets.rewrite import custom_objects
+from kerf.targets.exporter import Exporter, ExportNotes
+
+
+class KerasFile(Exporter):
+    filename = "model.keras"
+
+    def write(self, net: Net, path: Path, quantized: Quantized) -> ExportNotes:
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            stored = Path(folder) / path.name
+            net.model.save(stored)
+            with (
+                zipfile.ZipFile(stored) as source,
+                zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as target,
+            ):
+                for item in source.infolist():
+                    large = item.file_size > zipfile.ZIP64_LIMIT // 2
+                    with (
+                        source.open(item) as reader,
+                        target.open(item.filename, "w", force_zip64=large) as writer,
+                    ):
+                        shutil.copyfileobj(reader, writer)
+            # Keras may take a very high ratio for a zip bomb.
+            if stored.stat().st_size > 50 * path.stat().st_size:
+                stored.replace(path)
+        return ExportNotes()
+
+    def load(self, net: Net, path: Path, threads: int | None = None) -> Predict:
+        # Any code in this file came from the model that is already running in this process.
+        model = keras.saving.load_model(
+            path, custom_objects(net.model), compile=False, safe_mode=False
+        )
+        return net.with_model(model).predict

@@ -1,0 +1,141 @@
+"""model.tflite: builtin ops only, for the stock LiteRT interpreter."""
+
+import os
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+from ai_edge_litert.interpreter import Interpreter
+
+from kerf.core.errors import ExportError
+from kerf.core.quantized import Quantized
+from kerf.evaluation.task import Predict
+from kerf.nets.kernels import find_kernels
+from kerf.nets.net import Net
+from kerf.nets.speedups import in_float32
+from kerf.nets.tree import overridden
+from kerf.targets.exporter import Exporter, ExportNotes
+from kerf.targets.litert.converter import CONVERTER
+from kerf.targets.litert.integer.calibration import calibrate
+from kerf.targets.litert.integer.model import to_integers
+from kerf.targets.litert.integer.rewrite import FOLLOWS
+from kerf.targets.serving.exporter import SIGNATURE, write_saved_model
+from kerf.utils.arrays import Array
+from kerf.utils.text import gist
+
+_WORTH_ENCODING = 0.3
+"""A stored value takes an index too, so the encoding pays from about this sparsity."""
+_LONGEST_UNROLLED = 256
+
+
+class LiteRT(Exporter):
+    filename = "model.tflite"
+    timed = True
+
+    def write(self, net: Net, path: Path, quantized: Quantized) -> ExportNotes:
+        CONVERTER.start()
+        kernels = [] if quantized.weights else find_kernels(net)[0]
+        sparse = any(np.mean(k.variable.numpy() == 0) > _WORTH_ENCODING for k in kernels)
+        with tempfile.TemporaryDirectory() as folder:
+            with _unrolled(net), in_float32(net):
+                write_saved_model(net, Path(folder), {})
+            if sparse:
+                try:
+                    CONVERTER.convert(folder, path, sparse=True)
+                    Interpreter(model_path=str(path)).allocate_tensors()
+                    return ExportNotes()
+                except (ExportError, RuntimeError, ValueError) as error:
+                    CONVERTER.convert(folder, path, sparse=False)
+                    note = f"it is dense, because the sparse encoding failed: {gist(error)}"
+                    return ExportNotes([note])
+            CONVERTER.convert(folder, path, sparse=False)
+        return _make_integer(net, path, quantized) if quantized.weights else ExportNotes()
+
+    def load(self, net: Net, path: Path, threads: int | None = None) -> Predict:
+        interpreter = Interpreter(model_content=path.read_bytes(), num_threads=threads or _cores())
+        return self._predictor(net, interpreter)
+
+    def runner(
+        self, net: Net, path: Path, threads: int, inputs: Sequence[Array]
+    ) -> Callable[[], object]:
+        """The interpreter alone. For a small model, Python's copying would be a third of it."""
+        interpreter = Interpreter(model_content=path.read_bytes(), num_threads=threads)
+        self._predictor(net, interpreter)(inputs)
+        return interpreter.invoke
+
+    @staticmethod
+    def _predictor(net: Net, interpreter: Interpreter) -> Predict:
+        runner = interpreter.get_signature_runner(SIGNATURE)
+        # The converter reorders tensors, so they are found by name.
+        feeds = [runner.get_input_details()[port.name] for port in net.inputs]
+        fetches = [runner.get_output_details()[port.name] for port in net.outputs]
+        del runner
+        shapes: list[tuple[int, ...]] = []
+
+        def predict(inputs: Sequence[Array]) -> list[Array]:
+            if shapes != [values.shape for values in inputs]:
+                shapes[:] = [values.shape for values in inputs]
+                for feed, shape in zip(feeds, shapes, strict=True):
+                    interpreter.resize_tensor_input(feed["index"], shape)
+                interpreter.allocate_tensors()
+            for feed, values in zip(feeds, inputs, strict=True):
+                interpreter.set_tensor(feed["index"], encoded(values, *feed["quantization"]))
+            interpreter.invoke()
+            return [
+                _decoded(interpreter.get_tensor(fetch["index"]), *fetch["quantization"])
+                for fetch in fetches
+            ]
+
+        return predict
+
+
+def _cores() -> int:
+    """Those that this process may use. Threads beyond them spin, and slow the others down."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def encoded(values: Array, step: float, zero: int) -> Array:
+    """As an input with this step and zero point takes them. A float one has a step of 0."""
+    return np.clip(np.rint(values / step) + zero, -128, 127).astype(np.int8) if step else values
+
+
+def _decoded(values: Array, step: float, zero: int) -> Array:
+    return (values.astype(np.float32) - zero) * step if step else values
+
+
+def _make_integer(net: Net, path: Path, quantized: Quantized) -> ExportNotes:
+    content = path.read_bytes()
+    calibration = calibrate(content, net, quantized) if quantized.calibration else None
+    model = to_integers(content, quantized, calibration)
+    path.write_bytes(model.content)
+    left = [{"op": op, "count": n, "reason": why} for (op, why), n in model.left_float.items()]
+    notes = []
+    if left:
+        causes = [item for item in left if item["reason"] != FOLLOWS] or left
+        notes.append(
+            f"{sum(model.left_float.values())} op(s) stay float; report.json lists them. "
+            + "; ".join("{op}: {reason}".format(**item) for item in causes[:4])
+        )
+    elif count := model.kernel_types.get("float32"):
+        notes.append(f"{count} kernel(s) are stored as floats, for lack of one step per channel")
+    twin = None
+    if "int4" in model.kernel_types:
+        twin = to_integers(content, quantized, calibration, nibbles=False).content
+    figures = {"kernel_types": model.kernel_types, "float_ops": left}
+    return ExportNotes(notes, figures, calibration is not None, twin)
+
+
+def _unrolled(net: Net) -> AbstractContextManager[None]:
+    """A recurrent loop over a free batch axis has no builtin ops; its unrolled steps do."""
+    loops = (layer for layer in net.layers.values() if isinstance(layer, keras.layers.RNN))
+    return overridden((layer, "unroll", True) for layer in loops if _is_short(layer))
+
+
+def _is_short(layer: Any) -> bool:
+    shapes = layer.get_build_config() or {}
+    shape = shapes.get("input_shape") or shapes.get("shapes_dict", {}).get("sequences_shape")
+    return bool(shape) and shape[1] is not None and shape[1] <= _LONGEST_UNROLLED

@@ -1,0 +1,143 @@
+"""The range of every float tensor in a .tflite file's main graph."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import scipy.special
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+from kerf.core.quantized import Quantized
+from kerf.core.ranges import LEVELS, Histogram, affine
+from kerf.nets.net import Net
+from kerf.nets.tree import hooked
+from kerf.targets.litert.integer.flatbuffer import File, Type
+from kerf.targets.serving.exporter import SIGNATURE
+from kerf.utils.arrays import Array
+
+_FEWEST_LEVELS = 8
+_HEADROOM = 1.3
+"""Later samples will exceed the extremes of a few hundred."""
+_LOGITS_KEPT = 20_000
+"""From each batch."""
+
+
+@dataclass(frozen=True)
+class Calibration:
+    ranges: Mapping[int, tuple[float, float]]
+    """By tensor. One that holds infinities has none."""
+    uneven: frozenset[int] = frozenset()
+    """The inputs with a feature so much smaller than the others that 8 bits would erase it."""
+
+
+def calibrate(content: bytes, net: Net, quantized: Quantized) -> Calibration:
+    file = File(content)
+    graph = file.model.subgraphs[0]
+    inputs = [int(t) for t in graph.inputs if graph.tensors[t].type == Type.FLOAT32]
+    made = [int(t) for op in graph.operators for t in op.outputs]
+    histograms = {t: Histogram() for t in (*inputs, *made) if graph.tensors[t].type == Type.FLOAT32}
+    logits: dict[int, list[Array]] = {
+        int(op.inputs[0]): [] for op in graph.operators if file.name(op) == "SOFTMAX"
+    }
+    given: dict[int, list[Array]] = {tensor: [] for tensor in inputs}
+    marks: dict[int, Array] = {}
+    for read in _runs(content, net, quantized.calibration):
+        for tensor, histogram in histograms.items():
+            values = read(tensor)
+            histogram.add(values)
+            if tensor not in marks:
+                marks[tensor] = _mark(values)
+            if tensor in given:
+                given[tensor].append(values)
+            if tensor in logits:
+                rows = values.reshape(-1, values.shape[-1])
+                logits[tensor].append(rows[:: -(-rows.size // _LOGITS_KEPT)])
+    trained = _trained_marks(net, quantized)
+    ranges = {}
+    for tensor, histogram in histograms.items():
+        whole = (histogram.low, histogram.high)
+        if not histogram.is_finite:
+            continue
+        if tensor in given:
+            ranges[tensor] = _input_range(given[tensor], *whole)
+        elif tensor in graph.outputs:
+            room = _HEADROOM if quantized.regresses else 1.0
+            ranges[tensor] = (room * histogram.low, room * histogram.high)
+        elif tensor in logits:
+            ranges[tensor] = _softmax_range(np.concatenate(logits[tensor]), *whole)
+        else:
+            same = (ends for mark, ends in trained if _is_same(mark, marks[tensor]))
+            ranges[tensor] = next(same, None) or histogram.best_range()
+    return Calibration(ranges, frozenset(t for t in given if _is_uneven(given[t])))
+
+
+def _runs(
+    content: bytes, net: Net, batches: Sequence[Sequence[Array]]
+) -> Iterator[Callable[[int], Array]]:
+    """After each batch, a function that reads any tensor."""
+    interpreter = Interpreter(
+        model_content=content,
+        experimental_preserve_all_tensors=True,
+        experimental_op_resolver_type=OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
+    )
+    runner = interpreter.get_signature_runner(SIGNATURE)
+    for batch in batches:
+        runner(**{port.name: values for port, values in zip(net.inputs, batch, strict=True)})
+        yield interpreter.get_tensor
+
+
+def _mark(values: Array) -> Array:
+    """Tells one tensor from another, in whatever shape and order its values come."""
+    values = np.nan_to_num(values.astype(float))
+    return np.array([values.size, np.abs(values).sum(), np.square(values).sum(), values.sum()])
+
+
+def _is_same(first: Array, second: Array) -> bool:
+    return bool((np.abs(first - second) <= 1e-4 * first[[0, 1, 2, 1]] * [0, 1, 1, 1]).all())
+
+
+def _trained_marks(net: Net, quantized: Quantized) -> list[tuple[Array, tuple[float, float]]]:
+    found = []
+
+    def record(ends: tuple[float, float], call: Callable[..., Any], *args: Any, **kw: Any) -> Any:
+        output = call(*args, **kw)
+        found.append((_mark(np.asarray(output)), ends))
+        return output
+
+    pairs = quantized.ranges.items()
+    with hooked((net.layers[path], partial(record, ends)) for path, ends in pairs):
+        net(quantized.calibration[0])
+    return found
+
+
+def _input_range(batches: Sequence[Array], low: float, high: float) -> tuple[float, float]:
+    """Whole numbers that fit, such as pixels, get a step of 1 and lose nothing."""
+    whole = high - low <= LEVELS and all(np.array_equal(x, np.rint(x)) for x in batches)
+    if whole and high - low > LEVELS / 2:
+        return low, low + LEVELS
+    # An extreme that comes up more than once is a bound of the data.
+    low, high = (
+        end if sum(np.count_nonzero(x == end) for x in batches) > 1 else _HEADROOM * end
+        for end in (low, high)
+    )
+    return low, high
+
+
+def _is_uneven(batches: Sequence[Array]) -> bool:
+    rows = np.concatenate([x.reshape(-1, x.shape[-1] if x.ndim > 1 else 1) for x in batches])
+    spans, whole = np.ptp(rows, axis=0), max(rows.max(), 0) - min(rows.min(), 0)
+    return bool(((spans > 0) & (spans * LEVELS < _FEWEST_LEVELS * whole)).any())
+
+
+def _softmax_range(logits: Array, low: float, high: float) -> tuple[float, float]:
+    """Logits far below the largest hardly count, so the steps go where the probabilities are."""
+    wanted = scipy.special.softmax(logits, axis=1)
+
+    def error(ends: tuple[float, float]) -> float:
+        step = affine(*ends)[0]
+        got = scipy.special.softmax(np.rint(np.clip(logits, *ends) / step) * step, axis=1)
+        return float(np.square(got - wanted).sum())
+
+    return min(((low * share, high) for share in np.geomspace(1, 0.1, 12)), key=error)

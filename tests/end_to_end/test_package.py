@@ -1,0 +1,72 @@
+import ast
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from kerf.config.settings import OPTIONS
+from tests.helpers import ROOT
+
+TIERS = [
+    ["utils"],
+    ["core"],
+    ["rl_agents", "nets", "data_sources"],
+    ["evaluation"],
+    ["targets", "refit", "recovery"],
+    ["learners", "reports"],
+]
+FOLDERS = {name: tier for tier, names in enumerate(TIERS) for name in names}
+
+
+def python(*arguments, **options):
+    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_the_wheel_works_beside_a_users_own_utils(tmp_path):
+    source, site, home = tmp_path / "source", tmp_path / "site", tmp_path / "home"
+    shutil.copytree(
+        ROOT, source, ignore=shutil.ignore_patterns(".*", "runs", "build", "*.npz", "*venv")
+    )
+    pip = ["-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation"]
+    python(*pip, "--target", site, source)
+    assert {path.name for path in site.iterdir() if "dist-info" not in path.name} == {"kerf", "bin"}
+    home.mkdir()
+    (home / "utils.py").write_text("MINE = 1")
+    script = (
+        "import doctest, kerf, kerf.api, utils; "
+        "print(kerf.__file__, utils.MINE, *doctest.testmod(kerf.api))"
+    )
+    options = {"cwd": home, "env": {**os.environ, "PYTHONPATH": str(site)}}
+    assert python("-c", script, **options) == f"{site / 'kerf/__init__.py'} 1 0 2\n"
+    assert "--learner" in python(site / "bin/kerf", "--help", **options)
+
+
+def test_help_lists_every_flag_without_loading_tensorflow():
+    script = (
+        "import sys, kerf; assert 'absl.flags' not in sys.modules; import kerf.cli; "
+        "sys.argv = ['kerf', '--help']; kerf.cli.main(); assert 'tensorflow' not in sys.modules"
+    )
+    text = python("-c", script, cwd=ROOT)
+    assert [name for name in OPTIONS if f"  --{name} " not in text] == []
+
+
+def test_tfmot_leaves_keras_and_the_environment_alone():
+    script = (
+        "import os; from kerf.utils.tfmot import load_tfmot; load_tfmot(); "
+        "import tensorflow as tf; "
+        "print(tf.keras.__version__[0], os.environ.get('TF_USE_LEGACY_KERAS'))"
+    )
+    assert python("-c", script, cwd=ROOT) == "3 None\n"
+
+
+@pytest.mark.parametrize("folder", FOLDERS)
+def test_imports_point_one_way(folder):
+    for path in (ROOT / folder).rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("kerf"):
+                target = node.module.partition(".")[2].partition(".")[0]
+                assert target == folder or FOLDERS.get(target, 9) < FOLDERS[folder], path

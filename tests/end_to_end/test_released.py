@@ -1,0 +1,97 @@
+"""What the first release promised. `tests/stored/release-1` holds files that it wrote."""
+
+import importlib
+import json
+import shutil
+
+import keras
+import numpy as np
+import pytest
+
+import kerf
+from kerf.config import flags
+from kerf.config.settings import DEFAULTS
+from kerf.learners.scorer import Scorer
+from kerf.recovery import trainer
+from tests.helpers import ROOT, same_weights
+
+RELEASE = ROOT / "tests/stored/release-1"
+
+
+@pytest.fixture(scope="module")
+def original():
+    return kerf.load(RELEASE / "original.kerf")
+
+
+def test_the_released_program_runs(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(RELEASE)
+    importlib.import_module("program").main(tmp_path)
+    assert (tmp_path / "half/report.json").is_file()
+
+
+def test_every_released_flag_keeps_its_default():
+    released = json.loads((RELEASE / "flags.json").read_text())
+    now = json.loads(json.dumps(DEFAULTS))
+    assert {name: now[name] for name in released["defaults"]} == released["defaults"]
+    for alias, name in released["aliases"].items():
+        value = 4 if "bits" in name else 0.5
+        assert getattr(flags.parse([f"--{alias}={value}"]), name) == value
+
+
+def test_a_finished_run_opens_whole(original, digits, tmp_path):
+    folder = shutil.copytree(RELEASE / "finished", tmp_path / "run")
+    stored = json.loads((folder / "report.json").read_text())
+    result = kerf.compress(original, digits, output_dir=folder, resume=True, quiet=True)
+    assert {key: result.report[key] for key in stored} == stored
+    assert same_weights(result.model, kerf.load(folder))
+    words = result.summary().split()
+    assert [w for w in (RELEASE / "summary.txt").read_text().split() if w not in words] == []
+    assert "The plan: bits" in result._repr_html_()
+    copy = result.export(tmp_path / "copy")
+    assert {p.relative_to(copy) for p in copy.rglob("*")} >= {
+        p.relative_to(RELEASE / "finished") for p in (RELEASE / "finished").rglob("*")
+    }
+
+
+def test_a_finished_run_can_be_overwritten(original, digits, tmp_path):
+    folder = shutil.copytree(RELEASE / "finished", tmp_path / "run")
+    given = {"learner": "full-prec", "exports": "keras", "overwrite": True, "quiet": True}
+    kerf.compress(original, digits, output_dir=folder, **given)
+    assert same_weights(keras.saving.load_model(folder / "model.keras"), original)
+    assert not (folder / "model.kerf").exists() and not (folder / "serving").exists()
+
+
+def test_stored_flags_agents_and_timings_serve_a_new_run(original, digits):
+    folder = RELEASE / "finished"
+    given = dict(vars(flags.parse([f"--flagfile={folder / 'flags.txt'}"])))
+    del given["model"]
+    given |= {"agent": folder, "latency_table": folder / "latency.json", "finetune_steps": 0}
+    stages = kerf.compress(original, digits, **given | {"quiet": True}).report["stages"]
+    assert "keep_latency" in stages[0]["budgets"]
+    assert any(t["source"] == "saved agent" for stage in stages for t in stage["trials"])
+
+
+def test_a_stored_plan_applies(original, digits):
+    stored = json.loads((RELEASE / "finished/plan.json").read_text())
+    result = kerf.compress(
+        original, digits, plan=RELEASE / "finished", finetune_steps=0, quiet=True
+    )
+    assert json.loads(result.plan.to_json())["stages"] == stored["stages"]
+
+
+@pytest.mark.parametrize("name", ["weight-sparse", "chain", "auto", "full-prec"])
+def test_a_killed_run_resumes(name, original, digits, tmp_path, monkeypatch):
+    folder = shutil.copytree(RELEASE / f"killed-{name}", tmp_path / "run")
+    unbroken, steps, schedule = RELEASE / f"unbroken-{name}", [], trainer._schedule
+    monkeypatch.setattr(trainer, "_schedule", lambda *at: steps.append(at) or schedule(*at))
+    if name == "weight-sparse":
+        monkeypatch.setattr(Scorer, "divergence", lambda *_: pytest.fail("a plan was rescored"))
+    result = kerf.compress(original, digits, output_dir=folder, resume=True, quiet=True)
+    # A run repeats bit for bit only on one processor. Its first stage's plan is in the journal.
+    first = json.loads((unbroken / "plan.json").read_text())["stages"][0]
+    assert result.plan.stages[0].levels == first["levels"]
+    assert result.report["recovery"]["steps"] == 16
+    if name == "full-prec":  # Its training starts from the same weights on any processor.
+        assert len(steps) == 6
+    ours, theirs = (kerf.load(each)(digits[0]) for each in (folder, unbroken))
+    assert np.mean(np.argmax(ours, axis=1) == np.argmax(theirs, axis=1)) > 0.9

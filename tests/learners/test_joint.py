@@ -1,0 +1,131 @@
+import json
+import shlex
+import sys
+
+import numpy as np
+import pytest
+
+import kerf
+from kerf import cli, pipeline
+from kerf.config import flags
+from kerf.config.checks import UserObjects, resolve
+from kerf.evaluation.drop import judge_drop
+from kerf.learners.base import Compressed
+from kerf.utils.console import Console
+from tests.helpers import ROOT, Subclassed, job_for, noise, quick
+
+
+@pytest.mark.parametrize(
+    ("deploy", "file", "budget", "methods"),
+    [
+        ("packed", "model.kerf", 3300, {"channel-pruned", "weight-sparse", "mixed-quant"}),
+        ("litert", "model.tflite", 5600, {"channel-pruned", "mixed-quant"}),
+    ],
+)
+def test_the_written_file_is_just_within_its_bytes(
+    deploy, file, budget, methods, convnet, digits, tmp_path
+):
+    given = {"max_bytes": budget, "deploy": deploy, "exports": deploy, "output_dir": tmp_path}
+    result = quick(convnet, digits, learner="auto", finetune_steps=40, **given)
+    assert 0.85 * budget < (tmp_path / file).stat().st_size <= budget
+    assert not result.unmet
+    assert {stage.learner for stage in result.plan.stages} == methods
+    assert result.report["files"][deploy]["metric"] > 0.8
+
+
+def test_a_budget_out_of_reach_gives_the_nearest_result_and_fails(
+    files, tmp_path, monkeypatch, capsys
+):
+    given = f"--model {files}/model.keras --dataset {files}/data.npz --output_dir {tmp_path}"
+    given += " --learner auto --max_bytes 0.2KB --deploy packed --exports packed --finetune_steps 0"
+    monkeypatch.setattr(sys, "argv", ["kerf", *given.split(), "--search", "uniform"])
+    monkeypatch.setattr(cli, "configure_process", lambda verbose: None)
+    with pytest.raises(SystemExit) as stop:
+        cli.main()
+    size = (tmp_path / "model.kerf").stat().st_size
+    assert stop.value.code == 3 and size < 2000
+    assert f"error: the budget is not met. model.kerf has {size:,} bytes" in capsys.readouterr().err
+
+
+def test_max_drop_keeps_the_smallest_try_that_passes_with_its_margin(convnet, digits):
+    result = quick(convnet, digits, learner="auto", max_drop=4, deploy="packed", search="global")
+    stage = result.report["stages"][0]
+    passed = {each["drop"] + each["margin"] <= 4 for each in stage["tries"]}
+    assert passed == {True, False} and all(each["by_agreement"] for each in stage["tries"])
+    smallest = min(
+        (each for each in stage["tries"] if each["drop"] + each["margin"] <= 4),
+        key=lambda each: each["share_of_8_bits"],
+    )
+    job = job_for(convnet, digits)
+    kept = judge_drop(job, Compressed(job.net.with_model(result.model)))
+    assert kept.value == pytest.approx(smallest["drop"], abs=1e-3)
+    assert any("cut from x_train" in warning for warning in result.report["warnings"])
+    lost = 100 * (result.report["before"]["metric"] - result.report["after"]["metric"])
+    assert stage["budgets"]["max_drop"]["reached"] == lost
+    assert bool(result.unmet) == (lost > 4) and lost < 8
+
+
+def test_held_out_labels_judge_a_drop_directly(convnet, digits):
+    x, y = digits
+    job = job_for(convnet, {"train": (x[:1000], y[:1000]), "val": (x[1000:], y[1000:])})
+    net = job.net.copy()
+    net.weights["digit/bias"].assign_add(np.eye(10, dtype=np.float32)[0] * 8)
+    right = [each.predict([x[1000:]])[0].argmax(-1) == y[1000:] for each in (job.net, net)]
+    losses = 100 * (right[0].astype(float) - right[1])
+    drop = judge_drop(job, Compressed(net))
+    assert not drop.by_agreement and drop.value == pytest.approx(losses.mean())
+    assert drop.margin == pytest.approx(losses.std() / len(losses) ** 0.5, rel=0.5)
+
+
+def test_a_subclassed_model_gets_the_methods_that_take_it():
+    model, x = Subclassed(), noise(200, 64)
+    model(x[:1])
+    result = quick(model, x, learner="auto", max_bytes=1100, deploy="packed")
+    assert [stage.learner for stage in result.plan.stages] == ["weight-sparse", "mixed-quant"]
+
+
+def test_a_sweep_saves_plans_that_give_its_points(convnet, digits, tmp_path):
+    given = {"learner": "mixed-quant", "activation_bits": 32, "exports": "packed"}
+    first, second = tmp_path / "first", tmp_path / "second"
+    searching = {"sweep": True, "sweep_points": 3, "search": "ddpg", "rollouts": 7}
+    quick(convnet, digits, output_dir=first, **searching, **given)
+    points = json.loads((first / "report.json").read_text())["sweep"]
+    assert len(points) == 3 and points[0]["bytes"] > points[1]["bytes"] > points[2]["bytes"]
+    assert "The trade-off" in (first / "report.html").read_text()
+    again = quick(convnet, digits, plan=first / points[2]["plan"], output_dir=second, **given)
+    figures = again.report["files"]["packed"]
+    assert (figures["bytes"], figures["metric"]) == (points[2]["bytes"], points[2]["metric"])
+
+
+def test_a_saved_agent_starts_a_search_at_another_budget(convnet, digits, tmp_path):
+    searching = {"search": "ddpg", "rollouts": 7}
+    quick(convnet, digits, sparsity=0.9, output_dir=tmp_path, exports="keras", **searching)
+    result = quick(convnet, digits, sparsity=0.8, agent=tmp_path, **searching)
+    scores = {t["source"]: t["divergence"] for t in result.report["stages"][0]["trials"]}
+    assert scores["saved agent"] < scores["uniform"]
+    with pytest.raises(kerf.KerfError, match="on other layers"):
+        quick(convnet, digits, learner="channel-pruned", agent=tmp_path, **searching)
+    (tmp_path / "agent.json").write_text('{"format": "kerf-agent", "version": 1, "agents": [1]}')
+    with pytest.raises(kerf.KerfError, match="damaged"):
+        quick(convnet, digits, agent=tmp_path, **searching)
+
+
+def test_a_stored_agent_still_starts_a_search(convnet, digits):
+    stored = {"agent": ROOT / "tests/stored/agent-v1.json", "ddpg_hidden": "4"}
+    result = quick(convnet, digits, sparsity=0.7, search="ddpg", rollouts=5, **stored)
+    assert "saved agent" in {trial["source"] for trial in result.report["stages"][0]["trials"]}
+
+
+def test_inspect_accounts_for_the_model_and_suggests_commands_that_parse(files):
+    given = ["--inspect", f"--model={files}/model.keras", f"--dataset={files}/data.npz"]
+    console = Console(quiet=True)
+    text = pipeline.inspect(resolve(flags.parse(given), console, UserObjects())[0], console)
+    row = next(line.split() for line in text.splitlines() if line.startswith("inner"))
+    # 2,304 of 7,418 weights, and 2,304 x 64 of 306,688 multiplications.
+    assert row[:4] == ["inner", "3x3x16x16", "31.1%", "48.1%"] and float(row[5]) > 0
+    assert "digit: its channels stay" in text
+    commands = [shlex.split(line, comments=True) for line in text.splitlines() if "  kerf " in line]
+    assert len(commands) == 3
+    for command in commands:
+        settings = resolve(flags.parse(command[1:]), console, UserObjects())[0]
+        assert (settings.learner, settings.model) == ("auto", f"{files}/model.keras")

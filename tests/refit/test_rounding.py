@@ -1,0 +1,95 @@
+import itertools
+
+import numpy as np
+import pytest
+
+from kerf.core.ranges import Histogram, affine
+from kerf.learners.quantization.codebooks import fit_codebook, weighted_k_means
+from kerf.learners.quantization.constraints import Codebook
+from kerf.learners.quantization.grids import fit_grid
+from kerf.refit.gptq import GPTQ, snap_between
+from kerf.refit.statistics import Statistics
+from tests.helpers import noise
+
+
+def problem(inputs=80, outputs=12, groups=2):
+    x = noise(groups, 600, inputs) @ (np.eye(inputs) + 0.4 * noise(inputs, inputs, seed=1))
+    gram = (x.transpose(0, 2, 1) @ x / 600 + 0.01 * np.eye(inputs)).astype(np.float32)
+    ones = np.ones((groups, outputs), np.float32)
+    return noise(groups, inputs, outputs, seed=2), Statistics(gram, 0 * gram[:, 0], ones)
+
+
+def test_error_feedback_is_the_brain_surgeon_update_one_input_at_a_time():
+    matrix, statistics = problem(groups=1)
+    weights, wanted = matrix[0].astype(float), np.zeros(matrix.shape[1:])
+    left = list(np.argsort(-statistics.diagonal[0]))
+    while left:
+        inverse = np.linalg.inv(statistics.gram[0][np.ix_(left, left)].astype(float))
+        row = left[0]
+        wanted[row] = np.clip(np.rint(weights[row] / 0.5), -8, 7)
+        weights[left] -= np.outer(inverse[0] / inverse[0, 0], weights[row] - 0.5 * wanted[row])
+        left.pop(0)
+    got = GPTQ(statistics).round(matrix, np.full((1, 1, 1), 0.5), snap_between(-8, 7))
+    assert np.mean(got.integers[0] == wanted) > 0.99
+
+
+def test_each_refinement_lowers_the_output_error():
+    matrix, statistics = problem()
+    feedback, snap = GPTQ(statistics), snap_between(-4, 3)
+    steps = np.abs(matrix).max(axis=1, keepdims=True) / 3
+    candidates = [
+        snap(matrix / steps) * steps,
+        feedback.round(matrix, steps, snap).matrix(),
+        feedback.round(matrix, steps, snap, sweeps=3).matrix(),
+        fit_grid(matrix, statistics, feedback, 3, 80, thorough=True).matrix(),
+    ]
+    errors = [statistics.error(candidate, matrix) for candidate in candidates]
+    assert all(later < earlier for earlier, later in itertools.pairwise(errors))
+    assert errors[-1] < 0.5 * errors[0]
+
+
+def test_a_channel_of_zeros_gets_zeros_and_a_usable_step():
+    matrix, statistics = problem()
+    matrix[:, :, 3] = 0
+    found = fit_grid(matrix, statistics, GPTQ(statistics), 4, 80, thorough=True)
+    assert not found.integers[:, :, 3].any()
+    assert np.isfinite(found.steps).all() and found.steps.min() > 1e-9
+
+
+def test_k_means_finds_the_known_optimum_for_a_gaussian():
+    # Max (1960): four levels at 0.4528 and 1.510.
+    centres = weighted_k_means(noise(200_000), np.ones(200_000), 4)
+    np.testing.assert_allclose(centres, [-1.510, -0.4528, 0.4528, 1.510], atol=0.02)
+
+
+def test_a_codebook_stores_the_values_that_it_trained_with():
+    rng = np.random.default_rng(0)
+    book = Codebook(rng.uniform(-150, 150, 8), 0.25, has_zero=False)
+    weight = np.arange(-200, 200, 0.5, dtype=np.float32).reshape(-1, 8) / 4  # Ties among them.
+    np.testing.assert_allclose(book.project(weight), book.forward(weight), atol=1e-5)
+    assert len(np.unique(book.project(weight))) > 4
+
+
+def test_a_codebook_beats_one_grid_on_heavy_tails():
+    matrix, statistics = problem()
+    matrix, feedback = matrix**3, GPTQ(statistics)
+    book = fit_codebook(matrix, statistics, feedback, 3, thorough=True).matrix()
+    grid = fit_grid(matrix, statistics, feedback, 3, 0, thorough=True).matrix()
+    assert len(np.unique(book)) <= 8
+    assert statistics.error(book, matrix) < 0.8 * statistics.error(grid, matrix)
+
+
+@pytest.mark.parametrize("scale", [1e-4, 1.0, 1e5])
+def test_the_range_of_an_activation_is_near_the_best_by_brute_force(scale):
+    values = scale * np.maximum(noise(100_000), 0) ** 2
+
+    def error(high):
+        step = affine(0, high)[0]
+        return np.square(np.clip(np.rint(values / step), 0, 255) * step - values).sum()
+
+    histogram = Histogram()
+    for part in np.split(values, 4):
+        histogram.add(part)
+    low, high = histogram.best_range()
+    assert low == 0
+    assert error(high) < 1.1 * min(map(error, np.linspace(0.2, 1, 40) * values.max()))

@@ -1,0 +1,109 @@
+import itertools
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kerf.config.settings import Settings
+from kerf.core.space import Score, Space, Unit, additive_cost
+from kerf.rl_agents.allocation import exact
+from kerf.rl_agents.baselines import starting_plans
+from kerf.rl_agents.problem import Problem
+from kerf.rl_agents.rl_helper import RLHelper, padded_shape
+from kerf.rl_agents.searches import SEARCHES
+from kerf.utils.console import Console
+
+
+def make_space(shapes, levels, budget):
+    kept = tuple(np.linspace(1, 0.1, levels))
+    units = [Unit(f"u{i}", "dense", [np.zeros(s)], kept, kept) for i, s in enumerate(shapes)]
+    sizes = [unit.parameters for unit in units]
+    return Space(units, additive_cost([n * np.array(kept) for n in sizes], 0, sum(sizes)), budget)
+
+
+@given(
+    st.lists(st.tuples(st.integers(1, 300), st.floats()), min_size=1, max_size=8),
+    st.integers(2, 12),
+    st.floats(0.1, 1),
+)
+def test_any_actions_give_a_plan_within_budget_with_nothing_to_spare(units, levels, budget):
+    sizes, actions = zip(*units, strict=True)
+    space = make_space([(n, 2) for n in sizes], levels, budget)
+    choice = RLHelper(space).plan(np.array(actions))
+    used = sum(n * unit.kept[i] for n, unit, i in zip(sizes, space.units, choice, strict=True))
+    assert used <= budget * sum(sizes) + 1e-6
+    for size, level in zip(sizes, choice, strict=True):
+        assert level == 0 or used + size * 0.9 / (levels - 1) > budget * sum(sizes)
+
+
+def test_the_clamp_leaves_later_units_a_way_to_meet_the_budget():
+    helper = RLHelper(make_space([(10, 10)] * 3, 10, 0.5))
+    assert helper.clamp(np.zeros(3, dtype=int)).tolist() == [0, 6, 9]
+
+
+def test_a_state_tells_the_unit_and_the_budget_used_and_left():
+    helper = RLHelper(make_space([(10, 10), (2, 5, 10), (5, 2, 2, 10)], 10, 0.55))
+    assert [padded_shape(u) for u in helper.space.units] == [
+        (1, 1, 10, 10),
+        (1, 2, 5, 10),
+        (5, 2, 2, 10),
+    ]
+    states = helper.states((0, 9, 5))
+    np.testing.assert_array_equal(states[:, :3], np.eye(3))
+    # Of 400 weights, 220 may stay and 40 must. The first unit takes 90 of the other 180.
+    np.testing.assert_allclose(
+        states[:, -3:], [[0.75, 0, 1], [0.5, 0.5, 0.5], [0, 0.5, 0.5]], atol=1e-6
+    )
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_allocation_finds_the_brute_force_optimum_on_any_rising_curves(seed):
+    rng = np.random.default_rng(seed)
+    space = make_space([(n, 10) for n in rng.integers(1, 30, 4)], 6, 0.5)
+    curves = np.cumsum(rng.random((4, 6)) ** 4, axis=1)
+
+    def damage(choice):
+        return curves[range(4), choice].sum()
+
+    feasible = [c for c in itertools.product(range(6), repeat=4) if space.fits(c)]
+    assert damage(exact(RLHelper(space), curves)) == pytest.approx(min(map(damage, feasible)))
+
+
+def bowl(rollouts, **settings):
+    """Six units, with an optimum that the cheap plans miss."""
+    optimum = np.array([9, 21, 12, 18, 20, 10])
+
+    def score(choice, limit):
+        value = 10.0 + float(np.square(choice - optimum).sum())
+        return Score(value, value if value <= limit else np.nan)
+
+    return Problem(
+        RLHelper(make_space([(10, 10)] * 6, 31, 0.55)),
+        score,
+        lambda unit: np.arange(31.0) ** 2,
+        lambda: {"flat": [np.arange(31.0)] * 6},
+        rollouts,
+        Settings(**settings),
+        Console(quiet=True),
+    )
+
+
+@pytest.mark.parametrize(("name", "gain"), [("ddpg", 1.8), ("tpe", 1.2), ("random", 1.0)])
+def test_searches_share_their_starts_and_samples_and_improve_on_them(name, gain):
+    problem, starts = bowl(50), bowl(50)
+    SEARCHES[name](problem)
+    starting_plans(starts)
+    assert list(problem.trials)[: len(starts.trials)] == list(starts.trials)
+    assert 49 < problem.spent <= 50
+    assert all(problem.helper.space.fits(choice) for choice in problem.trials)
+    assert problem.best.divergence < starts.best.divergence / gain
+    assert any(trial.dropped for trial in problem.trials.values()) == (name == "ddpg")
+    assert not problem.best.dropped
+
+
+def test_the_agent_stops_once_it_stalls():
+    problem = bowl(500, ddpg_patience=10)
+    SEARCHES["ddpg"](problem)
+    scores = [trial.divergence for trial in problem.trials.values()]
+    assert len(scores) < 200 and min(scores[-10:]) >= 0.99 * min(scores[:-10])

@@ -1,0 +1,168 @@
+import keras
+import numpy as np
+import tensorflow as tf
+from ai_edge_litert import schema_py_generated as schema
+from ai_edge_litert.interpreter import Interpreter
+from keras import layers
+
+import kerf
+from kerf.core.quantized import Quantized
+from kerf.learners.quantization.learner import NonUniformQuant, UniformQuant
+from kerf.recovery.fine_tuning import recover
+from kerf.targets.checking import EXPORTERS, write_checked
+from kerf.targets.litert import exporter as litert
+from kerf.targets.litert.integer.calibration import Calibration
+from tests.helpers import chain, job_for, noise, quick, randomised, same_weights
+
+TYPES = schema.TensorType
+
+
+def compressed(model, data, learner=UniformQuant, **settings):
+    job = job_for(model, data, **{"activation_bits": 8, "weight_bits": 4, **settings})
+    method = learner(job, None)
+    result = method.apply(method.fixed_levels())
+    recover(method.source, result)
+    return job, result
+
+
+def exported(job, result, folder):
+    """The file's figures, and its outputs' relative distance from the model's."""
+    inputs = job.data.test.take(slice(None)).inputs
+    predict, _, written = write_checked(
+        EXPORTERS["litert"], result.net, folder, inputs, result.quantized(job)
+    )
+    pairs = zip(predict(inputs), result.net.predict(inputs), strict=True)
+    return written.figures, max(np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs)
+
+
+def unpacked(model, tensor):
+    data = model.buffers[tensor.buffer].data.view(np.int8)
+    assert tensor.type == TYPES.INT4 and len(data) == (np.prod(tensor.shape) + 1) // 2
+    return np.stack([(data << 4) >> 4, data >> 4], axis=1).ravel()[: np.prod(tensor.shape)]
+
+
+def test_the_integers_and_steps_that_were_trained_are_those_that_ship(convnet, digits, tmp_path):
+    job, result = compressed(convnet, digits, finetune_steps=40, weight_bits=3)
+    figures, error = exported(job, result, tmp_path)
+    assert error < 0.03 and figures == {"kernel_types": {"int4": 4}, "float_ops": []}
+    model = schema.ModelT.InitFromPackedBuf((tmp_path / "model.tflite").read_bytes(), 0)
+    (graph,), trained = model.subgraphs, result.quantized(job)
+    floats = [index for index, tensor in enumerate(graph.tensors) if tensor.type == TYPES.FLOAT32]
+    assert floats == [*graph.inputs, *graph.outputs]
+    kernels = [tensor for tensor in graph.tensors if tensor.type == TYPES.INT4]
+    for tensor, form in zip(kernels, trained.weights.values(), strict=True):
+        values = form.values.reshape(-1, form.steps.size).T
+        np.testing.assert_array_equal(unpacked(model, tensor), values.ravel())
+        np.testing.assert_array_equal(tensor.quantization.scale, form.steps.ravel())
+    steps = {t.quantization.scale[0] for t in graph.tensors if t.type == TYPES.INT8}
+    assert len(trained.ranges) == 4
+    assert {np.float32((high - low) / 255) for low, high in trained.ranges.values()} <= steps
+
+
+def test_a_run_writes_every_file_and_each_holds_integers(convnet, digits, tmp_path):
+    options = {"learner": "uniform-quant", "weight_bits": 4, "integer_io": True}
+    result = quick(convnet, digits, output_dir=tmp_path, **options)
+    files = result.report["files"]
+    assert not any("MATCH" in warning for warning in result.report["warnings"])
+    assert files["litert"]["latency_ms_at_8_bits"] > 0
+    assert same_weights(kerf.load(tmp_path), keras.saving.load_model(tmp_path / "model.keras"))
+    stored = tf.train.load_checkpoint(str(tmp_path / "serving/1/variables/variables"))
+    types = stored.get_variable_to_dtype_map()
+    sizes = [stored.get_tensor(name).nbytes for name in types if types[name] == tf.int8]
+    assert sum(sizes) == sum(w.size for w in convnet.get_weights() if w.ndim > 1) / 2
+    assert files["serving"]["largest_output_error"] < 1e-5
+
+    runner = Interpreter(str(tmp_path / "model.tflite")).get_signature_runner()
+    step, zero = runner.get_input_details()["image"]["quantization"]
+    (output,) = runner(image=(np.rint(digits[0] / step) + zero).astype(np.int8)).values()
+    assert output.dtype == np.int8
+    assert np.mean(output.argmax(1) == np.argmax(result.model(digits[0]), 1)) > 0.99
+
+
+def two_streams():
+    image, signal = keras.Input((8, 8, 3), name="z_image"), keras.Input((12, 3), name="a_signal")
+    x = layers.Conv2D(5, 3, 2, "same", activation="relu6")(layers.Rescaling(0.01)(image))
+    y = layers.DepthwiseConv2D(3, padding="same", depth_multiplier=2, activation="hard_swish")(x)
+    y = y * layers.Dense(10, "sigmoid")(layers.AveragePooling2D(4)(y))
+    x = layers.Conv2DTranspose(4, 2, 2)(layers.Concatenate()([x, layers.LeakyReLU()(y)]))
+    x = layers.SeparableConv2D(3, 3)(layers.AveragePooling2D(2)(layers.ZeroPadding2D()(x)))
+    s = layers.Conv1D(7, 3, padding="causal", dilation_rate=2, activation="tanh")(signal)
+    s = layers.Dense(3, name="score")(layers.GlobalMaxPooling1D()(s))
+    model = randomised(keras.Model([image, signal], [x, s]))
+    return model, [100 * noise(200, 8, 8, 3), noise(200, 12, 3)]
+
+
+def transformer():
+    tokens = keras.Input((6,), dtype="int32")
+    x = layers.Embedding(30, 16, keras.initializers.RandomNormal(0, 1))(tokens)
+    y = layers.LayerNormalization()(x)
+    x = x + layers.MultiHeadAttention(2, 8)(y, y, use_causal_mask=True)
+    x = layers.GRU(8)(layers.Dense(16, "gelu")(x))
+    model = randomised(keras.Model(tokens, layers.Dense(3)(x)))
+    return model, np.random.default_rng(0).integers(30, size=(300, 6))
+
+
+def test_two_named_inputs_and_the_common_ops_are_all_integer(tmp_path):
+    model, inputs = two_streams()
+    data = {"x_train": dict(zip(("z_image", "a_signal"), inputs, strict=True))}
+    figures, error = exported(*compressed(model, data), tmp_path)
+    assert figures == {"kernel_types": {"int4": 7, "int8": 1}, "float_ops": []}
+    assert error < 0.05
+
+
+def test_ops_that_stay_float_are_reported_and_their_weights_are_still_integers(tmp_path):
+    figures, error = exported(*compressed(*transformer()), tmp_path)
+    reasons = {item["op"]: item["reason"] for item in figures["float_ops"]}
+    assert "too coarse" in reasons["RSQRT"] and "FULLY_CONNECTED" not in reasons
+    assert figures["kernel_types"] == {"int4": 9}
+    assert error < 0.05
+
+
+def test_with_float_activations_the_file_computes_what_the_model_does(tmp_path):
+    model = chain((4, 4, 4, 2), layers.Conv3D(5, 2), layers.Flatten(), layers.Dense(3))
+    job, result = compressed(model, noise(64, 4, 4, 4, 2), activation_bits=32)
+    figures, error = exported(job, result, tmp_path)
+    assert figures["kernel_types"] == {"int4": 2} and error < 1e-5
+
+
+def test_a_codebook_behind_a_batch_norm_ships_as_int8(convnet, digits, tmp_path):
+    figures, error = exported(*compressed(convnet, digits, NonUniformQuant), tmp_path)
+    assert figures == {"kernel_types": {"int8": 4}, "float_ops": []} and error < 0.03
+
+
+def test_small_features_and_dead_channels_survive(tmp_path):
+    x = noise(300, 4) * np.float32([1e4, 1, 1e-2, 30])
+    norm = layers.Normalization(mean=[0] * 4, variance=x.var(0).tolist())
+    model = randomised(chain((4,), norm, layers.Dense(8, "relu"), layers.Dense(3)))
+    model.layers[1].kernel.assign(model.layers[1].kernel * ([1e-12] * 4 + [1] * 4))
+    figures, error = exported(*compressed(model, x, weight_bits=8), tmp_path)
+    assert "differ too much in size" in figures["float_ops"][0]["reason"] and error < 0.03
+
+
+def test_a_regression_is_not_clipped_at_the_extremes_of_its_calibration(tmp_path):
+    job, result = compressed(chain((1,), layers.Dense(1)), noise(400, 1), weight_bits=8)
+    exported(job, result, tmp_path)
+    (seen,) = job.range_samples.take(slice(None)).inputs
+    beyond = [1.2 * np.float32([[seen.min()], [seen.max()]])]
+    predict = EXPORTERS["litert"].load(result.net, tmp_path / "model.tflite")
+    np.testing.assert_allclose(predict(beyond), result.net.predict(beyond), rtol=0.02)
+
+
+def test_a_file_that_loses_accuracy_is_announced(convnet, digits, tmp_path, monkeypatch):
+    calibrate = litert.calibrate
+
+    def too_coarse(content, net, quantized):
+        ranges = calibrate(content, net, Quantized(calibration=quantized.calibration)).ranges
+        return Calibration({t: (40 * low, 40 * high) for t, (low, high) in ranges.items()})
+
+    monkeypatch.setattr(litert, "calibrate", too_coarse)
+    result = quick(convnet, digits, learner="uniform-quant", exports="litert", output_dir=tmp_path)
+    assert any("model.tflite DOES NOT MATCH" in text for text in result.report["warnings"])
+
+
+def test_flatten_reads_no_shape_at_run_time(tmp_path):
+    model, x = chain((4, 4, 2), layers.Conv2D(2, 3), layers.Flatten()), noise(40, 4, 4, 2)
+    quick(model, x, learner="full-prec", exports="litert", output_dir=tmp_path)
+    file = schema.ModelT.InitFromPackedBuf((tmp_path / "model.tflite").read_bytes(), 0)
+    codes = {code.builtinCode for code in file.operatorCodes}
+    assert codes == {schema.BuiltinOperator.CONV_2D, schema.BuiltinOperator.RESHAPE}
