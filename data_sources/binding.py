@@ -1,4 +1,4 @@
-"""Matches the data's arrays to a model's inputs and outputs."""
+"""This module matches the data's arrays to a model's inputs and outputs."""
 
 import dataclasses
 import math
@@ -6,14 +6,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kerf.config.settings import Settings
 from kerf.core.column import Column
 from kerf.core.data import Data, Port, Samples
 from kerf.core.errors import KerfError
+from kerf.data_sources.options import DataOptions
 
 
-def bind(data: Data, inputs: Sequence[Port], outputs: Sequence[Port], settings: Settings) -> Data:
-    """The data in the model's order, names, shapes and dtypes."""
+def bind(data: Data, inputs: Sequence[Port], outputs: Sequence[Port], options: DataOptions) -> Data:
+    """Return the data in the model's order, names, shapes and dtypes."""
 
     def bound(samples: Samples) -> Samples:
         columns = _in_order(samples.inputs, inputs, "input", "x")
@@ -23,8 +23,8 @@ def bind(data: Data, inputs: Sequence[Port], outputs: Sequence[Port], settings: 
             inputs={port.name: _fitted(columns[port.name], port) for port in inputs},
             labels=labels,
             dtypes=tuple(port.dtype for port in inputs),
-            scale=settings.input_scale,
-            offset=settings.input_offset,
+            scale=options.input_scale,
+            offset=options.input_offset,
         )
 
     return Data(bound(data.train), bound(data.validation), bound(data.test))
@@ -44,10 +44,10 @@ def _in_order(
     if set(columns) == {str(index) for index in range(len(names))}:
         return {name: columns[str(index)] for index, name in enumerate(names)}
     given = ", ".join(f"{letter}_train_{key}".rstrip("_") for key in columns)
-    wanted = ", ".join(f"{letter}_train_{name}" for name in names)
+    expected = ", ".join(f"{letter}_train_{name}" for name in names)
     raise KerfError(
         f"The model has {len(names)} {role}(s), and the data has {given}. Name the arrays "
-        f"{wanted}; in Python, give a dict by {role} name."
+        f"{expected}; in Python, give a dict by {role} name."
     )
 
 

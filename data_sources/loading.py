@@ -1,4 +1,4 @@
-"""From whatever the user calls data to three checked splits."""
+"""This module turns any data source that a user may give into three checked splits."""
 
 import dataclasses
 import os
@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kerf.config.settings import Settings
 from kerf.core.column import Column
 from kerf.core.data import Data, Samples
 from kerf.core.errors import KerfError
@@ -19,9 +18,9 @@ from kerf.data_sources import builtin
 from kerf.data_sources.classes import listed_names, number_classes
 from kerf.data_sources.images import read_images
 from kerf.data_sources.npz import read_npz
+from kerf.data_sources.options import DataOptions
 from kerf.data_sources.splits import in_fixed_order, make_splits, split_named
-from kerf.data_sources.streams import Shapes, is_stream, read_stream
-from kerf.data_sources.tables import read_table
+from kerf.data_sources.streams import Shapes, is_stream, named_parts, read_stream
 from kerf.utils.console import Console
 from kerf.utils.text import gist, suggestion
 
@@ -29,22 +28,22 @@ _KEY = re.compile(r"([xy])[_ -]?([a-z]+)(?:[_/](.+))?", re.IGNORECASE)
 
 
 class Wanted(NamedTuple):
-    """What is known of the model, for the sources that can't be read without it."""
+    """This is what is known of the model, for the sources that can't be read without it."""
 
     shapes: Shapes = ()
     outputs: int = 1
 
 
 def load_data(
-    source: Any, settings: Settings, console: Console, wanted: Wanted | None = None
+    source: Any, options: DataOptions, console: Console, wanted: Wanted | None = None
 ) -> Data:
     wanted = wanted or Wanted()
-    settings = dataclasses.replace(settings, class_names=listed_names(settings.class_names))
+    options = dataclasses.replace(options, class_names=listed_names(options.class_names))
     is_table = False
     if isinstance(source, str | os.PathLike):
         is_table = _is_table(Path(source).expanduser())
-        source = _read(os.fspath(source), settings, wanted, console)
-    if settings.label_column and not is_table:
+        source = _read(os.fspath(source), options, wanted, console)
+    if options.label_column and not is_table:
         console.warn("--label_column has no effect: it is for a .csv file.")
     arrays, streamed = _as_arrays(source, wanted, console)
     found = _by_split(arrays, console)
@@ -60,7 +59,7 @@ def load_data(
                 f"x_{split} and y_{split} don't mirror x_train and y_train. Give every split the "
                 "same inputs, and labels for all of them or for none."
             )
-    found = number_classes(found, settings.class_names, console)
+    found = number_classes(found, options.class_names, console)
     found |= {split: in_fixed_order(found[split]) for split in streamed}
     return make_splits(found["train"], found.get("val"), found.get("test"), console)
 
@@ -69,17 +68,19 @@ def _is_table(path: Path) -> bool:
     return path.is_file() and path.suffix.lower() != ".npz" and not zipfile.is_zipfile(path)
 
 
-def _read(name: str, settings: Settings, wanted: Wanted, console: Console) -> Any:
+def _read(name: str, options: DataOptions, wanted: Wanted, console: Console) -> Any:
     path = Path(name).expanduser()
     known = name.lower().replace("_", "-").replace("cifar-", "cifar")
     if path.suffix.lower() in (".xls", ".xlsx", ".ods", ".parquet", ".npy", ".gz", ".zip", ".json"):
         raise KerfError(f"Kerf doesn't read {path.suffix} files. Save {path} as .csv or .npz.")
     if _is_table(path):
-        return read_table(path, settings, wanted.outputs, console)
+        from kerf.data_sources.tables import read_table  # It imports pandas, which is slow.
+
+        return read_table(path, options, wanted.outputs, console)
     if path.is_file():
         return read_npz(path)
     if known in builtin.NAMES:
-        return builtin.load_builtin(known, settings.data_dir)
+        return builtin.load_builtin(known, options.data_dir)
     if path.is_dir():
         return read_images(path, wanted.shapes, console)
     if is_function(name):
@@ -92,7 +93,7 @@ def _read(name: str, settings: Settings, wanted: Wanted, console: Console) -> An
 
 
 def _as_arrays(source: Any, wanted: Wanted, console: Console) -> tuple[dict[str, Any], list[str]]:
-    """The data under a .npz file's keys, and the splits that were streams."""
+    """Return the data under a .npz file's keys, and the splits that were streams."""
     if is_stream(source):
         source = {"train": source}
     elif _is_pair(source) and any(map(is_stream, source)):
@@ -134,7 +135,7 @@ def _by_split(arrays: Mapping[str, Any], console: Console) -> dict[str, Samples]
         elif value is not None:
             letter = match[1].lower()
             side = columns.setdefault(split, {"x": {}, "y": {}})[letter]
-            for name, array in _columns(value, match[3] or "").items():
+            for name, array in named_parts(value, match[3] or "").items():
                 if name in side:
                     raise KerfError(f"The data holds {key} twice, in two spellings. Keep one.")
                 title = key if match[3] else f"{key} {name}".strip()
@@ -142,15 +143,6 @@ def _by_split(arrays: Mapping[str, Any], console: Console) -> dict[str, Samples]
     if ignored and "train" in columns:
         console.warn(f"These arrays of the data are not used: {', '.join(ignored)}.")
     return {split: _samples(split, **sides) for split, sides in columns.items()}
-
-
-def _columns(value: Any, name: str) -> dict[str, Any]:
-    if isinstance(value, Mapping):
-        return {str(key): item for key, item in value.items()}
-    # Model.fit's rule: a list of arrays is one array for each input.
-    if isinstance(value, list | tuple) and value and all(getattr(v, "ndim", 0) for v in value):
-        return {str(index): item for index, item in enumerate(value)}
-    return {name: value}
 
 
 def _checked(value: Any, title: str, may_be_text: bool) -> Column:

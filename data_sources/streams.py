@@ -1,7 +1,7 @@
-"""Reads a tf.data.Dataset or a keras.utils.PyDataset once, into temporary files."""
+"""This module reads a tf.data.Dataset or a keras.utils.PyDataset once, into temporary files."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -24,7 +24,7 @@ def is_stream(source: Any) -> bool:
 def read_stream(
     stream: Any, split: str, shapes: Shapes, console: Console
 ) -> tuple[dict[str, Column], dict[str, Column]]:
-    """The inputs and the labels. `shapes` are those of the model's inputs, where it has any."""
+    """Return the inputs and the labels. `shapes` are those of the model's inputs, if known."""
     title = f"the {split} dataset"
     sides: tuple[dict[str, Spool], dict[str, Spool]] = ({}, {})
     count = 0
@@ -34,7 +34,7 @@ def read_stream(
             if weights is not None:
                 console.warn(f"The sample weights of {title} are not used.")
             for spools, part in zip(sides, (x, y), strict=True):
-                for name, values in _named(part).items():
+                for name, values in named_parts(part).items():
                     if name not in spools:
                         spools[name] = Spool(title)
                     spools[name].add(np.atleast_1d(values))
@@ -63,15 +63,11 @@ def _batches(stream: Any, title: str, shapes: Shapes) -> Iterable[Any]:
         return stream if _is_batched(stream, shapes) else stream.batch(32)
     if stream.num_batches is None:
         raise endless
-    return _items(stream)
-
-
-def _items(stream: Any) -> Iterator[Any]:
     return (stream[index] for index in range(stream.num_batches))
 
 
 def _is_batched(dataset: Any, shapes: Shapes) -> bool:
-    """As for Model.fit it is, unless its elements have the shapes of single samples."""
+    """Tell whether the elements are batches, as they are unless shaped like single samples."""
     element = next(iter(dataset), None)
     if element is None:
         return True
@@ -82,9 +78,10 @@ def _is_batched(dataset: Any, shapes: Shapes) -> bool:
     return not (shapes and np.reshape(fits, (len(given), -1)).any(axis=1).all())
 
 
-def _named(part: Any) -> dict[str, Any]:
-    if isinstance(part, Mapping):
-        return {str(name): values for name, values in part.items()}
-    if isinstance(part, list | tuple) and all(getattr(item, "ndim", 0) for item in part):
-        return {str(index): values for index, values in enumerate(part)}
-    return {} if part is None else {"": part}
+def named_parts(value: Any, name: str = "") -> dict[str, Any]:
+    """Name the arrays in x or y. As for Model.fit, a list of arrays has one for each port."""
+    if isinstance(value, Mapping):
+        return {str(key): item for key, item in value.items()}
+    if isinstance(value, list | tuple) and value and all(getattr(v, "ndim", 0) for v in value):
+        return {str(index): item for index, item in enumerate(value)}
+    return {} if value is None else {name: value}

@@ -1,6 +1,5 @@
-"""Reads a .csv file: the label columns, and all the others as one input."""
+"""This module reads a .csv file: the label columns, and all the others as one input."""
 
-import itertools
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -8,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from kerf.config.settings import Settings
-from kerf.core.column import Column, rows_per_chunk
+from kerf.core.column import Column
 from kerf.core.errors import KerfError
-from kerf.data_sources.numbers import parse_number, readings
-from kerf.data_sources.sheet import Row, Sheet
+from kerf.data_sources.numbers import are_numbers, parse_numbers
+from kerf.data_sources.options import DataOptions
+from kerf.data_sources.sheet import Sheet
 from kerf.data_sources.spool import Spool
 from kerf.utils.arrays import Array
 from kerf.utils.console import Console
@@ -21,10 +20,12 @@ from kerf.utils.text import suggestion
 _MISSING = ("", "?", "-", "na", "n/a", "#n/a", "nan", "null")
 
 
-def read_table(path: Path, settings: Settings, outputs: int, console: Console) -> dict[str, Column]:
-    """Under a .npz file's names. Several label columns make one label, or one for each output."""
+def read_table(
+    path: Path, options: DataOptions, outputs: int, console: Console
+) -> dict[str, Column]:
+    """Return the table under a .npz file's names, with one label or one for each output."""
     sheet = Sheet(path)
-    labels = _label_columns(sheet, settings.label_column)
+    labels = _label_columns(sheet, options.label_column)
     features = [column for column in sheet.columns if column not in labels]
     if sheet.header and features and re.fullmatch(r"|Unnamed: 0", sheet.name(features[0])):
         console.warn(f"The first column of {path} has no name, so it is taken for row numbers.")
@@ -36,18 +37,20 @@ def read_table(path: Path, settings: Settings, outputs: int, console: Console) -
         groups |= {f"y_train_{index}": [column] for index, column in enumerate(labels)}
     elif labels:
         groups["y_train"] = labels
-    _, first = next(sheet.rows())
-    named = {c for c in labels if not readings(first[c]) or first[c] in settings.class_names}
+    _, (first, *_) = next(sheet.chunks())
+    named = {c for c in labels if not are_numbers(first[[c]]) or first[c] in options.class_names}
     named = {group[0] for group in groups.values() if len(group) == 1} & named
     mark = sheet.decimal_mark([c for c in (*features, *labels) if c not in named])
     spools = {name: Spool(str(path)) for name in groups}
-    rows, size = iter(console.track(sheet.rows(), "read")), rows_per_chunk((10 * sheet.width,))
-    while lot := list(itertools.islice(rows, size)):
+    for lines, table in console.track(sheet.chunks(), "read"):
         for name, columns in groups.items():
-            if columns[0] in named:
-                spools[name].add(_names(sheet, lot, columns[0], settings.class_names))
-            else:
-                spools[name].add(_numbers(sheet, lot, columns, mark, name == "x_train"))
+            cells, is_text = table[:, columns], columns[0] in named
+            values = cells[:, 0] if is_text else parse_numbers(cells, mark)
+            bad = _missing(cells, options.class_names) if is_text else np.isnan(values)
+            for row, at in np.argwhere(bad):
+                fault = _fault(cells[row, at], is_text, name == "x_train")
+                raise KerfError(f"{sheet.place(lines[row], columns[at])}: {fault}")
+            spools[name].add(values)
     return {name: spool.column() for name, spool in spools.items()}
 
 
@@ -55,12 +58,12 @@ def _plain(name: str) -> str:
     return re.sub(r"[\s_\-]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
-def _label_columns(sheet: Sheet, wanted: Sequence[str]) -> list[int]:
+def _label_columns(sheet: Sheet, given: Sequence[str]) -> list[int]:
     names = {column: sheet.name(column) for column in sheet.columns}
-    if _plain(joined := ",".join(wanted)) in {_plain(n) for n in names.values() if "," in n}:
-        wanted = [joined]
+    if _plain(joined := ",".join(given)) in {_plain(n) for n in names.values() if "," in n}:
+        given = [joined]
     found = []
-    for name in wanted:
+    for name in given:
         hits = [column for column, own in names.items() if own == name]
         hits = hits or [column for column, own in names.items() if _plain(own) == _plain(name)]
         if not hits and re.fullmatch(r"-?[1-9]\d*", name) and abs(int(name)) <= len(names):
@@ -78,41 +81,19 @@ def _label_columns(sheet: Sheet, wanted: Sequence[str]) -> list[int]:
     return found
 
 
-def _names(sheet: Sheet, rows: Sequence[Row], column: int, known: Sequence[str]) -> Array:
-    for line, cells in rows:
-        if cells[column].lower() in _MISSING and cells[column] not in known:
-            raise KerfError(
-                f"{sheet.place(line, column)}: the label is missing ({cells[column]!r}). Fill or "
-                "drop such rows; if that is a class, list it in --class_names."
-            )
-    return np.array([cells[column] for _, cells in rows], object)
+def _missing(cells: Array, classes: Sequence[str]) -> Array:
+    return np.vectorize(lambda cell: cell.lower() in _MISSING and cell not in classes)(cells)
 
 
-def _numbers(
-    sheet: Sheet, rows: Sequence[Row], columns: Sequence[int], mark: str, is_input: bool
-) -> Array:
-    table = [[cells[column] for column in columns] for _, cells in rows]
-    # Most files are plain, and NumPy reads those many times as fast.
-    if not re.search(rf"[^\d{mark}eE+\-]", "".join(map("".join, table))):
-        try:
-            plain = table if mark == "." else [[c.replace(",", ".") for c in r] for r in table]
-            values = np.array(plain, float)
-        except ValueError:
-            values = np.array(np.nan)
-        if np.isfinite(values).all():
-            return values
-    numbers = [[parse_number(cell, mark) for cell in cells] for cells in table]
-    for (line, cells), parsed in zip(rows, numbers, strict=True):
-        if None in parsed:
-            column = columns[parsed.index(None)]
-            raise KerfError(f"{sheet.place(line, column)}: {_fault(cells[column], is_input)}")
-    return np.array(numbers)
-
-
-def _fault(cell: str, is_input: bool) -> str:
+def _fault(cell: str, is_class: bool, is_input: bool) -> str:
+    if is_class:
+        return (
+            f"the label is missing ({cell!r}). Fill or drop such rows; if that is a class, list "
+            "it in --class_names."
+        )
     if cell.lower() in _MISSING:
         return f"the value is missing ({cell!r}). Fill or drop such rows."
-    if readings(cell):
+    if are_numbers(np.array([cell], object)):
         return f"{cell} has another decimal mark than earlier numbers. Use one throughout."
     if is_input:
         return (

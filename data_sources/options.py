@@ -1,0 +1,14 @@
+"""This module declares the settings that loading the data depends on."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataOptions:
+    """These options say how to read the data. Each has the name of its flag."""
+
+    data_dir: str | None = None
+    label_column: tuple[str, ...] = ()
+    class_names: tuple[str, ...] = ()
+    input_scale: float = 1.0
+    input_offset: float = 0.0
