@@ -1,4 +1,4 @@
-"""One array of the data, which need not be in memory."""
+"""This module defines a column: one array of the data, which need not be in memory."""
 
 import dataclasses
 import math
@@ -12,7 +12,7 @@ import numpy as np
 from kerf.utils.arrays import Array
 
 CHUNK_VALUES = 500_000
-"""The most values that a pass over a column holds at once, unless one row has more."""
+"""A pass over a column holds this many values at once: 4 MB of float64, small beside a model."""
 
 
 class Extent(NamedTuple):
@@ -24,10 +24,10 @@ class Extent(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Column:
     read: Callable[[Array], Array]
-    """From row numbers to those rows."""
+    """It takes row numbers and returns those rows."""
     count: int
     classes: tuple[str, ...] = ()
-    """For labels that came as names: the name of each number."""
+    """For labels that came as names, these are the names of the numbers."""
 
     @classmethod
     def of(cls, array: Array) -> "Column":
@@ -39,7 +39,7 @@ class Column:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """That of one row."""
+        """Return the shape of one row."""
         return self._first.shape[1:]
 
     @property
@@ -57,13 +57,13 @@ class Column:
         return self if shape == self.shape else self.mapped(lambda x: x.reshape(len(x), *shape))
 
     def chunks(self) -> Iterator[tuple[int, Array]]:
-        """All rows, a few at a time, each lot with the number of its first."""
+        """Yield all rows, a chunk at a time, each chunk with the number of its first row."""
         size = rows_per_chunk(self.shape)
         for start in range(0, self.count, size):
             yield start, self.read(np.arange(start, min(start + size, self.count)))
 
     def first_row(self, test: Callable[[Array], Array]) -> int | None:
-        """The first row in which the test is true of any value."""
+        """Return the first row in which the test is true of any value."""
         for start, values in self.chunks():
             hits = test(values).reshape(len(values), -1).any(axis=1)
             if hits.any():

@@ -1,4 +1,4 @@
-"""Samples and their splits, and the inputs and outputs that they must fit."""
+"""This module defines samples, their splits, and the inputs and outputs that they must fit."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -13,31 +13,31 @@ from kerf.utils.arrays import Array, generator
 
 @dataclass(frozen=True)
 class Port:
-    """One input or output of a model."""
+    """A port is one input or output of a model."""
 
     name: str
     shape: tuple[int | None, ...]
-    """Without the batch axis."""
+    """The shape leaves out the batch axis."""
     dtype: str
     alias: str = ""
-    """What Keras calls it, which a signature may not allow."""
+    """The alias is what Keras calls it, which a signature may not allow."""
     example: tuple[int, ...] | None = None
-    """For an input, the shape that the data gives it."""
+    """For an input, this is the shape that the data gives it."""
 
     def zeros(self) -> Array:
-        """A batch of one that the model accepts."""
+        """Return a batch of one that the model accepts."""
         return np.zeros((1, *(self.example or (size or 1 for size in self.shape))), self.dtype)
 
 
 class Batch(NamedTuple):
     inputs: list[Array]
     labels: list[Array]
-    """One array for each output that has labels."""
+    """There is one array for each output that has labels."""
 
 
 @dataclass(frozen=True)
 class Samples:
-    """A view of some rows of columns. Values are cast and scaled a batch at a time."""
+    """Samples are a view of some rows of columns, cast and scaled a batch at a time."""
 
     inputs: dict[str, Column]
     labels: dict[str, Column]
@@ -46,7 +46,7 @@ class Samples:
     scale: float = 1.0
     offset: float = 0.0
     from_training: bool = False
-    """Whether these were cut from the training samples, which the model may have learned."""
+    """It is true of samples cut from the training ones, which the model may have learned."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -55,7 +55,7 @@ class Samples:
         return dataclasses.replace(self, rows=self.rows[positions])
 
     def draw(self, count: int, seed: int, purpose: str) -> "Samples":
-        """At most `count` samples, chosen at random: files are often sorted by class."""
+        """Choose at most `count` samples at random, since files are often sorted by class."""
         return self.select(generator(seed, purpose).permutation(len(self))[:count])
 
     def take(self, positions: Array | slice) -> Batch:
@@ -69,13 +69,13 @@ class Samples:
         return Batch(inputs, [column.read(rows) for column in self.labels.values()])
 
     def batches(self, size: int) -> Iterator[Batch]:
-        """A lone last sample joins the batch before it. `utils/onednn.py` says why."""
+        """Yield batches in order. A lone last sample joins the one before; see utils/onednn.py."""
         starts = range(0, len(self) - (1 < size < len(self)), size)
         for start in starts:
             yield self.take(slice(start, None if start == starts[-1] else start + size))
 
     def shuffled(self, size: int, seed: int, start: int = 0) -> Iterator[Batch]:
-        """Full batches without end, in a fresh order each epoch, from batch number `start`."""
+        """Yield full batches without end, in a fresh order each epoch, from batch `start` on."""
         size = min(size, len(self))
         epoch, start = divmod(start, len(self) // size)
         while True:

@@ -1,1 +1,1 @@
-"""Built-in data sets and users' files, with their splits."""
+"""This package reads built-in data sets and users' files, and splits them."""

@@ -1,4 +1,4 @@
-"""Random crops and flips of (batch, height, width, channels) images."""
+"""This module crops and flips (batch, height, width, channels) images at random."""
 
 from dataclasses import dataclass
 
@@ -22,7 +22,7 @@ class Augmentation:
 
 
 def shifted(images: Array, rng: np.random.Generator) -> Array:
-    """Each image moved by up to an eighth of its size. The border is reflected."""
+    """Move each image by up to an eighth of its size, as CIFAR's usual 4 of 32 pixels does."""
     count, height, width = images.shape[:3]
     down, across = height // 8, width // 8
     padded = np.pad(images, ((0, 0), (down, down), (across, across), (0, 0)), "reflect")

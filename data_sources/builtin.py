@@ -1,4 +1,4 @@
-"""The data sets that Kerf knows by name."""
+"""This module loads the data sets that Kerf knows by name."""
 
 import gzip
 import math
@@ -30,7 +30,7 @@ _CIFAR_FILES = {
 
 
 def load_builtin(name: str, data_dir: str | None) -> Mapping[str, Array | Column]:
-    """The set's arrays under their .npz names. Images are (height, width, channels)."""
+    """Return the set's arrays under their .npz names. Images are (height, width, channels)."""
     if name == "digits":
         from sklearn.datasets import load_digits
 

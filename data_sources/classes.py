@@ -1,4 +1,4 @@
-"""Turns labels that are names into the model's class numbers."""
+"""This module turns labels that are names into the model's class numbers."""
 
 import dataclasses
 import unicodedata
@@ -18,7 +18,7 @@ from kerf.utils.text import suggestion
 
 
 def listed_names(given: Sequence[str]) -> tuple[str, ...]:
-    """--class_names is the names themselves, or a file with one to a line."""
+    """Return the names in --class_names, or in the file that it gives with one to a line."""
     if len(given) == 1:
         try:
             with open_text(Path(given[0]).expanduser()) as file:
@@ -42,7 +42,7 @@ def number_classes(
         columns = [samples.labels[key] for samples in splits.values()]
         if not any(column.is_text for column in columns) and not _are_numbers(names, columns):
             continue
-        found = sorted({_name(v) for c in columns for _, lot in c.chunks() for v in lot.ravel()})
+        found = sorted({_name(v) for c in columns for _, rows in c.chunks() for v in rows.flat})
         # With several outputs, the list is for those whose labels it names.
         listed = names and (len(splits["train"].labels) == 1 or set(found) & set(names))
         order = _given_order(found, names) if listed else _sorted_order(found)
@@ -65,7 +65,7 @@ def _name(value: Any) -> str:
 
 
 def _are_numbers(names: Sequence[str], columns: Sequence[Column]) -> bool:
-    """Whether the list renumbers the labels, as 3,5,7 does."""
+    """Tell whether the list renumbers the labels, as 3,5,7 does."""
     single = all(column.shape in ((), (1,)) and column.extent.whole for column in columns)
     return bool(names) and single and all(name.lstrip("-").isdecimal() for name in names)
 
@@ -80,7 +80,7 @@ def _given_order(found: Sequence[str], names: Sequence[str]) -> tuple[str, ...]:
 
 
 def _sorted_order(found: list[str]) -> tuple[str, ...]:
-    """The order that Keras, scikit-learn and pandas give to names."""
+    """Return the names in the order that Keras, scikit-learn and pandas give them."""
     folded: dict[str, str] = {}
     for name in found:
         if folded.setdefault(name.casefold(), name) != name:

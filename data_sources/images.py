@@ -1,5 +1,6 @@
-"""Reads a folder of images, with a folder in it for each class."""
+"""This module reads a folder of images, with a folder in it for each class."""
 
+import math
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -25,7 +26,7 @@ _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 def read_images(
     root: Path, shapes: Sequence[tuple[int | None, ...]], console: Console
 ) -> dict[str, Column]:
-    """Under a .npz file's names. The images get the size and channels that the model takes."""
+    """Return the images, at the model's size and channels, under a .npz file's names."""
     folders = _folders(root)
     splits = {split: folder for folder in folders if (split := split_named(folder.name))}
     if "train" not in splits:
@@ -49,7 +50,7 @@ def read_images(
         images, labels = Spool(str(folder)), Spool(str(folder))
         pairs = ((path, c.name) for c in classes[split] or [folder] for path in _images(c))
         for path, name in console.track(pairs, f"read {split}"):
-            images.add(_resized(_decoded(path, _channels(shape)), shape)[None])
+            images.add(_resized(_decoded(path, math.prod(shape[2:])), shape)[None])
             labels.add(np.array([name]))
         columns[f"x_{split}"] = images.column()
         # One folder makes no classes: it is how Keras's loaders are given unlabelled images.
@@ -78,24 +79,17 @@ def _images(folder: Path, deep: bool = True) -> Iterator[Path]:
                 yield Path(place) / name
 
 
-def _channels(shape: Sequence[int]) -> int:
-    return shape[2] if len(shape) == 3 else 1
-
-
 def _shape(first: Path, shapes: Sequence[tuple[int | None, ...]]) -> tuple[int, ...]:
-    """Where the model leaves a size open, the first image gives it."""
-    wanted = shapes[0] if shapes else (None, None, None)
-    if (
-        len(shapes) > 1
-        or len(wanted) not in (2, 3)
-        or wanted[2:] not in ((), (None,), *zip(_MODES))
-    ):
+    """Return the model's image shape. Where it leaves a size open, the first image gives it."""
+    expected = shapes[0] if shapes else (None, None, None)
+    known_channels = expected[2:] in ((), (None,), *zip(_MODES))
+    if len(shapes) > 1 or len(expected) not in (2, 3) or not known_channels:
         raise KerfError(
             "A folder of images suits a model with one input of (height, width, 1, 3 or 4 "
             f"channels); this one takes {', '.join(map(str, shapes))}. Give a .npz file."
         )
     found = _decoded(first, 3).shape
-    return tuple(size or own for size, own in zip(wanted, found, strict=False))
+    return tuple(size or own for size, own in zip(expected, found, strict=False))
 
 
 def _decoded(path: Path, channels: int) -> Array:
@@ -112,7 +106,7 @@ def _decoded(path: Path, channels: int) -> Array:
 
 
 def _resized(pixels: Array, shape: tuple[int, ...]) -> Array:
-    """Bilinear with no smoothing, as in Keras's image_dataset_from_directory."""
+    """Resize bilinearly with no smoothing, as Keras's image_dataset_from_directory does."""
     if pixels.shape[:2] != shape[:2]:
         pixels = np.rint(tf.image.resize(pixels, shape[:2]).numpy()).astype(np.uint8)
     return pixels.reshape(shape)

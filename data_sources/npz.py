@@ -1,4 +1,4 @@
-"""Reads a user's .npz, a few rows at a time."""
+"""This module reads a user's .npz file, a few rows at a time."""
 
 import math
 import zipfile

@@ -1,4 +1,4 @@
-"""Train, validation and test splits that never overlap."""
+"""This module makes train, validation and test splits that never overlap."""
 
 import dataclasses
 import hashlib
@@ -13,18 +13,19 @@ from kerf.core.errors import KerfError
 from kerf.utils.arrays import Array, generator
 from kerf.utils.console import Console
 
-_LEAST = 8
+_MIN_SAMPLES = 8
+"""With fewer, a split that is cut from the training samples could be left empty."""
 _NAMES = {"train": "train(ing)?", "val": "val(id|idation)?|dev", "test": "test(ing)?"}
 
 
 def split_named(word: str) -> str | None:
-    """train, val or test, for any usual way to write it."""
+    """Return train, val or test for any usual way to write it, or else None."""
     matches = (name for name, form in _NAMES.items() if re.fullmatch(form, word.strip().lower()))
     return next(matches, None)
 
 
 def in_fixed_order(samples: Samples) -> Samples:
-    """A stream that shuffles comes in another order each time, and a run must repeat."""
+    """Sort the samples by their hash, since a stream may shuffle and a run must repeat."""
     return samples.select(np.argsort(fingerprints(samples, with_labels=True), kind="stable"))
 
 
@@ -42,7 +43,7 @@ def make_splits(
         validation = kept if len(kept) else None
     for name, held_out in (("x_test", test), ("x_val", validation)):
         if held_out is not None and len(kept := _without(train, held_out)) < len(train):
-            if len(kept) < _LEAST:
+            if len(kept) < _MIN_SAMPLES:
                 raise KerfError(
                     f"{name} repeats x_train. Give other samples, or leave it out and Kerf holds "
                     "some back."
@@ -51,8 +52,11 @@ def make_splits(
                 f"{len(train) - len(kept)} samples of x_train are in {name} too: left out."
             )
             train = kept
-    if len(train) < _LEAST:
-        raise KerfError(f"x_train has {len(train)} samples, and Kerf needs at least {_LEAST}.")
+    if len(train) < _MIN_SAMPLES:
+        raise KerfError(
+            f"x_train has {len(train)} samples, and Kerf needs at least {_MIN_SAMPLES}."
+        )
+    # The caps bound the time of an evaluation; 10,000 is the size of the MNIST and CIFAR tests.
     if test is None:
         train, test = _cut(train, min(len(train) // 5, 10_000), "test")
     if validation is None:
@@ -68,7 +72,7 @@ def _cut(samples: Samples, count: int, purpose: str) -> tuple[Samples, Samples]:
 
 
 def fingerprints(samples: Samples, with_labels: bool = False) -> Array:
-    """A 64-bit hash of each sample's inputs, whatever their dtype."""
+    """Return a 64-bit hash of each sample's inputs, whatever their dtype."""
     digests = bytearray()
     width = sum(math.prod(column.shape) for column in samples.inputs.values())
     for batch in samples.batches(min(rows_per_chunk((width,)), 256)):

@@ -1,4 +1,4 @@
-"""Keeps rows in a nameless temporary file, so that memory doesn't grow with the data."""
+"""This module keeps rows in a nameless temporary file, so that memory stays flat."""
 
 import math
 import tempfile
@@ -14,7 +14,7 @@ from kerf.utils.arrays import Array
 
 
 class Spool:
-    """The file is read, not mapped: mapped pages would count as the process's memory."""
+    """A spool is a file of rows. It is read, not mapped, as mapped pages count as memory."""
 
     def __init__(self, title: str) -> None:
         self._title = title

@@ -1,1 +1,1 @@
-"""Built-in nets, loading models, and reading and rewriting their graphs."""
+"""This package builds and loads models, and reads and rewrites their graphs."""

@@ -1,4 +1,4 @@
-"""The nets that Kerf knows by name. Each takes raw values and gives logits."""
+"""This module builds the nets that Kerf knows by name. Each takes raw values and gives logits."""
 
 from collections.abc import Callable
 from functools import partial
@@ -37,7 +37,7 @@ def _block(
     cap: float | None = None,
     activate: bool = True,
 ) -> Any:
-    """Convolution (depthwise without `filters`), BatchNorm and ReLU."""
+    """Add a convolution (depthwise without `filters`), a BatchNorm and a ReLU."""
     options = {"strides": stride, "padding": "same", "use_bias": False, "name": name}
     if filters is None:
         x = layers.DepthwiseConv2D(size, **options)(x)
@@ -48,7 +48,7 @@ def _block(
 
 
 def _resnet(x: Any, blocks: int) -> Any:
-    """He et al. (2016), for small images, with projection shortcuts."""
+    """Add the ResNet of He et al. (2016) for small images, with projection shortcuts."""
     x = _block(x, "stem", 16, 3)
     for stage, filters in enumerate((16, 32, 64), start=1):
         for block in range(1, blocks + 1):
@@ -62,49 +62,33 @@ def _resnet(x: Any, blocks: int) -> Any:
     return layers.GlobalAveragePooling2D(name="pool")(x)
 
 
-def _stride(x: Any, wanted: int, full: int) -> int:
-    """Small images skip the early strides, so that the last maps are not a single pixel."""
-    return wanted if min(x.shape[1:3]) > full else 1
+def _stride(x: Any, stride: int, full: int) -> int:
+    """Return the stride, or 1 for small maps, so that the last ones are not a single pixel."""
+    return stride if min(x.shape[1:3]) > full else 1
 
 
 def _mobilenet_v1(x: Any) -> Any:
-    """Howard et al. (2017), at half width."""
+    """Add the MobileNet of Howard et al. (2017), at half width."""
     x = _block(x, "stem", 16, 3, _stride(x, 2, 16), 6.0)
-    plan = [
-        (32, 1),
-        (64, 2),
-        (64, 1),
-        (128, 2),
-        (128, 1),
-        (256, 2),
-        *[(256, 1)] * 5,
-        (512, 2),
-        (512, 1),
-    ]
-    for number, (filters, stride) in enumerate(plan, start=1):
+    widths = (32, 64, 64, 128, 128, 256, 256, 256, 256, 256, 256, 512, 512)
+    strides = (1, 2, 1, 2, 1, 2, 1, 1, 1, 1, 1, 2, 1)
+    for number, (filters, stride) in enumerate(zip(widths, strides, strict=True), start=1):
         x = _block(x, f"block{number}_depthwise", None, 3, _stride(x, stride, 4), 6.0)
         x = _block(x, f"block{number}_pointwise", filters, 1, cap=6.0)
     return layers.GlobalAveragePooling2D(name="pool")(x)
 
 
 def _mobilenet_v2(x: Any) -> Any:
-    """Sandler et al. (2018), at half width."""
+    """Add the MobileNet of Sandler et al. (2018), at half width."""
     x = _block(x, "stem", 16, 3, _stride(x, 2, 16), 6.0)
-    stages = [
-        (1, 8, 1, 1),
-        (6, 16, 2, 2),
-        (6, 16, 3, 2),
-        (6, 32, 4, 2),
-        (6, 48, 3, 1),
-        (6, 80, 3, 2),
-        (6, 160, 1, 1),
-    ]
-    for stage, (expansion, filters, blocks, first_stride) in enumerate(stages, start=1):
+    widths = (8, 16, 16, 32, 48, 80, 160)
+    depths = (1, 2, 3, 4, 3, 3, 1)
+    strides = (1, 2, 2, 2, 1, 2, 1)
+    stages = zip(widths, depths, strides, strict=True)
+    for stage, (filters, blocks, first_stride) in enumerate(stages, start=1):
         for block in range(1, blocks + 1):
             name = f"stage{stage}_block{block}"
-            y = x
-            if expansion > 1:
-                y = _block(y, f"{name}_expand", expansion * x.shape[-1], 1, cap=6.0)
+            y = _block(x, f"{name}_expand", 6 * x.shape[-1], 1, cap=6.0) if stage > 1 else x
             stride = _stride(y, first_stride if block == 1 else 1, 4)
             y = _block(y, f"{name}_depthwise", None, 3, stride, 6.0)
             y = _block(y, f"{name}_project", filters, 1, activate=False)
@@ -125,7 +109,7 @@ NAMES = tuple(_BODIES)
 
 
 def build(name: str, samples: Samples, seed: int) -> Any:
-    """An untrained classifier that fits these samples."""
+    """Return an untrained classifier that fits these samples."""
     if len(samples.inputs) != 1 or len(samples.labels) != 1:
         raise KerfError(f"The built-in {name} trains on one input and one label: x_train, y_train.")
     (labels,) = samples.labels.values()
@@ -133,6 +117,7 @@ def build(name: str, samples: Samples, seed: int) -> Any:
     numbers = labels.shape in ((), (1,)) and labels.extent.low >= 0 and labels.extent.whole
     if not (one_hot or numbers):
         raise KerfError(f"The built-in {name} is a classifier, so y_train must hold class numbers.")
+    # The mean of 2,048 samples errs by about 2% of their spread, which training absorbs.
     (values,) = samples.draw(2048, 0, "normalise").take(slice(None)).inputs
     values = values.astype(np.float32) * samples.scale + samples.offset
     if (name != "mlp" and values.ndim == 3) or values.ndim == 1:
@@ -160,7 +145,7 @@ def build(name: str, samples: Samples, seed: int) -> Any:
 
 
 def _initialise(model: Any, seed: int) -> None:
-    """He's initialisation from the run's seed, not from Keras's global one."""
+    """Apply He's initialisation from the run's seed, not from Keras's global one."""
     for index, layer in enumerate(model.layers):
         if hasattr(layer, "kernel"):
             shape = tuple(layer.kernel.shape)

@@ -1,4 +1,4 @@
-"""Looks through a model file's configuration before Keras acts on it."""
+"""This module looks through a model file's configuration before Keras acts on it."""
 
 import inspect
 import re
@@ -15,7 +15,7 @@ _STOCK_MODULES = re.compile(
 
 
 def entries(config: Any) -> Iterator[dict[str, Any]]:
-    """Every dict at any depth."""
+    """Yield every dict at any depth."""
     if isinstance(config, dict):
         yield config
         config = list(config.values())
@@ -24,7 +24,7 @@ def entries(config: Any) -> Iterator[dict[str, Any]]:
 
 
 def code_in(config: Any) -> str | None:
-    """The kind of a layer that would run code or a graph stored with the file."""
+    """Return the kind of a layer that would run code or a graph stored with the file."""
     kinds = (entry.get("class_name") for entry in entries(config))
     return next(
         (str(kind).replace("__lambda__", "lambda") for kind in kinds if kind in _CODE), None
@@ -32,7 +32,7 @@ def code_in(config: Any) -> str | None:
 
 
 def foreign_name(config: Any, known: Collection[str]) -> str | None:
-    """A class or function that Keras 2 would import from wherever the file says."""
+    """Return a class or function that Keras 2 would import from wherever the file says."""
     # Kerf doesn't compile the outer model, but Keras does compile nested ones.
     for entry in entries({**config, "compile_config": None}):
         module, name = entry.get("module"), entry.get("class_name")
@@ -46,7 +46,7 @@ def foreign_name(config: Any, known: Collection[str]) -> str | None:
 
 
 def drop_unused_arguments(config: Any) -> None:
-    """A later Keras writes arguments that this one refuses. Those that are off can go."""
+    """Drop the arguments that only a later Keras knows, where they are turned off."""
     for entry in entries(config):
         module = getattr(keras, str(entry.get("module")).removeprefix("keras."), None)
         cls, given = getattr(module, str(entry.get("class_name")), None), entry.get("config")
@@ -64,6 +64,6 @@ def arguments_of(cls: type) -> set[str]:
 
 
 def unknown_class(error: Exception) -> str | None:
-    """The name that Keras could not resolve, if that is what the error is about."""
+    """Return the name that Keras could not resolve, if that is what the error is about."""
     found = re.search(r"(?:locate \w+|Unknown [\w ]+:|deserialize class) '([^']+)'", str(error))
     return found[1] if found else None

@@ -1,4 +1,4 @@
-"""A model's graph as one flat list of steps, with nested models opened up.
+"""This module shows a model's graph as one flat list of steps, with nested models opened up.
 
 Keras has no public way to read a graph, so `nodes_of` and `operation_of` are where Kerf touches
 its private attributes.
@@ -20,7 +20,7 @@ def functional_of(model: Any) -> Any:
 
 
 def nodes_of(model: Any) -> Iterator[Any]:
-    """The calls that make up a graph model, each after those that it depends on."""
+    """Yield the calls that make up a graph model, each after those that it depends on."""
     by_depth = functional_of(model)._nodes_by_depth
     for depth in sorted(by_depth, reverse=True):
         yield from (node for node in by_depth[depth] if not node.is_input)
@@ -31,7 +31,7 @@ def operation_of(tensor: Any) -> Any:
 
 
 def substituted(node: Any, values: Mapping[int, Any]) -> tuple[Any, Any]:
-    """A node's arguments, with each symbolic tensor replaced by `values[id(tensor)]`."""
+    """Return a node's arguments, with each symbolic tensor replaced by `values[id(tensor)]`."""
 
     def swap(item: Any) -> Any:
         return values[id(item)] if isinstance(item, keras.KerasTensor) else item
@@ -42,7 +42,7 @@ def substituted(node: Any, values: Mapping[int, Any]) -> tuple[Any, Any]:
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """One call of a layer or of a `keras.ops` function. Tensors are numbered."""
+    """A step is one call of a layer or of a `keras.ops` function. Tensors are numbered."""
 
     path: str
     node: Any
@@ -88,7 +88,7 @@ class Graph:
         return tuple(numbers[id(tensor)] for tensor in model.outputs)
 
     def only_reader(self, step: Step) -> Step | None:
-        """The one step that reads this step's output, if nothing else does."""
+        """Return the one step that reads this step's output, if nothing else does."""
         readers = self.readers.get(step.outputs[0], [])
         alone = len(readers) == 1 and len(step.outputs) == 1
         return readers[0] if alone and step.outputs[0] not in self.outputs else None
@@ -98,7 +98,7 @@ class Graph:
 
 
 class Walk:
-    """Runs a graph a step at a time on several batches, and frees what nothing will read."""
+    """A walk runs a graph a step at a time on several batches, and frees what nothing will read."""
 
     def __init__(self, graph: Graph, batches: Sequence[Sequence[Array]]) -> None:
         self._graph = graph

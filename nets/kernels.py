@@ -1,4 +1,4 @@
-"""Every kind of kernel, seen in one way: as matrices that multiply rows of inputs.
+"""This module shows every kind of kernel as matrices that multiply rows of inputs.
 
 For each group g, a layer computes `rows[g] @ matrix[g]`, with rows (groups, n, inputs) and the
 matrix (groups, inputs, outputs). Refitting, masking and rounding work on that view alone.
@@ -16,7 +16,7 @@ from keras import layers
 
 from kerf.nets.net import Net
 from kerf.nets.patches import windows
-from kerf.nets.tree import join, own_weights
+from kerf.nets.tree import join, overridden, own_weights
 from kerf.utils.arrays import Array
 
 CONVOLUTIONS = (layers.Conv1D, layers.Conv2D, layers.Conv3D)
@@ -27,12 +27,12 @@ _CELLS = (layers.SimpleRNNCell, layers.GRUCell, layers.LSTMCell)
 _CONV_LSTMS = (layers.ConvLSTM1D, layers.ConvLSTM2D, layers.ConvLSTM3D)
 
 Reader = Callable[[Array], tuple[Array, int]]
-"""From a layer's input to its rows, unflattened, and how many leading axes count them."""
+"""A reader turns a layer's input into unflattened rows, and says how many axes count them."""
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Reshape to `split`, then order the axes as groups, inputs, outputs."""
+    """A layout reshapes a weight to `split`, and orders its axes as groups, inputs, outputs."""
 
     split: tuple[int, ...]
     groups: tuple[int, ...]
@@ -56,15 +56,15 @@ class Layout:
 @dataclass(frozen=True, eq=False)
 class Kernel:
     path: str
-    """The weight's path."""
+    """This is the weight's path, not the layer's."""
     kind: str
     variable: Any
     layout: Layout
     source: Any = None
-    """The layer whose input gives the rows, or None where there are none to read."""
+    """This layer's input gives the rows. It is None where there are none to read."""
     reader: Reader | None = None
     bias: Any = None
-    """The variable added to the product, if it has one value for each output."""
+    """This variable is added to the product. It is None unless it has a value for each output."""
 
     @property
     def layer_path(self) -> str:
@@ -96,7 +96,7 @@ class Kernel:
         return self.to_matrix(self.variable.numpy().astype(np.float32))
 
     def rows(self, x: Any, pick: Callable[[int], Array] = np.arange) -> Array:
-        """The rows for one input of `source`. `pick` takes their number and chooses some."""
+        """Return the rows for one input of `source`. `pick` takes their number and chooses some."""
         assert self.reader is not None
         view, leading = self.reader(np.asarray(x, dtype=np.float32))
         counts = view.shape[:leading]
@@ -106,18 +106,22 @@ class Kernel:
 
 
 def is_stock(layer: Any, *classes: type) -> bool:
-    """Whether the layer is of one of these classes and computes what that class does."""
+    """Tell whether the layer is of one of these classes and computes what that class does."""
     return any(isinstance(layer, cls) and type(layer).call is cls.call for cls in classes)  # type: ignore[attr-defined]
 
 
+def is_altered(layer: Any) -> bool:
+    return bool(getattr(layer, "lora_enabled", False) or getattr(layer, "quantization_mode", None))
+
+
 def find_kernels(net: Net) -> tuple[list[Kernel], dict[str, str]]:
-    """The kernels in the order of use, and for other layers with a matrix, why they aren't."""
+    """Return the kernels in the order of use, and why other layers' matrices are left out."""
     kernels: dict[int, Kernel] = {}
     skipped = {}
     runners = {id(x.cell): x for x in net.layers.values() if isinstance(x, layers.RNN)}
     for path, layer in net.layers.items():
         weights = own_weights(layer)
-        if getattr(layer, "lora_enabled", False) or getattr(layer, "quantization_mode", None):
+        if is_altered(layer):
             if weights:
                 skipped[path] = "it uses LoRA or Keras's own quantization"
             continue
@@ -135,9 +139,8 @@ def find_kernels(net: Net) -> tuple[list[Kernel], dict[str, str]]:
 def _kernels_of(path: str, layer: Any, runner: Any) -> list[Kernel]:
     at = join(path, "kernel")
     if is_stock(layer, layers.Dense):
-        return [
-            Kernel(at, "dense", layer.kernel, _plain(layer.kernel), layer, _last_axis, layer.bias)
-        ]
+        layout = _plain(layer.kernel)
+        return [Kernel(at, "dense", layer.kernel, layout, layer, _last_axis, layer.bias)]
     if is_stock(layer, layers.EinsumDense):
         return [_einsum(at, layer)]
     if is_stock(layer, *CONVOLUTIONS):
@@ -193,29 +196,15 @@ def _depthwise(path: str, layer: Any, weight: Any, bias: Any) -> Kernel:
 
 def _separable(path: str, layer: Any) -> list[Kernel]:
     def reader(x: Array) -> tuple[Array, int]:
-        middle = keras.ops.depthwise_conv(
-            x,
-            layer.depthwise_kernel,
-            layer.strides,
-            layer.padding,
-            layer.data_format,
-            layer.dilation_rate,
-        ).numpy()
+        geometry = (layer.strides, layer.padding, layer.data_format, layer.dilation_rate)
+        middle = keras.ops.depthwise_conv(x, layer.depthwise_kernel, *geometry).numpy()
         first = layer.data_format == "channels_first"
         return _last_axis(np.moveaxis(middle, 1, -1) if first else middle)
 
-    point = layer.pointwise_kernel
+    point, at = layer.pointwise_kernel, join(path, "pointwise_kernel")
     return [
         _depthwise(join(path, "depthwise_kernel"), layer, layer.depthwise_kernel, None),
-        Kernel(
-            join(path, "pointwise_kernel"),
-            "convolution",
-            point,
-            _plain(point),
-            layer,
-            reader,
-            layer.bias,
-        ),
+        Kernel(at, "convolution", point, _plain(point), layer, reader, layer.bias),
     ]
 
 
@@ -243,26 +232,13 @@ def _einsum(path: str, layer: Any) -> Kernel:
 def _recurrent(path: str, cell: Any, runner: Any) -> list[Kernel]:
     def states(x: Array) -> tuple[Array, int]:
         options = {"return_sequences": True, "return_state": False, "stateful": False}
-        before = {name: getattr(runner, name) for name in options}
-        vars(runner).update(options)
-        try:
+        with overridden((runner, name, value) for name, value in options.items()):
             return _last_axis(type(runner).call(runner, keras.ops.convert_to_tensor(x)).numpy())
-        finally:
-            vars(runner).update(before)
 
-    # The cells of a stack or of a ConvLSTM have inputs that no layer shows.
-    source = runner if isinstance(cell, _CELLS) else None
-    return [
-        Kernel(
-            join(path, name),
-            "recurrent",
-            weight,
-            _plain(weight),
-            source,
-            reader if source else None,
-        )
-        for name, weight, reader in (
-            ("kernel", cell.kernel, _last_axis),
-            ("recurrent_kernel", cell.recurrent_kernel, states),
-        )
-    ]
+    def kernel(name: str, reader: Reader) -> Kernel:
+        weight = getattr(cell, name)
+        # The cells of a stack or of a ConvLSTM have inputs that no layer shows.
+        inputs = (runner, reader) if runner and isinstance(cell, _CELLS) else (None, None)
+        return Kernel(join(path, name), "recurrent", weight, _plain(weight), *inputs)
+
+    return [kernel("kernel", _last_axis), kernel("recurrent_kernel", states)]

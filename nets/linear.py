@@ -1,4 +1,4 @@
-"""The linear stretch of a graph that starts at a kernel: its layer, then perhaps a BatchNorm."""
+"""This module finds the linear steps that start at a kernel: its layer, and perhaps a BatchNorm."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from kerf.utils.arrays import Array
 
 
 def linear_step(net: Net, kernel: Kernel) -> Step | None:
-    """The one step whose output is this kernel's product plus a bias, channels last."""
+    """Return the one step whose output is this kernel's product plus a bias, channels last."""
     layer = kernel.source
     if net.graph is None or kernel.kind == "recurrent" or kernel.path.endswith("depthwise_kernel"):
         return None
@@ -25,7 +25,7 @@ def linear_step(net: Net, kernel: Kernel) -> Step | None:
 
 
 def following_norm(net: Net, step: Step) -> Step | None:
-    """The BatchNorm that reads this step's channels, if it alone does and reads nothing else."""
+    """Return the BatchNorm that reads this step's channels, if it alone does and reads no more."""
     assert net.graph is not None
     reader = net.graph.only_reader(step)
     if reader is None or not is_stock(reader.operation, layers.BatchNormalization):
@@ -35,6 +35,6 @@ def following_norm(net: Net, step: Step) -> Step | None:
 
 
 def norm_gain(norm: Any) -> Array:
-    """The factor by which a BatchNorm multiplies each channel at inference."""
+    """Return the factor by which a BatchNorm multiplies each channel at inference."""
     gain = 1 / np.sqrt(norm.moving_variance.numpy() + norm.epsilon)
     return gain * norm.gamma.numpy() if norm.scale else gain

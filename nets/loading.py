@@ -1,4 +1,4 @@
-"""Loads a user's model file, and runs no code in it unless that is allowed."""
+"""This module loads a user's model file, and runs no code in it unless that is allowed."""
 
 import json
 import re
@@ -32,7 +32,7 @@ class _File(NamedTuple):
     config: Any
     suffix: str
     version: str
-    """Of the Keras that wrote it."""
+    """This is the version of the Keras that wrote the file."""
 
     @property
     def from_keras2(self) -> bool:
@@ -114,7 +114,7 @@ def _read(path: Path) -> _File:
 
 @contextmanager
 def _named(path: Path, suffix: str) -> Iterator[Path]:
-    """Keras goes by the file's ending, and people rename files."""
+    """Yield the file under this suffix, since Keras goes by that and people rename files."""
     with tempfile.TemporaryDirectory() as folder:
         copy = Path(folder) / f"model{suffix}"
         yield path if path.suffix == suffix else Path(shutil.copy(path, copy))

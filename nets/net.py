@@ -1,4 +1,4 @@
-"""A Keras model together with the names and order of its inputs and outputs."""
+"""This module holds a Keras model together with the names and order of its inputs and outputs."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -27,7 +27,7 @@ class Net:
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     structure: Any
-    """How the model wants its inputs nested, with each one's position as the leaves."""
+    """This is how the model nests its inputs, with each one's position as the leaves."""
 
     @classmethod
     def of(cls, model: Any, samples: Samples) -> "Net":
@@ -66,7 +66,7 @@ class Net:
 
     @cached_property
     def legal_names(self) -> list[tuple[Any, str, str]]:
-        """Keras takes any name for a layer, and then makes it the scope of a graph's nodes."""
+        """List the layers to rename for tracing, where a layer's name becomes a graph's scope."""
         names = ((layer, legal_name(layer.name)) for layer in self.layers.values())
         return [(layer, "name", name) for layer, name in names if name != layer.name]
 
@@ -95,7 +95,7 @@ class Net:
         return Graph(self.model) if is_graph(self.model) else None
 
     def digest(self) -> str:
-        """Of the weights as they are now."""
+        """Return a digest of the weights as they are now."""
         return digest([digest(np.asarray(weight.numpy())) for weight in self.weights.values()])
 
     @property
@@ -112,6 +112,6 @@ class Net:
 
 
 def _dtype_for(model: Any, values: Column) -> str:
-    """A subclassed model declares no dtypes: integers are tokens if it has an embedding."""
+    """Choose a subclassed model's input dtype: integers are tokens if it has an embedding."""
     embeds = any(isinstance(x, keras.layers.Embedding) for x in layers_by_path(model).values())
     return "int32" if embeds and values.extent.whole else "float32"

@@ -1,4 +1,4 @@
-"""The input patches that a convolution multiplies with its kernel."""
+"""This module cuts out the input patches that a convolution multiplies with its kernel."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from kerf.utils.arrays import Array
 
 
 def windows(x: Array, layer: Any, transposed: bool = False) -> Array:
-    """A view (batch, *output positions, *kernel taps, channels) of a layer's input.
+    """Return a view (batch, *output positions, *kernel taps, channels) of a layer's input.
 
     A transposed convolution is the plain one, with a flipped kernel, over an input that has zeros
     between its values.

@@ -1,4 +1,4 @@
-"""The one place where a model's inputs and outputs get the names that every export uses."""
+"""This module gives a model's inputs and outputs the names that every export uses."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -25,7 +25,7 @@ def graph_ports(model: Any) -> tuple[tuple[Port, ...], tuple[Port, ...]]:
 
 
 def _carried_states(step: Step) -> list[tuple[int, int]]:
-    """For a recurrent layer or a cell: each state that it is given, and the one that it returns."""
+    """Pair each state that a recurrent layer or a cell is given with the one that it returns."""
     layer = step.operation
     if not (getattr(layer, "return_state", False) or hasattr(layer, "state_size")):
         return []
@@ -38,12 +38,12 @@ def _carried_states(step: Step) -> list[tuple[int, int]]:
 
 
 def legal_name(name: str) -> str:
-    """The nodes of a graph, and so a signature, allow only these characters."""
+    """Replace the characters that the nodes of a graph, and so a signature, don't allow."""
     return re.sub(r"^[_\-]", "x", re.sub(r"[^A-Za-z0-9_.\-]", "_", name))
 
 
 def ports(structure: Any, names: Sequence[str], tensors: Sequence[Any]) -> tuple[Port, ...]:
-    """A dict's keys go before `names`."""
+    """Describe these tensors as ports. A dict's keys go before `names`."""
     if isinstance(structure, Mapping) and len(structure) == len(tensors):
         names = [str(path[0]) for path, _ in keras.tree.flatten_with_path(structure)]
     legal = [*map(legal_name, names)]

@@ -1,4 +1,4 @@
-"""How much arithmetic and memory one sample takes."""
+"""This module counts the arithmetic and memory that one sample takes."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -21,18 +21,18 @@ ATTENTION = (layers.MultiHeadAttention, layers.GroupQueryAttention)
 
 @dataclass
 class Profile:
-    """FLOPs count a multiplication and an addition as two, in kernels and in attention."""
+    """A profile counts the FLOPs of kernels and attention, a multiply-add being two."""
 
     positions: dict[str, int] = field(default_factory=dict)
-    """By kernel path: how many times each weight is multiplied."""
+    """They count, by kernel path, how many times each weight is multiplied."""
     attention_flops: dict[str, int] = field(default_factory=dict)
-    """By layer path: the scores and their weighted sum, which involve no weight."""
+    """They count, by layer path, the scores and their weighted sum, which involve no weight."""
     flops: int = 0
     largest_tensor: int = 1
     all_tensors: int = 1
 
     def batch_size(self, most: int = 128) -> int:
-        """A batch whose activations fit in a few hundred megabytes, but not a lone sample."""
+        """Return a batch size whose activations fit in 400 MB of float32, but never one."""
         return int(np.clip(100_000_000 // self.all_tensors, min(2, most), most))
 
 

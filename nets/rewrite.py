@@ -1,4 +1,4 @@
-"""Copies a model, with changes to some of its operations. The original is never touched."""
+"""This module copies a model, with changes to some operations. The original is never touched."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,15 +17,15 @@ from kerf.utils.text import gist
 @dataclass(frozen=True)
 class Edit:
     config: Mapping[str, Any] = field(default_factory=dict)
-    """Constructor arguments to change."""
+    """These constructor arguments change."""
     call: Callable[..., Any] | None = None
-    """Takes the operation's arguments and makes its outputs, in the operation's place."""
+    """It takes the operation's arguments and makes its outputs, in the operation's place."""
     layers: Sequence[Any] = ()
-    """New layers that run one after another in the operation's place."""
+    """These new layers run one after another in the operation's place."""
 
 
 def custom_objects(model: Any) -> dict[str, Any]:
-    """The user's own classes and activations in a model, by the names that a file gives them."""
+    """Return the user's own classes and activations, by the names that a file gives them."""
     layers = layers_by_path(model).values()
     things: list[Any] = [type(layer) for layer in layers]
     things += [getattr(layer, "activation", None) for layer in layers]
@@ -44,7 +44,7 @@ def rewrite(
     edits: Mapping[int, Edit] | None = None,
     weights: Mapping[str, Array] | None = None,
 ) -> Any:
-    """A copy with `edits` (by the id of an operation) and other `weights` (by path)."""
+    """Return a copy with `edits` (by the id of an operation) and other `weights` (by path)."""
     with keras.saving.custom_object_scope(custom_objects(model)):
         if is_graph(model):
             copy = _Rewriter(edits or {}).model(model, None)
@@ -91,7 +91,7 @@ def _copy_layer(layer: Any, changes: Mapping[str, Any]) -> Any:
 
 
 def _unbuilt(config: Any) -> Any:
-    """A wrapper's config records the input shape of the layer inside, which a cut may change."""
+    """Drop the input shapes that a wrapper's config records, since a cut may change them."""
     if isinstance(config, dict):
         return {key: _unbuilt(value) for key, value in config.items() if key != "build_config"}
     return [_unbuilt(item) for item in config] if isinstance(config, list) else config

@@ -1,4 +1,4 @@
-"""Faster arithmetic for searching and training."""
+"""This module makes the arithmetic of searching and training faster."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -17,7 +17,7 @@ _FOLLOWERS = (layers.BatchNormalization, layers.ReLU, layers.Activation, layers.
 
 
 def cpu_has_bfloat16() -> bool:
-    """Whether TensorFlow will run bfloat16 convolutions natively here."""
+    """Tell whether TensorFlow will run bfloat16 convolutions natively here."""
     try:
         from tensorflow.python.util._pywrap_util_port import IsMklEnabled
     except ImportError:
@@ -37,7 +37,7 @@ def is_plain_convolution(layer: Any) -> bool:
 
 @contextmanager
 def sped_up(net: Net, precision: str) -> Iterator[None]:
-    """While a graph is traced: fuse BatchNorm, and run feature maps at this precision."""
+    """Fuse BatchNorm, and run feature maps at this precision, while a graph is traced."""
     norms = [x for x in net.layers.values() if is_stock(x, layers.BatchNormalization)]
     with (
         overridden(net.legal_names),  # Once, since devices call the net from several threads.
@@ -49,7 +49,7 @@ def sped_up(net: Net, precision: str) -> Iterator[None]:
 
 
 def in_pairs(net: Net) -> AbstractContextManager[None]:
-    """For an eager pass over one sample: convolve it twice over. `utils/onednn.py` says why."""
+    """Convolve a lone sample twice over in an eager pass. `utils/onednn.py` says why."""
 
     def paired(convolve: Callable[..., Any], inputs: Any, kernel: Any) -> Any:
         if inputs.shape[0] != 1:
@@ -61,7 +61,7 @@ def in_pairs(net: Net) -> AbstractContextManager[None]:
 
 
 def in_float32(net: Net) -> AbstractContextManager[None]:
-    """Suspends a model's own mixed precision, which most CPUs and LiteRT can only emulate."""
+    """Suspend a model's own mixed precision, which most CPUs and LiteRT can only emulate."""
     mixed = [x for x in net.layers.values() if x.dtype_policy.name.startswith("mixed_")]
     return _with_policy(mixed, "float32")
 
@@ -79,7 +79,7 @@ def _with_policy(chosen: list[Any], policy: str) -> Iterator[None]:
 
 
 def _lowered_layers(net: Net) -> list[Any]:
-    """Convolutions and the cheap layers behind them. Keras casts back for any other layer."""
+    """Return the convolutions and the cheap layers behind them. Keras casts back for the rest."""
     if net.graph is None:
         return []
     lowered: list[Any] = []
@@ -103,7 +103,7 @@ def _lowered_layers(net: Net) -> list[Any]:
 def _fused_batch_norm(
     layer: Any, call: Callable[..., Any], inputs: Any, training: Any = None, mask: Any = None
 ) -> Any:
-    """One kernel in place of Keras 3's dozen element-wise ones, a third of a training step.
+    """Run one kernel in place of Keras 3's dozen element-wise ones, a third of a training step.
 
     With fixed statistics in float32, Keras needs only two, which are faster than this one.
     """

@@ -1,4 +1,4 @@
-"""Stable, readable paths for the layers and weights of a model, and hooks on its layers."""
+"""This module gives a model's layers and weights stable paths, and puts hooks on its layers."""
 
 import fnmatch
 from collections.abc import Callable, Iterable, Iterator
@@ -8,13 +8,13 @@ from typing import Any
 import keras
 
 Hook = Callable[..., Any]
-"""Called as `hook(call, *args, **kwargs)`, in place of a layer's own `call`."""
+"""A hook is called as `hook(call, *args, **kwargs)`, in place of a layer's own `call`."""
 
 _BOOKKEEPING = ("_layers", "_self_", "_tracker", "_functional", "_operations", "_flattened")
 
 
 def is_graph(layer: Any) -> bool:
-    """Whether this is a Functional or built Sequential model that computes just its graph."""
+    """Tell whether this is a Functional or built Sequential model that computes just its graph."""
     own_call = getattr(type(layer).call, "__qualname__", "") if hasattr(layer, "call") else ""
     if own_call == "Sequential.call":
         return layer._functional is not None
@@ -45,7 +45,7 @@ def _children(layer: Any) -> list[tuple[str, Any]]:
 
 
 def layers_by_path(model: Any) -> dict[str, Any]:
-    """Every layer at any depth, once. The model itself has the empty path."""
+    """Return every layer at any depth, once. The model itself has the empty path."""
     found: dict[int, tuple[str, Any]] = {}
 
     def visit(path: str, layer: Any) -> None:
@@ -59,7 +59,7 @@ def layers_by_path(model: Any) -> dict[str, Any]:
 
 
 def own_weights(layer: Any) -> dict[str, Any]:
-    """The weights of this layer and not of its sub-layers, by attribute name."""
+    """Return the weights of this layer and not of its sub-layers, by attribute name."""
     if is_graph(layer):
         return {}
     inherited = {id(weight) for _, child in _children(layer) for weight in child.weights}
@@ -81,7 +81,7 @@ def join(path: str, name: str) -> str:
 
 
 def matches(path: str, pattern: str) -> bool:
-    """Whether a name or wildcard pattern picks this layer, or a layer that contains it."""
+    """Tell whether a name or wildcard pattern picks this layer, or a layer that contains it."""
     parts = path.split("/")
     runs = ("/".join(parts[a:b]) for b in range(len(parts) + 1) for a in range(b))
     return any(run == pattern or fnmatch.fnmatchcase(run, pattern) for run in runs)
@@ -89,7 +89,7 @@ def matches(path: str, pattern: str) -> bool:
 
 @contextmanager
 def overridden(changes: Iterable[tuple[Any, str, Any]]) -> Iterator[None]:
-    """Give each (layer, attribute) this value for a while. Only ever used on Kerf's own copies."""
+    """Give each (layer, attribute) this value for a while. Use it on Kerf's own copies only."""
     undo = []
     try:
         for layer, name, value in changes:

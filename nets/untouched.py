@@ -1,4 +1,4 @@
-"""Building a layer changes the state of the whole process, and a run builds many."""
+"""This module restores the process's global state, which building a layer changes."""
 
 import random
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ _NAMES = "object_name_uids"
 
 @contextmanager
 def global_state_kept() -> Iterator[None]:
-    """Afterwards the user's next layer gets the name and the seed that it would have had."""
+    """Leave the user's next layer the name and the seed that it would have had."""
     draws, names = random.getstate(), global_state.get_global_attribute(_NAMES)
     global_state.set_global_attribute(_NAMES, None if names is None else names.copy())
     try:

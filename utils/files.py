@@ -1,4 +1,4 @@
-"""Sizes of files, the cache folder, text files, and writes that leave no half-written file."""
+"""This module sizes and opens files, finds the cache folder, and writes files atomically."""
 
 import os
 import tempfile
@@ -15,21 +15,21 @@ def cache_dir() -> Path:
 
 
 def size_on_disk(path: Path) -> int:
-    """The bytes of a file, or of all the files in a folder."""
+    """Return the bytes of a file, or of all the files in a folder."""
     if path.is_file():
         return path.stat().st_size
     return sum(item.stat().st_size for item in path.rglob("*") if item.is_file())
 
 
 def open_text(path: Path, errors: str = "replace") -> TextIO:
-    """UTF-8, or UTF-16 where a byte-order mark says so."""
+    """Open a file as UTF-8, or as UTF-16 where a byte-order mark says so."""
     with path.open("rb") as file:
         wide = file.read(2) in (b"\xff\xfe", b"\xfe\xff")
     return path.open(encoding="utf-16" if wide else "utf-8-sig", errors=errors, newline="")
 
 
 def flush_to_disk(path: Path) -> None:
-    """Without this, a power cut could keep a file's new name and lose its content."""
+    """Flush a file or a folder's files, or a power cut could keep a name and lose its content."""
     for item in [path] if path.is_file() else filter(Path.is_file, path.rglob("*")):
         with item.open("rb+") as file:
             os.fsync(file.fileno())

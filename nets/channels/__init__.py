@@ -1,1 +1,1 @@
-"""Finds which channels of a graph must go together, and cuts them out."""
+"""This package finds which channels of a graph must go together, and cuts them out."""

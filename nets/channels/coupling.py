@@ -1,4 +1,4 @@
-"""The groups of channels that can be removed from a model, and the cut itself."""
+"""This module finds the groups of channels that can be removed from a model, and cuts them."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -17,14 +17,14 @@ from kerf.utils.arrays import Array, generator
 
 @dataclass(frozen=True, eq=False)
 class Group:
-    """Channels that pass through the same layers, so that only their number sets the cost."""
+    """A group's channels pass through the same layers, so only their number sets the cost."""
 
     name: str
     channels: Array
 
 
 class Coupling:
-    """Tied channel numbers count as one channel here; `label` maps numbers to channels."""
+    """A coupling counts tied channel numbers as one channel; `label` maps numbers to channels."""
 
     def __init__(self, net: Net, left_alone: Mapping[str, str]) -> None:
         self.trace = trace = _trace(net, left_alone)
@@ -41,7 +41,7 @@ class Coupling:
             reasons.update(dict.fromkeys(self.label[numbers].tolist(), reason))
         self.groups = self._groups(reasons)
         self.pinned = self._explain(reasons)
-        """For each layer whose output channels can't all go, why."""
+        """It says why, for each layer whose output channels can't all go."""
 
     def _groups(self, reasons: Mapping[int, str]) -> list[Group]:
         trace = self.trace
@@ -80,18 +80,18 @@ class Coupling:
         return explained
 
     def along(self, part: Slice, values: Array) -> Array:
-        """A value for each channel, spread over the slice's whole weight."""
+        """Spread a value for each channel over the slice's whole weight."""
         shape = [-1 if axis == part.axis else 1 for axis in range(len(part.weight.shape))]
         return np.broadcast_to(values[self.label[part.numbers]].reshape(shape), part.weight.shape)
 
     def narrowed(self, path: str, values: Array, keep: Array) -> Array:
-        """An array of a weight's shape, without the channels that go."""
+        """Return an array of a weight's shape without the channels that go."""
         for part in self.slices.get(path, []):
             values = np.compress(keep[self.label[part.numbers]], values, part.axis)
         return values
 
     def cut(self, net: Net, keep: Array, weights_from: Net | None = None) -> Net:
-        """A plain, narrower copy of the traced net. `keep` has a flag for each channel."""
+        """Return a plain, narrower copy of the traced net. `keep` has a flag for each channel."""
         source = (weights_from or net).weights
         edits = {key: make(lambda n: keep[self.label[n]]) for key, make in self.trace.edits.items()}
         weights = {path: self.narrowed(path, w.numpy(), keep) for path, w in source.items()}
@@ -149,7 +149,7 @@ def _follow(site: Site) -> str | None:
 
 
 def _tie_calls(trace: Trace, sites: list[Site]) -> None:
-    """An operation that is called twice is rebuilt once, so both calls must be cut alike."""
+    """Tie the calls of a shared operation, which is rebuilt once and so must be cut alike."""
     op = sites[0].op
     # A shared nested model repeats its nodes; a shared ReLU, which may take any width, doesn't.
     repeated = len({id(site.step.node) for site in sites}) < len(sites)

@@ -1,4 +1,4 @@
-"""Rules for operations that treat each channel by itself."""
+"""This module has the rules for operations that treat each channel by itself."""
 
 from functools import partial
 from typing import Any
@@ -8,45 +8,32 @@ import numpy as np
 
 from kerf.nets.channels.trace import Channels, Rule, Site, UnsupportedError
 
-_ACTIVATIONS = frozenset(
-    [
-        "linear",
-        "relu",
-        "relu6",
-        "leaky_relu",
-        "elu",
-        "selu",
-        "celu",
-        "gelu",
-        "silu",
-        "swish",
-        "hard_silu",
-        "hard_swish",
-        "sigmoid",
-        "hard_sigmoid",
-        "log_sigmoid",
-        "tanh",
-        "hard_tanh",
-        "tanh_shrink",
-        "soft_shrink",
-        "hard_shrink",
-        "softplus",
-        "softsign",
-        "squareplus",
-        "mish",
-        "exponential",
-    ]
-)
+_ACTIVATIONS = """
+    linear relu relu6 leaky_relu elu selu celu gelu silu swish hard_silu hard_swish sigmoid
+    hard_sigmoid log_sigmoid tanh hard_tanh tanh_shrink soft_shrink hard_shrink softplus softsign
+    squareplus mish exponential
+"""
+_UNARY = """
+    ReLU LeakyReLU ELU Identity GaussianNoise GaussianDropout ActivityRegularization StochasticDepth
+    Relu Relu6 LeakyRelu Elu Selu Celu Gelu Silu HardSilu Sigmoid HardSigmoid LogSigmoid Tanh
+    HardTanh Softplus Softsign Mish Abs Absolute Negative Square Sqrt Rsqrt Exp Log Log1p Sin Cos
+    Erf Reciprocal Cast Copy StopGradient
+"""
+_BINARY = "Add Subtract Multiply Divide TrueDivide Average Maximum Minimum Power CustomScaleLayer"
+_SPATIAL = """
+    MaxPooling AveragePooling GlobalMaxPooling GlobalAveragePooling ZeroPadding Cropping UpSampling
+    SpatialDropout
+"""
 
 
 def acts_alone(activation: Any) -> bool:
-    """Whether this is one of Keras's activations that never mix values, as softmax does."""
+    """Tell whether this is one of Keras's activations that never mix values, as softmax does."""
     if activation is None:
         return True
     stock = getattr(activation, "__module__", "").startswith("keras.")
     if isinstance(activation, keras.Layer):
         return stock and type(activation).__name__ in ("ReLU", "LeakyReLU", "ELU")
-    return stock and getattr(activation, "__name__", "") in _ACTIVATIONS
+    return stock and getattr(activation, "__name__", "") in _ACTIVATIONS.split()
 
 
 def unchanged(site: Site) -> Channels | None:
@@ -81,7 +68,7 @@ def with_constants(site: Site, names: tuple[str, ...]) -> Channels | None:
 
 
 def broadcast(site: Site) -> Channels | None:
-    """Sums, products and the like: channels that meet must go together."""
+    """Tie the channels that meet in a sum, a product or the like."""
     rank = len(site.output_shape)
     operands = [i for i, tensor in enumerate(site.tensors) if not _is_mask(site, tensor)]
     tracked = {i: found for i in operands if (found := site.peek(i)) and len(found.numbers) > 1}
@@ -114,85 +101,16 @@ def _is_mask(site: Site, tensor: Any) -> bool:
 
 
 def spatial(site: Site) -> Channels | None:
-    """Pooling, padding, cropping and resizing."""
+    """Pass the channels through pooling, padding, cropping or resizing."""
     axis = site.channel_axis()
     return site.output(axis, site.along(axis))
 
 
-def _ranks(*stems: str) -> list[str]:
-    return [f"{stem}{rank}D" for stem in stems for rank in (1, 2, 3)]
-
-
 RULES: dict[str, Rule] = {
-    **dict.fromkeys(
-        [
-            "ReLU",
-            "LeakyReLU",
-            "ELU",
-            "Identity",
-            "GaussianNoise",
-            "GaussianDropout",
-            "ActivityRegularization",
-            "StochasticDepth",
-            "Relu",
-            "Relu6",
-            "LeakyRelu",
-            "Elu",
-            "Selu",
-            "Celu",
-            "Gelu",
-            "Silu",
-            "HardSilu",
-            "Sigmoid",
-            "HardSigmoid",
-            "LogSigmoid",
-            "Tanh",
-            "HardTanh",
-            "Softplus",
-            "Softsign",
-            "Mish",
-            "Abs",
-            "Absolute",
-            "Negative",
-            "Square",
-            "Sqrt",
-            "Rsqrt",
-            "Exp",
-            "Log",
-            "Log1p",
-            "Sin",
-            "Cos",
-            "Erf",
-            "Reciprocal",
-            "Cast",
-            "Copy",
-            "StopGradient",
-        ],
-        unchanged,
-    ),
-    **dict.fromkeys(
-        [
-            "Add",
-            "Subtract",
-            "Multiply",
-            "Divide",
-            "TrueDivide",
-            "Average",
-            "Maximum",
-            "Minimum",
-            "Power",
-            "CustomScaleLayer",
-        ],
-        broadcast,
-    ),
-    **dict.fromkeys(
-        [
-            *_ranks("MaxPooling", "AveragePooling", "GlobalMaxPooling", "GlobalAveragePooling"),
-            *_ranks("ZeroPadding", "Cropping", "UpSampling", "SpatialDropout"),
-            *["Resizing", "CenterCrop", "MaxPool", "AveragePool", "Resize"],
-        ],
-        spatial,
-    ),
+    **dict.fromkeys(_UNARY.split(), unchanged),
+    **dict.fromkeys(_BINARY.split(), broadcast),
+    **{f"{stem}{rank}D": spatial for stem in _SPATIAL.split() for rank in (1, 2, 3)},
+    **dict.fromkeys(("Resizing", "CenterCrop", "MaxPool", "AveragePool", "Resize"), spatial),
     "Activation": activation,
     "Softmax": softmax,
     "LogSoftmax": softmax,

@@ -1,4 +1,4 @@
-"""Finds the rule for an operation, and takes users' rules for their own layers."""
+"""This module finds the rule for an operation, and takes users' rules for their own layers."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,22 +8,19 @@ import keras
 from kerf.core.errors import KerfError
 from kerf.nets.channels import elementwise_rules, shape_rules, weight_rules
 from kerf.nets.channels.trace import Channels, Rule, Site, UnsupportedError
+from kerf.nets.kernels import is_altered
 
 _STOCK = {**elementwise_rules.RULES, **shape_rules.RULES, **weight_rules.RULES}
 _REGISTERED: dict[type, Rule] = {}
 
 
 def rule_for(operation: Any) -> Rule | None:
-    """A rule applies only to the very class: a subclass may compute anything."""
+    """Return the rule for the operation's very class, since a subclass may compute anything."""
     kind = type(operation)
     if kind in _REGISTERED:
         return _REGISTERED[kind]
-    altered = getattr(operation, "lora_enabled", False) or getattr(
-        operation, "quantization_mode", None
-    )
-    return (
-        _STOCK.get(kind.__name__) if kind.__module__.startswith("keras.") and not altered else None
-    )
+    stock = kind.__module__.startswith("keras.") and not is_altered(operation)
+    return _STOCK.get(kind.__name__) if stock else None
 
 
 def register_layer(

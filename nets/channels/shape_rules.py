@@ -1,4 +1,4 @@
-"""Rules for operations that move values about."""
+"""This module has the rules for operations that move values about."""
 
 import math
 from collections.abc import Sequence

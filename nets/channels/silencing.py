@@ -1,4 +1,4 @@
-"""Makes channels count for nothing without removing them, so that one traced graph serves any plan.
+"""This module masks channels in place of removing them, so one traced graph serves any plan.
 
 Zeros in the weights that sum over a channel silence it, whatever BatchNorm offset lies between.
 The one thing left is the normalisations whose statistics run across channels.
@@ -18,10 +18,10 @@ from kerf.utils.arrays import Array
 
 
 class Silencer:
-    """Works on a copy of the traced net. Call it under `hooks`."""
+    """A silencer masks channels in a copy of the traced net, which must run under its `hooks`."""
 
     def __init__(self, coupling: Coupling, net: Net, handled: Container[str] = ()) -> None:
-        """The caller itself sets the weights whose paths are `handled`."""
+        """Prepare the masks, but for the weights at the `handled` paths, which the caller sets."""
         self._coupling = coupling
         self._weights = {
             path: (net.weights[path], net.weights[path].numpy())
@@ -48,7 +48,7 @@ class Silencer:
 def _masked_norm(
     layer: Any, mask: Any, axis: int, call: Callable[..., Any], x: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    """The normalisation, with its statistics taken over the kept channels alone."""
+    """Normalise with statistics that are taken over the kept channels alone."""
     kind, rank, dtype = type(layer).__name__, len(x.shape), x.dtype
     x = tf.cast(x, tf.float32)
     mask = tf.reshape(mask, [-1 if index == axis else 1 for index in range(rank)])

@@ -1,4 +1,4 @@
-"""The record of where each channel goes, and the view of one step that a rule writes to.
+"""This module records where each channel goes, and shows a rule its one step.
 
 Every channel that a layer produces gets a number. Rules pass the numbers from a step's inputs to
 its outputs, tie those that must go together, and pin those that can't go at all.
@@ -15,7 +15,7 @@ from kerf.nets.rewrite import Edit
 from kerf.utils.arrays import Array
 
 Kept = Callable[[Array], Array]
-"""From channel numbers to whether each stays."""
+"""It takes channel numbers and tells whether each stays."""
 
 
 class UnsupportedError(Exception):
@@ -24,7 +24,7 @@ class UnsupportedError(Exception):
 
 @dataclass(frozen=True)
 class Channels:
-    """The channel that each position along one axis of a tensor belongs to."""
+    """These are the channels that the positions along one axis of a tensor belong to."""
 
     axis: int
     numbers: Array
@@ -32,26 +32,26 @@ class Channels:
 
 @dataclass(frozen=True)
 class Slice:
-    """One axis of a weight that runs along channels."""
+    """A slice is one axis of a weight that runs along channels."""
 
     weight: Any
     axis: int
     numbers: Array
     summed: bool
-    """Whether the layer sums over this axis, so that zeros there silence a channel."""
+    """It is true where the layer sums over this axis, so that zeros there silence a channel."""
 
 
 @dataclass
 class Trace:
     sources: list[str] = field(default_factory=list)
-    """For each channel, the path of the layer that produces it."""
+    """Each channel's source is the path of the layer that produces it."""
     ties: list[Array] = field(default_factory=list)
     pins: list[tuple[Array, str]] = field(default_factory=list)
     slices: list[Slice] = field(default_factory=list)
     edits: dict[int, Callable[[Kept], Edit]] = field(default_factory=dict)
     tensors: dict[int, Channels] = field(default_factory=dict)
     norms: dict[str, Channels] = field(default_factory=dict)
-    """The layers whose statistics run across channels, by path."""
+    """These layers, by path, have statistics that run across channels."""
     heads: dict[str, Array] = field(default_factory=dict)
     _first_seen: dict[Any, Array] = field(default_factory=dict)
 
@@ -66,7 +66,7 @@ class Trace:
         self.pins.append((numbers, reason))
 
     def tie_repeats(self, key: Any, numbers: Array) -> None:
-        """What is used twice, as a shared layer is, must lose the same channels both times."""
+        """Make what is used twice, as a shared layer is, lose the same channels both times."""
         first = self._first_seen.setdefault(key, numbers)
         if len(first) == len(numbers):
             self.tie(first, numbers)
@@ -75,7 +75,7 @@ class Trace:
 
 
 class Site:
-    """One step, as its rule sees it. Tracked inputs that the rule doesn't take get pinned."""
+    """A site is one step as its rule sees it. Tracked inputs that the rule leaves get pinned."""
 
     def __init__(self, trace: Trace, step: Step) -> None:
         self.trace = trace
@@ -96,12 +96,12 @@ class Site:
         return self.trace.tensors.get(self.step.inputs[index])
 
     def take(self, index: int = 0) -> Channels | None:
-        """An input's channels, on whichever axis they lie."""
+        """Return an input's channels, on whichever axis they lie."""
         self.taken.add(self.step.inputs[index])
         return self.peek(index)
 
     def along(self, axis: int, index: int = 0) -> Array:
-        """The channel numbers along one axis of an input. Untracked ones come pinned."""
+        """Return the channel numbers along one axis of an input. Untracked ones come pinned."""
         shape, found = self.shape(index), self.peek(index)
         if found is not None and found.axis == axis % len(shape):
             self.take(index)

@@ -1,4 +1,4 @@
-"""Rules for the layers whose weights run along channels."""
+"""This module has the rules for the layers whose weights run along channels."""
 
 import re
 from typing import Any
@@ -85,7 +85,7 @@ def embedding(site: Site) -> Channels:
 
 
 def recurrent(site: Site) -> None:
-    """A recurrent layer may lose inputs. Its own state stays whole."""
+    """Let a recurrent layer lose inputs. Its own state stays whole."""
     layer, given = site.op, site.along(-1)
     both = hasattr(layer, "forward_layer")
     for runner in (layer.forward_layer, layer.backward_layer) if both else (layer,):
@@ -135,7 +135,7 @@ def attention(site: Site) -> Channels:
 
 
 def _norm(site: Site, across_channels: bool) -> Channels | None:
-    """A normalisation whose weights have one axis for each of `layer.axis`."""
+    """Cut a normalisation whose weights have one axis for each of `layer.axis`."""
     layer, found = site.op, site.peek()
     if found is None:
         return None

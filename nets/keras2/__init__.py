@@ -1,1 +1,1 @@
-"""Models from Keras 2, as files or as objects, turned into Keras 3 ones."""
+"""This package turns Keras 2 models, as files or as objects, into Keras 3 ones."""

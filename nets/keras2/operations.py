@@ -1,4 +1,4 @@
-"""The TensorFlow calls that Keras 2 allowed between layers, as `keras.ops` calls."""
+"""This module maps the TensorFlow calls that Keras 2 allowed between layers to `keras.ops`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -76,4 +76,4 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "split": _split,
     "stack": lambda values, axis=0: ops.stack(values, axis),
 }
-"""By the name under `tf`. Each takes the arguments of TensorFlow's function."""
+"""Each goes by its name under `tf`, and takes the arguments of TensorFlow's function."""

@@ -1,4 +1,4 @@
-"""Keras 2 wrote arguments into .h5 files that had no effect, and that Keras 3 refuses."""
+"""This module drops the idle arguments that Keras 2 wrote into .h5 files and Keras 3 refuses."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ _KERNEL = ("groups", "kernel_initializer", "kernel_regularizer", "kernel_constra
 
 def _stand_in(name: str, idle: tuple[str, ...]) -> type:
     class StandIn:
-        """Builds the stock layer, so nothing of Kerf's ends up in the model."""
+        """A stand-in builds the stock layer, so nothing of Kerf's ends up in the model."""
 
         @staticmethod
         def from_config(config: dict[str, Any]) -> Any:

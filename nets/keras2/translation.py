@@ -1,4 +1,4 @@
-"""Rebuilds a Keras 2 model with Keras 3's layers, and proves that it computes the same."""
+"""This module rebuilds a Keras 2 model with Keras 3's layers, and checks that the two agree."""
 
 import inspect
 from collections.abc import Mapping
@@ -25,7 +25,7 @@ def is_keras2(model: Any) -> bool:
 
 
 def translate(model: Any, objects: Mapping[str, Any]) -> Any:
-    """The model without tfmot's wrappers. `objects` are Keras 3 versions of the user's own."""
+    """Rebuild the model without tfmot's wrappers. `objects` are the user's own, for Keras 3."""
     translator = _Translator(objects)
     result = translator.model(model)
     # A quantization-aware model rounds as it computes, which its float weights alone don't.

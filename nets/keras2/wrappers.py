@@ -1,4 +1,4 @@
-"""Takes layers and their weights out of tfmot's wrappers."""
+"""This module takes layers and their weights out of tfmot's wrappers."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,7 +13,7 @@ _WRAPPERS = ("PruneLowMagnitude", "ClusterWeights", "QuantizeAnnotate", *_QUANTI
 
 @contextmanager
 def tfmot_classes() -> Iterator[None]:
-    """Within this, Keras 2 can load a file that has them."""
+    """Let Keras 2 load a file that has tfmot's classes."""
     tfmot = load_tfmot()
     with (
         tfmot.sparsity.keras.prune_scope(),
@@ -28,14 +28,14 @@ def is_fake_quantizer(layer: Any) -> bool:
 
 
 def unwrapped(layer: Any) -> Any:
-    """The plain layer, or None for one that only rounds its input."""
+    """Return the plain layer, or None for one that only rounds its input."""
     if type(layer).__name__ == "QuantizeLayer":
         return None
     return unwrapped(layer.layer) if type(layer).__name__ in _WRAPPERS else layer
 
 
 def weights_of(layer: Any, names: Sequence[str]) -> list[Array]:
-    """The plain layer's weights as it computes with them. `names` are those in Keras 3."""
+    """Return the plain layer's weights as it computes with them, by their Keras 3 `names`."""
     kind = type(layer).__name__
     if kind == "PruneLowMagnitude":
         masks = {id(weight): mask for weight, mask, _ in layer.pruning_vars}
