@@ -14,7 +14,7 @@ from typing import Any
 
 from benchmarks import subjects
 from benchmarks.harness import Bench, Record, markdown, spread
-from benchmarks.lab import Ledger, learner_for, problems
+from benchmarks.lab import Lab, Ledger
 
 _SHORT = 20
 _VARIANTS: dict[str, tuple[Record, Record]] = {
@@ -50,17 +50,21 @@ def table(bench: Bench) -> str:
 
 
 def main(flags: dict[str, Any], out: Path) -> None:
-    learner, ledger = learner_for(flags), Ledger(out)
+    lab, ledger = Lab(flags), Ledger(out)
     from kerf.evaluation.divergence import Comparison
     from kerf.rl_agents.ddpg.search import Tactics, ddpg
     from kerf.rl_agents.experience import Experience
 
-    job, make = learner.job, problems(learner)
-    others = job.data.validation.draw(len(job.score_samples) + 1024, job.settings.seed, "score")
-    unseen = Comparison(job, learner.scorer.net, others.select(slice(len(job.score_samples), None)))
+    learner, subject = lab.learner, lab.subject
+    others = subject.data.validation.draw(
+        len(subject.score_samples) + 1024, subject.options.seed, "score"
+    )
+    unseen = Comparison(
+        subject, learner.scorer.net, others.select(slice(len(subject.score_samples), None))
+    )
 
     def run(tactics: Record, changes: Record, experience: Experience | None = None) -> Record:
-        problem, start = make(**changes), time.process_time()
+        problem, start = lab.problem(**changes), time.process_time()
         problem.experience = experience or problem.experience
         ddpg(problem, Tactics(**tactics))
         seconds = time.process_time() - start

@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, Any
 from kerf.cli import configure_process
 from kerf.config.checks import UserObjects, resolve
 from kerf.config.settings import Settings
-from kerf.rl_agents.problem import Problem
 from kerf.rl_agents.rl_helper import RLHelper
+from kerf.targets.packed import Packed
 from kerf.utils.console import Console
 from kerf.utils.files import atomic
 
 if TYPE_CHECKING:
-    from kerf.learners.base import Compressed, SearchingLearner
+    from kerf.recovery.compressed import Compressed
+    from kerf.rl_agents.problem import Problem
 
 
 class Ledger:
@@ -38,42 +39,45 @@ class Ledger:
         self._path.with_name("report.json").write_text(json.dumps(report), "utf-8")
 
 
-def learner_for(flags: Mapping[str, Any], model: Any = None) -> "SearchingLearner":
-    configure_process(verbose=False)
-    from kerf.costs import Costs
-    from kerf.learners.registry import find_learner
-    from kerf.stages.inputs import make_job
+class Lab:
+    """This holds one learner on one model, as the pipeline would have made it."""
 
-    console, given = Console(quiet=True), UserObjects(model)
-    job = make_job(given, resolve(Settings(**flags), console, given)[0], console)
-    return find_learner(str(job.settings.learner)).load()(job, Costs(job))
+    def __init__(self, flags: Mapping[str, Any], model: Any = None) -> None:
+        configure_process(verbose=False)
+        from kerf.learners.base import Learner
+        from kerf.stages.chain import Chain
+        from kerf.stages.inputs import deployment_for, load_inputs
 
+        console, given = Console(quiet=True), UserObjects(model)
+        settings = resolve(Settings(**flags), console, given)[0]
+        self.settings, self.subject, execution = load_inputs(given, settings, console)
+        deployment = deployment_for(self.settings, self.subject, execution)
+        self._chain = Chain(self.settings, None, self.subject, deployment, execution)
+        assert isinstance(self._chain.first, Learner)
+        self.learner = self._chain.first
+        self._errors = cache(self.learner.errors)
 
-def problems(learner: "SearchingLearner") -> Callable[..., Problem]:
-    """Makes fresh problems, with any settings changed. Only the units' own errors are shared."""
-    job, errors = learner.job, cache(learner.errors)
+    def problem(self, **changes: Any) -> "Problem":
+        """Make a fresh problem, with any settings changed. Only the units' errors are shared."""
+        from kerf.rl_agents.problem import Problem
+        from kerf.stages.search import search_options
 
-    def make(**changes: Any) -> Problem:
-        settings = dataclasses.replace(job.settings, **changes)
-        parts = (RLHelper(learner.space), learner.divergence, errors, learner.rankings)
-        return Problem(*parts, settings.rollouts or job.rollouts, settings, job.console)
+        learner, settings = self.learner, dataclasses.replace(self.settings, **changes)
+        parts = (RLHelper(learner.space), learner.divergence, self._errors, learner.rankings)
+        rollouts = settings.rollouts or self._chain.rollouts(self.subject)
+        return Problem(*parts, rollouts, search_options(settings), learner.execution.console)
 
-    return make
+    def fine_tune(self, compressed: "Compressed", steps: int) -> None:
+        from kerf.recovery.fine_tuning import RecoveryOptions, recover
 
+        options = self.settings.pick(RecoveryOptions)
+        recover(self.learner.source, compressed, steps, options, self.learner.execution)
 
-def fine_tune(learner: "SearchingLearner", compressed: "Compressed", steps: int) -> None:
-    from kerf.recovery.fine_tuning import recover
-
-    recover(learner.source.changed(finetune_steps=steps), compressed)
-
-
-def exported_accuracy(learner: "SearchingLearner", compressed: "Compressed") -> float:
-    """In percent, on the test split, from model.kerf."""
-    from kerf.targets.checking import EXPORTERS
-
-    job, exporter = learner.job, EXPORTERS["packed"]
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / exporter.filename
-        exporter.write(compressed.net, path, compressed.quantized(job))
-        predict = exporter.load(compressed.net, path)
-    return 100 * job.task.evaluate(predict, job.batches(job.data.test, ""), job.net.predict)
+    def exported_accuracy(self, compressed: "Compressed") -> float:
+        """Return it in percent, on the test split, from model.kerf."""
+        target = Packed()
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder) / target.filename
+            target.exporter.write(compressed.net, path, compressed.quantized(self.subject))
+            predict = target.exporter.load(compressed.net, path)
+        return 100 * self.subject.evaluate(predict, self.subject.data.test)

@@ -17,10 +17,12 @@ def load_peer_inputs(model: str, data: str, seed: int) -> tuple[Any, Data]:
     import tf_keras
 
     from kerf.data_sources.loading import load_data
+    from kerf.data_sources.options import DataOptions
     from kerf.utils.console import Console
 
     tf_keras.utils.set_random_seed(seed)
-    return tf_keras.models.load_model(model, compile=False), load_data(data, Settings(), Console())
+    splits = load_data(data, Settings().pick(DataOptions), Console())
+    return tf_keras.models.load_model(model, compile=False), splits
 
 
 def fit(net: Any, splits: Data, steps: int, rate: float, seed: int, *callbacks: Any) -> None:

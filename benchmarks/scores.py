@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from benchmarks.harness import Bench, markdown
-from benchmarks.lab import Ledger, exported_accuracy, fine_tune, learner_for
+from benchmarks.lab import Lab, Ledger
 from benchmarks.subjects import RESNET8_SETTINGS, resnet8
 from kerf.core.space import Choice
 from kerf.rl_agents.baselines import by_threshold, same_share
@@ -20,7 +20,7 @@ from kerf.rl_agents.rl_helper import RLHelper
 from kerf.utils.arrays import generator
 
 if TYPE_CHECKING:
-    from kerf.learners.base import SearchingLearner
+    from kerf.learners.base import Planner
 
 _STUDIES = [*((name, "near") for name in RESNET8_SETTINGS), ("bits", "anywhere")]
 """Bit plans near the cheap ones all end within the noise of fine-tuning, hence the last."""
@@ -44,7 +44,7 @@ def table(bench: Bench) -> str:
     return markdown(header, rows)
 
 
-def varied_plans(learner: "SearchingLearner", draw: str, count: int) -> list[Choice]:
+def varied_plans(learner: "Planner", draw: str, count: int) -> list[Choice]:
     """The cheap plans, and random ones: anywhere, or ever further from the last cheap one.
 
     None depends on the score.
@@ -61,24 +61,25 @@ def varied_plans(learner: "SearchingLearner", draw: str, count: int) -> list[Cho
         plan = helper.plan(
             rng.normal(centre, spread) if draw == "near" else rng.random(len(centre))
         )
-        if learner.levels(plan) not in map(learner.levels, plans):
+        if learner.final_levels(plan) not in map(learner.final_levels, plans):
             plans.append(plan)
     return plans
 
 
 def main(flags: dict[str, object], draw: str, count: int, steps: int, out: Path) -> None:
-    learner, ledger = learner_for(flags), Ledger(out)
+    lab, ledger = Lab(flags), Ledger(out)
+    learner = lab.learner
 
     def accuracies(choice: Choice) -> list[float]:
-        compressed = learner.apply(learner.levels(choice))
-        before = exported_accuracy(learner, compressed)
-        fine_tune(learner, compressed, steps)
-        return [before, exported_accuracy(learner, compressed)]
+        compressed = learner.apply(learner.final_levels(choice))
+        before = lab.exported_accuracy(compressed)
+        lab.fine_tune(compressed, steps)
+        return [before, lab.exported_accuracy(compressed)]
 
     plans = varied_plans(learner, draw, count)
     pairs = [ledger.remember(json.dumps(plan), partial(accuracies, plan)) for plan in plans]
     one_shot, tuned = zip(*pairs, strict=True)
-    scores = [learner.divergence(plan).whole for plan in plans]
+    scores = [learner.divergence(plan).full for plan in plans]
     ledger.finish({"scores": scores, "one_shot": one_shot, "tuned": tuned})
 
 

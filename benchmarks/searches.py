@@ -14,7 +14,7 @@ from typing import Any
 
 from benchmarks import subjects
 from benchmarks.harness import Bench, Record, markdown, spread
-from benchmarks.lab import Ledger, exported_accuracy, learner_for, problems
+from benchmarks.lab import Lab, Ledger
 
 NAMES = ("uniform", "global", "sensitivity", "random", "tpe", "ddpg")
 SETTINGS = {
@@ -90,23 +90,23 @@ def _verdict(ours: list[float], theirs: list[float]) -> str:
 
 
 def main(flags: dict[str, Any], out: Path) -> None:
-    learner, ledger = learner_for(flags), Ledger(out)
+    lab, ledger = Lab(flags), Ledger(out)
     from kerf.rl_agents.searches import SEARCHES
 
-    make = problems(learner)
+    learner = lab.learner
 
     def run(name: str) -> Record:
         learner.divergence((0,) * len(learner.units))  # No search pays for the calibration.
-        problem, start = make(), time.process_time()
+        problem, start = lab.problem(), time.process_time()
         SEARCHES[name](problem)
         seconds, trials = time.process_time() - start, problem.trials.values()
-        levels = learner.levels(problem.best.choice)
+        levels = learner.final_levels(problem.best.choice)
         return {
             "seconds": seconds,
             "spent": list(accumulate(trial.cost for trial in trials)),
             "best": list(accumulate((trial.divergence for trial in trials), min)),
             "accuracy": ledger.remember(
-                json.dumps(levels), lambda: exported_accuracy(learner, learner.apply(levels))
+                json.dumps(levels), lambda: lab.exported_accuracy(learner.apply(levels))
             ),
         }
 

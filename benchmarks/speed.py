@@ -11,18 +11,15 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from benchmarks import subjects
 from benchmarks.harness import Bench, Record, markdown
-from benchmarks.lab import learner_for, problems
+from benchmarks.lab import Lab
 from kerf.cli import configure_process
 from kerf.core.space import Choice, Score
-
-if TYPE_CHECKING:
-    from kerf.learners.base import SearchingLearner
 
 _LEARNERS = {
     "weight-sparse": {"sparsity": 0.9},
@@ -51,18 +48,18 @@ def table(bench: Bench) -> str:
     return markdown(header, [["Target", "1.30", "1.15", "12", "12"], *rows])
 
 
-def _rollouts(learner: "SearchingLearner", beside: Callable[[], object]) -> tuple[float, float]:
+def _rollouts(lab: Lab, beside: Callable[[], object]) -> tuple[float, float]:
     """The mean milliseconds of a whole roll-out with no plan dropped, and of `beside`."""
     from kerf.rl_agents.ddpg.search import Tactics, ddpg
 
-    problem, marks = problems(learner)(rollouts=65), []
+    problem, marks = lab.problem(rollouts=65), []
 
     def marked(choice: Choice, limit: float) -> Score:
         if len(problem.trials) >= 10:  # By then every graph is traced.
             start = time.perf_counter()
             beside()
             marks.append((start, time.perf_counter()))
-        return learner.divergence(choice, limit)
+        return lab.learner.divergence(choice, limit)
 
     problem.divergence = marked
     ddpg(problem, Tactics(tolerance=math.inf))
@@ -70,7 +67,7 @@ def _rollouts(learner: "SearchingLearner", beside: Callable[[], object]) -> tupl
     return 1000 * np.mean(starts[1:] - ends[:-1]), 1000 * np.mean(ends - starts)
 
 
-def _steps(learner: "SearchingLearner") -> tuple[float, float]:
+def _steps(lab: Lab) -> tuple[float, float]:
     """The milliseconds of Kerf's step, and of Keras's on the same net plus the teacher's pass."""
     import tensorflow as tf
 
@@ -81,12 +78,15 @@ def _steps(learner: "SearchingLearner") -> tuple[float, float]:
     from kerf.rl_agents.rl_helper import RLHelper
     from kerf.targets.timing import time_alternately
 
-    job = learner.source
-    student = learner.apply(learner.levels(same_share(RLHelper(learner.space))))
+    learner = lab.learner
+    subject = learner.source
+    student = learner.apply(learner.final_levels(same_share(RLHelper(learner.space))))
     plain = student.net.copy().model
     plain.compile("adam", "sparse_categorical_crossentropy")
-    run, _ = traced_step(job, student, Recipe("", 1400, None, 0.5, Augmentation()))
-    inputs, labels = next(job.data.train.shuffled(64, 0))
+    recipe = Recipe("", 1400, 64, None, 0.5, Augmentation())
+    run, _ = traced_step(subject, student, recipe, learner.execution.devices)
+    batch = next(subject.data.train.shuffled(64, 0))
+    inputs, labels = batch.inputs, batch.labels
     tensors = [tf.constant(values) for values in (1.0, 0.01, *inputs, *labels)]
     keras_step = partial(tf.function(plain.train_step), tuple(tensors[2:]))
 
@@ -94,17 +94,17 @@ def _steps(learner: "SearchingLearner") -> tuple[float, float]:
         advance(student.net, student.constraints, 0, 1400)
         run(*tensors)
 
-    teacher = partial(job.teacher.predict, inputs)
+    teacher = partial(subject.teacher.predict, inputs)
     ours, *theirs = time_alternately([own_step, keras_step, teacher], seconds=5)
     return ours, sum(theirs)
 
 
 def _overhead(flags: Record) -> Record:
-    learner = learner_for(flags)
-    job = learner.source
-    batches = [batch.inputs for batch in job.score_samples.batches(64)]
-    rollout = _rollouts(learner, lambda: [job.net.predict(inputs) for inputs in batches])
-    return {"rollout": rollout, "step": _steps(learner)}
+    lab = Lab(flags)
+    subject = lab.learner.source
+    batches = [batch.inputs for batch in subject.score_samples.batches(64)]
+    rollout = _rollouts(lab, lambda: [subject.net.predict(inputs) for inputs in batches])
+    return {"rollout": rollout, "step": _steps(lab)}
 
 
 def _depth(flags: Record, blocks: int, out: Path) -> Record:
@@ -121,8 +121,8 @@ def _depth(flags: Record, blocks: int, out: Path) -> Record:
     np.savez(out / "data.npz", x_train=np.random.default_rng(0).normal(size=(3000, 8, 8, 3)))
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     given: dict[str, Any] = {"dataset": out / "data.npz", "score_samples": 256}
-    learner = learner_for(flags | given | {"calibration_samples": 128}, model)
-    milliseconds, _ = _rollouts(learner, lambda: None)
+    lab = Lab(flags | given | {"calibration_samples": 128}, model)
+    milliseconds, _ = _rollouts(lab, lambda: None)
     memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
     return {"milliseconds": milliseconds, "memory": memory}
 

@@ -32,7 +32,7 @@ class Constraint(ABC):
     def advance(self, step: int, steps: int, weight: Any) -> None:  # noqa: B027
         """Change the set as training goes on. It is final once `step == steps`."""
 
-    def scale(self) -> Array | None:
+    def relative_scales(self) -> Array | None:
         """Where parts of the weight differ in size: each one's, relative to the whole."""
         return None
 

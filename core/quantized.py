@@ -1,4 +1,4 @@
-"""Weights as integers and steps: what a quantizer hands to the exporters."""
+"""A quantizer hands its weights to the exporters as integers and scales."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,11 +12,11 @@ FLOAT_BITS = 32
 
 @dataclass(frozen=True, eq=False)
 class Integers:
-    """A weight that equals `values * steps`, bit for bit, once reshaped."""
+    """A weight that equals `values * scales`, bit for bit, once reshaped."""
 
     values: Array
     """int8."""
-    steps: Array
+    scales: Array
     """Positive float32, with the rank of `values`, and a size of 1 along the axes they share."""
 
     @property
@@ -24,7 +24,7 @@ class Integers:
         return fits_nibbles(self.values)
 
     def floats(self) -> Array:
-        return self.values.astype(np.float32) * self.steps
+        return self.values.astype(np.float32) * self.scales
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +37,6 @@ class Quantized:
     """By layer path: the range of the 8-bit output that the model was trained with."""
     calibration: Sequence[Sequence[Array]] = ()
     """Batches of inputs, for the other tensors' ranges. Without any, activations are float."""
-    integer_io: bool = False
     regresses: bool = False
     """Whether an output's value is the answer itself, so that clipping it would be an error."""
 

@@ -46,6 +46,6 @@ class Histogram:
 
 
 def affine(low: float, high: float) -> tuple[float, int]:
-    """The step and the zero point that map a range around zero to -128 ... 127."""
-    step = (high - low) / LEVELS if high - low > 1e-12 else 1 / LEVELS
-    return float(np.float32(step)), int(np.clip(round(-low / step) - 128, -128, 127))
+    """The scale and the zero point that map a range around zero to -128 ... 127."""
+    scale = (high - low) / LEVELS if high - low > 1e-12 else 1 / LEVELS
+    return float(np.float32(scale)), int(np.clip(round(-low / scale) - 128, -128, 127))

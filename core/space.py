@@ -1,4 +1,4 @@
-"""What a search chooses among: units, their levels, and a budget."""
+"""A search chooses within a space: units, their levels, and a budget."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -6,27 +6,26 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kerf.utils.arrays import Array
+from kerf.utils.arrays import Array, padded
 
 Choice = tuple[int, ...]
-"""For each unit, an index into its levels."""
+"""A choice has, for each unit, an index into its levels."""
 
-
-GLANCES = 4
-"""A glance sees one in this many of the samples that score a plan."""
+SUBSET_DIVISOR = 4
+"""A plan is first scored on one in this many samples, which is enough to tell a poor one."""
 
 
 class Score(NamedTuple):
-    """A plan's divergence from the original. Lower is better."""
+    """A score is a plan's divergence from the teacher. Lower is better."""
 
-    glance: float
-    whole: float
-    """On all the samples, or NaN if the glance was enough."""
+    subset: float
+    full: float
+    """This is on all the samples, or NaN if the plan was dropped after the subset."""
 
 
 @dataclass(frozen=True)
 class Unit:
-    """One thing that gets a level of its own: a kernel, or a group of coupled channels."""
+    """A unit gets a level of its own. It is a kernel, or a group of coupled channels."""
 
     name: str
     kind: str
@@ -71,8 +70,6 @@ class Space:
 
 
 def additive_cost(costs: Sequence[Array], fixed: float, total: float) -> Callable[[Array], Array]:
-    """The cost function where each unit's level has a price of its own."""
-    longest = max(map(len, costs), default=1)
-    prices = np.array([np.pad(row, (0, longest - len(row)), "edge") for row in costs], dtype=float)
-    prices = prices.reshape(len(costs), longest)
+    """Return the cost function where each unit's level has a price of its own."""
+    prices = padded(costs).astype(float)
     return lambda choices: (prices[np.arange(len(costs)), choices].sum(axis=-1) + fixed) / total

@@ -1,13 +1,13 @@
-"""How a learner learns what its plans cost in time and bytes, without knowing any exporter."""
+"""A workload is the unit in which a target's runtime is timed."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+import math
+from typing import NamedTuple
 
-from kerf.core.quantized import FLOAT_BITS, Quantized
+from kerf.core.quantized import FLOAT_BITS
 
 
 class Workload(NamedTuple):
-    """A kernel's work on one sample, as a plain convolution. A dense layer has one tap."""
+    """This is a kernel's work on one sample, as a plain convolution. A dense layer has one tap."""
 
     depthwise: bool
     positions: int
@@ -15,19 +15,15 @@ class Workload(NamedTuple):
     inputs: int
     outputs: int
     bits: int = FLOAT_BITS
-    """Of the weights. Below 32, the activations have 8."""
+    """These are the weights' bits. Below 32, the activations have 8."""
+
+    def shapes(self, batch: int) -> tuple[tuple[int, ...], ...]:
+        """Return the input, the window and the output of an unpadded convolution of this work."""
+        (height, width), (tall, wide) = _sides(self.positions), _sides(self.taps)
+        given = (batch, height + tall - 1, width + wide - 1, self.inputs)
+        return given, (tall, wide), (batch, height, width, self.outputs)
 
 
-class Cost(Protocol):
-    """Sizes of files, and timings in the runtime that --deploy names."""
-
-    def file_bytes(self, file: str, net: Any, quantized: Quantized) -> int:
-        """The size of this net, written in the format of this name."""
-
-    def milliseconds(self, workloads: Sequence[Workload]) -> list[float]: ...
-
-    def original_milliseconds(self) -> float:
-        """The whole original model."""
-
-    def measured_share(self, net: Any, quantized: Quantized | None = None) -> float | None:
-        """The exported net's time over the original's, or None for another machine's timings."""
+def _sides(area: int) -> tuple[int, int]:
+    height = max(side for side in range(1, math.isqrt(area) + 1) if area % side == 0)
+    return height, area // height

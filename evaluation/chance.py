@@ -2,42 +2,43 @@
 
 import numpy as np
 
-from kerf.evaluation.subject import Job
+from kerf.evaluation.subject import Subject
 from kerf.evaluation.task import Kind
+from kerf.utils.console import Console
 
 _LEAST_SKILL = 0.1
 
 
-def warn_near_chance(job: Job) -> None:
-    if job.task.labelled and skill(job) < _LEAST_SKILL:
+def warn_near_chance(subject: Subject, console: Console) -> None:
+    if subject.task.labelled and skill(subject) < _LEAST_SKILL:
         fault = "scores near chance on this data"
-    elif not job.task.labelled and _never_varies(job):
+    elif not subject.task.labelled and _never_varies(subject):
         fault = "gives one answer for every sample, which any model can agree with"
     else:
         return
-    (inputs, *_), _ = job.score_samples.take(slice(32))
-    job.console.warn(
+    inputs = subject.score_samples.take(slice(32)).inputs[0]
+    console.warn(
         f"The original model {fault}, so the preprocessing is probably "
         f"off. Its input runs from {inputs.min():g} to {inputs.max():g}. Check --input_scale, "
         "--input_offset and --class_names against how it was trained."
     )
 
 
-def _never_varies(job: Job) -> bool:
-    if job.task.head.kind is Kind.VALUES:
+def _never_varies(subject: Subject) -> bool:
+    if subject.task.head.kind is Kind.VALUES:
         return False
-    batches = job.score_samples.batches(job.profile.batch_size())
-    outputs = (job.net.predict(batch.inputs)[job.task.judged] for batch in batches)
-    return len({answer for x in outputs for answer in np.unique(job.task.head.decide(x))}) == 1
+    batches = subject.score_samples.batches(subject.profile.batch_size())
+    outputs = (subject.net.predict(batch.inputs)[subject.task.judged] for batch in batches)
+    return len({answer for x in outputs for answer in np.unique(subject.task.head.decide(x))}) == 1
 
 
-def skill(job: Job) -> float:
+def skill(subject: Subject) -> float:
     """1 is perfect and 0 a guess: Cohen's kappa for classes, and R^2 for values."""
-    head = job.task.head
-    batches = job.score_samples.batches(job.profile.batch_size())
+    head = subject.task.head
+    batches = subject.score_samples.batches(subject.profile.batch_size())
     outputs, labels = [], []
     for batch in batches:
-        output = job.net.predict(batch.inputs)[job.task.judged].astype(np.float32)
+        output = subject.net.predict(batch.inputs)[subject.task.judged].astype(np.float32)
         outputs.append(output if head.kind is Kind.VALUES else head.decide(output))
         labels.append(batch.labels[0])
         if sum(part.size for part in labels) > 1_000_000:

@@ -10,8 +10,8 @@ import tensorflow as tf
 
 from kerf.core.data import Samples
 from kerf.core.devices import Devices
-from kerf.core.space import GLANCES, Score
-from kerf.evaluation.subject import Job
+from kerf.core.space import SUBSET_DIVISOR, Score
+from kerf.evaluation.subject import Subject
 from kerf.nets.net import Net
 from kerf.nets.speedups import sped_up
 from kerf.nets.tree import Hook, hooked
@@ -22,43 +22,46 @@ class Comparison:
 
     def __init__(
         self,
-        job: Job,
+        subject: Subject,
         net: Net,
         samples: Samples,
         hooks: Iterable[tuple[Any, Hook]] = (),
-        everywhere: bool = False,
+        devices: Devices | None = None,
         centred: bool = False,
     ) -> None:
-        """With `everywhere`, the devices take whole batches in turn, which gives one device's
+        """Given `devices`, they take whole batches in turn, which gives one device's
         result to the last bit. All workers must then measure together."""
-        size = min(job.profile.batch_size(64), max(math.ceil(len(samples) / GLANCES), 2))
+        size = min(subject.profile.batch_size(64), max(math.ceil(len(samples) / SUBSET_DIVISOR), 2))
         count = len(net.inputs)
         self._batches = [
-            [tf.constant(values) for values in (*batch.inputs, *job.teacher.predict(batch.inputs))]
+            [
+                tf.constant(values)
+                for values in (*batch.inputs, *subject.teacher.predict(batch.inputs))
+            ]
             for batch in samples.batches(size)
         ]
         self._sizes = [len(batch[0]) for batch in self._batches]
         specs = [tf.TensorSpec((None, *x.shape[1:]), x.dtype) for x in self._batches[0]]
-        divergence = partial(job.task.divergence, centred=centred)
-        with sped_up(net, job.precision), hooked(hooks):
+        divergence = partial(subject.task.divergence, centred=centred)
+        with sped_up(net, subject.precision), hooked(hooks):
             self._traced = tf.function(
                 lambda *tensors: divergence(net(tensors[:count]), tensors[count:]),
                 autograph=False,
             ).get_concrete_function(*specs)
-        devices = job.devices if everywhere else Devices()
-        first = max(len(self._batches) // GLANCES, 1)
-        self._glance = self._runner(devices, self._batches[:first])
+        devices = devices or Devices()
+        first = max(len(self._batches) // SUBSET_DIVISOR, 1)
+        self._subset = self._runner(devices, self._batches[:first])
         self._rest = self._runner(devices, self._batches[first:])
 
     def __call__(self) -> float:
-        return self.score(math.inf).whole
+        return self.score(math.inf).full
 
     def score(self, limit: float) -> Score:
-        values = self._glance()
-        glance = float(np.average(values, weights=self._sizes[: len(values)]))
-        if not glance <= limit:
-            return Score(glance, math.nan)
-        return Score(glance, float(np.average([*values, *self._rest()], weights=self._sizes)))
+        values = self._subset()
+        subset = float(np.average(values, weights=self._sizes[: len(values)]))
+        if not subset <= limit:
+            return Score(subset, math.nan)
+        return Score(subset, float(np.average([*values, *self._rest()], weights=self._sizes)))
 
     def _runner(self, devices: Devices, batches: list[list[Any]]) -> Callable[[], list[float]]:
         def own_values() -> tuple[list[Any], None]:
@@ -70,3 +73,9 @@ class Comparison:
             return lambda: [float(self._traced(*batch)) for batch in batches]
         run = tf.function(lambda: devices.summed(own_values)[0][0], autograph=False)
         return lambda: run().numpy().tolist()
+
+
+def closest(subject: Subject, nets: list[Net]) -> Net:
+    """Return the net whose outputs on validation samples are nearest the teacher's."""
+    values = [Comparison(subject, net, subject.score_samples)() for net in nets]
+    return nets[int(np.argmin(np.nan_to_num(values, nan=np.inf)))]

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from kerf.evaluation.subject import Job
-from kerf.evaluation.task import SCORING_TEMPERATURE, Task
-from kerf.learners.base import Compressed
+from kerf.core.report import DropReport
+from kerf.evaluation.metric import ACCURACY
+from kerf.evaluation.subject import Subject
+from kerf.evaluation.task import SCORING_TEMPERATURE
 from kerf.nets.net import Net
-from kerf.nets.tree import hooked
 
 _PARTS = 20
 
@@ -25,7 +25,7 @@ class Drop(NamedTuple):
     def bound(self) -> float:
         return self.value + self.margin if math.isfinite(self.value) else math.inf
 
-    def figures(self) -> dict[str, object]:
+    def figures(self) -> DropReport:
         return {"drop": self.value, "margin": self.margin, "by_agreement": self.by_agreement}
 
     def __str__(self) -> str:
@@ -33,43 +33,38 @@ class Drop(NamedTuple):
         return f"{self.value:.3g} ± {self.margin:.2g}{how}"
 
 
-def lost(task: Task, before: float, after: float) -> float:
-    """In the units of --max_drop: points of a score, or an error's own."""
-    return 100 * (before - after) if task.higher_is_better else after - before
+def judge_drop(subject: Subject, net: Net) -> Drop:
+    net = net.with_model(net.model)  # `predict` keeps its first graph, which may lack a hook.
+    learned = subject.data.validation.from_training and subject.task.metric == ACCURACY
+    return (_by_agreement if learned else _by_metric)(subject, net)
 
 
-def judge_drop(job: Job, compressed: Compressed) -> Drop:
-    net = compressed.net.with_model(compressed.net.model)  # `predict` keeps its first graph.
-    with hooked(compressed.hooks() if job.settings.deploy == "litert" else ()):
-        learned = job.data.validation.from_training and job.task.metric == "accuracy"
-        with job.console.timed("evaluate"):
-            return (_by_agreement if learned else _by_metric)(job, net)
-
-
-def _by_metric(job: Job, net: Net) -> Drop:
-    samples = job.data.validation
+def _by_metric(subject: Subject, net: Net) -> Drop:
+    samples = subject.data.validation
 
     def drop_on(rows: slice) -> float:
         part = samples.select(rows)
-        return lost(job.task, *(job.evaluate(each, part, "validate") for each in (job.net, net)))
+        return subject.task.metric.drop(
+            *(subject.evaluate(x.predict, part) for x in (subject.net, net))
+        )
 
     count = int(np.clip(len(samples) // 8, 2, _PARTS))
     parts = [drop_on(slice(first, None, count)) for first in range(count)]
     margin = float(np.nan_to_num(np.nanstd(parts, ddof=1))) / count**0.5
     # That none of a few samples changed doesn't show that none would.
-    least = 50 / len(samples) if job.task.higher_is_better else 0.0
+    least = 50 / len(samples) if subject.task.metric.higher_is_better else 0.0
     return Drop(drop_on(slice(None)), max(margin, least), False)
 
 
-def _by_agreement(job: Job, net: Net) -> Drop:
+def _by_agreement(subject: Subject, net: Net) -> Drop:
     """Each changed answer counts for how much likelier the original holds its own to be.
 
     For a calibrated original that is the expected loss of accuracy. One that has learned these
     samples is too sure of them, so its probabilities are softened.
     """
-    head, index, losses = job.task.head, job.task.judged, []
-    for batch in job.data.validation.batches(job.profile.batch_size()):
-        theirs, ours = (each.predict(batch.inputs)[index] for each in (job.net, net))
+    head, index, losses = subject.task.head, subject.task.judged, []
+    for batch in subject.data.validation.batches(subject.profile.batch_size()):
+        theirs, ours = (each.predict(batch.inputs)[index] for each in (subject.net, net))
         scores = head.scores(theirs) / SCORING_TEMPERATURE
         if head.picks_class:
             chances = tf.nn.softmax(scores).numpy()

@@ -9,31 +9,32 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerf.config.settings import Settings
 from kerf.core.column import Column
 from kerf.core.data import Batch, Data, Samples
 from kerf.core.errors import KerfError
-from kerf.evaluation.task import AGREEMENT, DEVIATION, Head, Kind, Task
+from kerf.evaluation.metric import ACCURACY, AGREEMENT, DEVIATION, Metric
+from kerf.evaluation.task import Head, Kind, Task
 from kerf.utils.arrays import Array
 from kerf.utils.text import gist, suggestion
 
-_LOWER_IS_BETTER = re.compile(
-    r"error|entropy|hinge|divergence|poisson|cosh|huber|false|deviation|^(mse|mae|mape|msle|kld)$",
-    re.IGNORECASE,
-)
+
+@dataclasses.dataclass(frozen=True)
+class TaskOptions:
+    loss: str | None
+    metric: str | None
 
 
-def infer_task(outputs: Mapping[str, Array], data: Data, settings: Settings) -> tuple[Task, Data]:
+def infer_task(outputs: Mapping[str, Array], data: Data, options: TaskOptions) -> tuple[Task, Data]:
     """The task, and the data with its labels in the form that the task uses.
 
     `outputs` are the original model's by name, on a few samples.
     """
     splits = [data.train, data.validation, data.test]
-    compares = settings.metric in (AGREEMENT, DEVIATION)
-    if not data.train.labels and (settings.loss or (settings.metric and not compares)):
+    compares = options.metric in (AGREEMENT.name, DEVIATION.name)
+    if not data.train.labels and (options.loss or (options.metric and not compares)):
         raise KerfError(
-            f"The data has no labels, so there is no --loss, and --metric is {AGREEMENT} or "
-            f"{DEVIATION}."
+            f"The data has no labels, so there is no --loss, and --metric is {AGREEMENT.name} or "
+            f"{DEVIATION.name}."
         )
     heads: list[Head] = []
     for name, raw in outputs.items():
@@ -45,17 +46,17 @@ def infer_task(outputs: Mapping[str, Array], data: Data, settings: Settings) -> 
             )
         spread = float(output.var(axis=0).mean()) or float(np.square(output).mean()) or 1.0
         if name not in data.train.labels:
-            decides = settings.metric == AGREEMENT and not heads and not data.train.labels
+            decides = options.metric == AGREEMENT.name and not heads and not data.train.labels
             heads.append(Head(_unlabelled_kind(output, decides), spread, None))
             continue
-        kind = _kind(output, data.train.labels[name], settings.loss)
-        heads.append(Head(kind, spread, _loss(settings.loss, kind, output.shape[-1])))
+        kind = _kind(output, data.train.labels[name], options.loss)
+        heads.append(Head(kind, spread, _loss(options.loss, kind, output.shape[-1])))
         splits = [_with_labels(split, name, heads[-1], output.shape[1:]) for split in splits]
     data = Data(*splits)
-    metric = settings.metric or _default_metric(next((h for h in heads if h.loss), heads[0]))
-    task = Task(tuple(heads), metric, not _LOWER_IS_BETTER.search(metric))
+    default = _default_metric(next((h for h in heads if h.loss), heads[0]))
+    task = Task(tuple(heads), Metric.named(options.metric) if options.metric else default)
     arrays = list(outputs.values())
-    _try_out(task, arrays, data.train.take(np.zeros(len(arrays[0]), dtype=int)), settings)
+    _try_out(task, arrays, data.train.take(np.zeros(len(arrays[0]), dtype=int)), options)
     return task, data
 
 
@@ -149,29 +150,29 @@ def _loss(name: str | None, kind: Kind, classes: int) -> Any:
     return mean_loss
 
 
-def _default_metric(head: Head) -> str:
+def _default_metric(head: Head) -> Metric:
     if head.loss is None:
         return DEVIATION if head.kind is Kind.VALUES else AGREEMENT
-    return "mean_squared_error" if head.kind is Kind.VALUES else "accuracy"
+    return Metric.named("mean_squared_error") if head.kind is Kind.VALUES else ACCURACY
 
 
-def _try_out(task: Task, outputs: Sequence[Array], batch: Batch, settings: Settings) -> None:
+def _try_out(task: Task, outputs: Sequence[Array], batch: Batch, options: TaskOptions) -> None:
     """Fail now, not after the search, if the user's loss or metric doesn't suit the model."""
-    if task.metric in ("accuracy", AGREEMENT) and task.head.kind is Kind.VALUES:
+    if task.metric in (ACCURACY, AGREEMENT) and task.head.kind is Kind.VALUES:
         raise KerfError(
-            f"--metric {task.metric} needs classes, and the model gives values. Try mae."
+            f"--metric {task.metric.name} needs classes, and the model gives values. Try mae."
         )
     try:
         task.evaluate(lambda _: list(outputs), [batch], lambda _: list(outputs))
     except Exception as error:
         raise KerfError(
-            f"--metric is a Keras metric name that suits the model; {task.metric!r} failed: "
-            f"{gist(error, 120)}.{suggestion(task.metric, ['accuracy', *dir(keras.metrics)])}"
+            f"--metric is a Keras metric name that suits the model; {task.metric.name!r} failed: "
+            f"{gist(error, 120)}.{suggestion(task.metric.name, ['accuracy', *dir(keras.metrics)])}"
         ) from error
-    if settings.loss:
+    if options.loss:
         try:
             task.label_loss(batch.labels, outputs)
         except Exception as error:
             raise KerfError(
-                f"--loss {settings.loss} doesn't suit this model and its labels: {gist(error)}."
+                f"--loss {options.loss} doesn't suit this model and its labels: {gist(error)}."
             ) from error

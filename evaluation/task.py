@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from kerf.core.data import Batch
+from kerf.evaluation.metric import ACCURACY, AGREEMENT, DEVIATION, Metric
 from kerf.utils.arrays import Array
 
 Predict = Callable[[Sequence[Array]], list[Array]]
@@ -18,8 +19,6 @@ Predict = Callable[[Sequence[Array]], list[Array]]
 SCORING_TEMPERATURE = 2.0
 """Softens class distributions, so that a confident model still tells which classes are close."""
 
-AGREEMENT = "agreement"
-DEVIATION = "relative_deviation"
 _ENOUGH_FOR_A_MEAN = 16
 
 
@@ -80,9 +79,8 @@ class Head:
 @dataclass(frozen=True)
 class Task:
     heads: tuple[Head, ...]
-    metric: str
+    metric: Metric
     """Judges one output. Without labels it compares with the original model."""
-    higher_is_better: bool
 
     @property
     def labelled(self) -> bool:
@@ -120,16 +118,16 @@ class Task:
     def evaluate(self, predict: Predict, batches: Any, original: Predict) -> float:
         """The metric over an iterable of batches."""
         head, index = self.head, self.judged
-        own = self.metric in ("accuracy", AGREEMENT, DEVIATION)
+        own = self.metric in (ACCURACY, AGREEMENT, DEVIATION)
         meter, total, count = None, 0.0, 0
         batch: Batch
         for batch in batches:
             output = np.asarray(predict(batch.inputs)[index], dtype=np.float32)
             if not own:
-                meter = meter or _keras_metric(self.metric, output.shape[-1])
+                meter = meter or _keras_metric(self.metric.name, output.shape[-1])
                 meter.update_state(*self._for_keras(batch.labels[0], output))
                 continue
-            if self.metric == "accuracy":
+            if self.metric == ACCURACY:
                 values = head.decide(output) == batch.labels[0]
             elif self.metric == AGREEMENT:
                 values = head.decide(output) == head.decide(original(batch.inputs)[index])
@@ -141,9 +139,9 @@ class Task:
     def _for_keras(self, labels: Array, output: Array) -> tuple[Any, Any]:
         """Labels and outputs in the form that Keras's metrics assume."""
         head = self.head
-        if _is_iou(self.metric):
+        if _is_iou(self.metric.name):
             return labels, head.decide(output).astype(np.int32)
-        if head.picks_class and "sparse" not in self.metric.lower():
+        if head.picks_class and "sparse" not in self.metric.name.lower():
             labels = np.eye(output.shape[-1], dtype=np.float32)[labels]
         squash = {Kind.LOGITS: tf.nn.softmax, Kind.BINARY_LOGITS: tf.sigmoid}.get(head.kind)
         return labels, squash(output) if squash else output

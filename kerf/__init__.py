@@ -22,7 +22,7 @@ if not (_HERE / "core").is_dir():
 if TYPE_CHECKING:
     from kerf.api import compress
     from kerf.core.errors import KerfError
-    from kerf.core.plugin import Learner
+    from kerf.learners.plugin import Learner
     from kerf.nets.channels.rules import register_layer
     from kerf.run.result import Result
     from kerf.targets.packed.exporter import load
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 _PUBLIC = {
     "compress": "kerf.api",
     "KerfError": "kerf.core.errors",
-    "Learner": "kerf.core.plugin",
+    "Learner": "kerf.learners.plugin",
     "load": "kerf.targets.packed.exporter",
     "Result": "kerf.run.result",
     "register_layer": "kerf.nets.channels.rules",

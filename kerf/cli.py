@@ -1,4 +1,4 @@
-"""The command line. Only this module sets anything for the whole process."""
+"""This is the command line. Only this module sets anything for the whole process."""
 
 import dataclasses
 import io
@@ -9,12 +9,11 @@ import time
 import warnings
 
 import kerf
-from kerf.config import flags
+from kerf.config import flags, targets
 from kerf.config.checks import UserObjects, is_chief, resolve
 from kerf.core.errors import KerfError
 from kerf.run import folder as run_folder
 from kerf.run.resuming import is_finished
-from kerf.targets.litert.converter import CONVERTER
 from kerf.utils import onednn
 from kerf.utils.console import Console
 from kerf.utils.text import printable
@@ -40,7 +39,7 @@ def main() -> None:
 
 
 def _run(arguments: list[str]) -> int:
-    """Returns the exit status."""
+    """Return the exit status."""
     settings, given = flags.parse(arguments), UserObjects()
     console, writes = Console(settings.quiet), is_chief(settings, given)
     settings, plan = resolve(settings, console, given)
@@ -51,16 +50,19 @@ def _run(arguments: list[str]) -> int:
         settings = dataclasses.replace(settings, output_dir=str(folder))
     configure_process(settings.verbose)
 
-    if compresses and writes and "litert" in (settings.exports or ["litert"]):
-        CONVERTER.start()  # It loads its TensorFlow while this process loads its own.
+    for target in targets.exported(settings) if compresses and writes else ():
+        target.start()  # It can load what it needs while this process loads TensorFlow.
 
     from kerf import pipeline  # TensorFlow reads its environment when it is imported.
+    from kerf.commands import inspect, latency
 
     if settings.inspect:
-        print(pipeline.inspect(settings, console))
+        with pipeline.explained():
+            print(inspect.inspection(settings, console))
         return 0
     if settings.measure_latency:
-        pipeline.measure_latency(settings, console)
+        with pipeline.explained():
+            latency.measure_latency(settings, console)
         print(f"Wrote {printable(settings.measure_latency)}. Pass it as --latency_table.")
         return 0
     finished = is_finished(settings)

@@ -1,1 +1,1 @@
-"""The compression methods, and the calibration and recovery that they share."""
+"""Each learner is one compression method."""

@@ -1,175 +1,190 @@
-"""What a learner supplies: its units, a quick way to try a plan, and a way to apply one."""
+"""A learner names its units and their levels, tries a plan quickly, and applies one for good."""
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
-from kerf.core.constraint import ActivationRange, Constraint, Constraints
+import numpy as np
+
+from kerf.core.budgets import Budgets
 from kerf.core.errors import KerfError
-from kerf.core.quantized import Quantized
+from kerf.core.execution import Execution
 from kerf.core.space import Choice, Score, Space, Unit
-from kerf.core.workload import Cost
-from kerf.evaluation.subject import Job
-from kerf.evaluation.task import Kind
+from kerf.evaluation.subject import Subject
 from kerf.learners.scorer import Scorer
 from kerf.nets.kernels import Kernel, find_kernels
-from kerf.nets.net import Net
 from kerf.nets.tree import Hook
-from kerf.recovery.hints import Hint
-from kerf.refit.calibration import calibrate
-from kerf.refit.statistics import Statistics
+from kerf.recovery.compressed import Compressed
+from kerf.refit.calibration import Calibration
+from kerf.targets.deployment import Deployment
 from kerf.utils.arrays import Array
 from kerf.utils.text import suggestion
 
-
-@dataclass(frozen=True)
-class Compressed:
-    net: Net
-    constraints: Constraints = field(default_factory=dict)
-    figures: dict[str, Any] = field(default_factory=dict)
-    """For the report."""
-    gradual: Callable[[], None] | None = None
-    """Moves the net and its constraints to a gentler start, which fine-tuning then tightens."""
-    activations: Mapping[str, ActivationRange] | None = None
-    """By layer path, the outputs that are trained at 8 bits. None leaves all activations float."""
-    rate_factor: float = 1.0
-    """A factor on fine-tuning's automatic rates."""
-    hints: Mapping[str, Hint] = field(default_factory=dict)
-    """By layer path, the outputs that fine-tuning also holds to the original's."""
-    finish: Callable[[], None] | None = None
-    """The last touches, once the weights are trained."""
-
-    def all_constraints(self) -> list[Constraint]:
-        on_weights = [constraint for chain in self.constraints.values() for constraint in chain]
-        return [*on_weights, *(self.activations or {}).values()]
-
-    def hooks(self) -> list[tuple[Any, Hook]]:
-        """Under these, the net rounds its activations as the integer file will."""
-        pairs = (self.activations or {}).items()
-        return [(self.net.layers[path], partial(_rounded, limits)) for path, limits in pairs]
-
-    def quantized(self, job: Job) -> Quantized:
-        """The integers behind the net's weights as they are now."""
-        weights = {
-            path: form
-            for path, chain in self.constraints.items()
-            for constraint in chain
-            if (form := constraint.integers(self.net.weights[path].numpy())) is not None
-        }
-        if self.activations is None:
-            return Quantized(weights)
-        ranges = {path: limits.ends() for path, limits in self.activations.items()}
-        batches = job.range_samples.batches(job.profile.batch_size(16))
-        inputs = [batch.inputs for batch in batches]
-        regresses = any(head.kind is Kind.VALUES for head in job.task.heads)
-        return Quantized(weights, ranges, inputs, job.settings.integer_io, regresses)
+Levels = Mapping[str, float]
+"""A plan gives levels by the names of the units."""
 
 
-def _rounded(limits: ActivationRange, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return limits.forward(call(*args, **kwargs))
+class Planner(ABC):
+    """A planner is what a search works on. It says which learners carry out the plan that wins."""
 
+    @dataclass(frozen=True)
+    class Options:
+        """These are the settings that it reads, under the names of their flags."""
 
-class Learner(ABC):
-    """The constructor reads only the model's structure, so bad input fails before any work."""
+    level_name = "level"
+    loosest_budget = 0.9
+    """A sweep goes no higher, since at a share of 1 nothing would be compressed."""
 
-    level_title = "level"
-    space: Space
-
-    def __init__(self, job: Job, cost: Cost) -> None:
-        self.job = job
-        self.cost = cost
+    def __init__(
+        self,
+        name: str,
+        subject: Subject,
+        budgets: Budgets,
+        options: Any,
+        deployment: Deployment,
+        execution: Execution,
+    ) -> None:
+        self.name, self.subject, self.budgets, self.options = name, subject, budgets, options
+        self.deployment, self.execution = deployment, execution
         self.skipped: dict[str, str] = {}
-        """What stays as it is, by name, with the reason."""
-
-    @property
-    def units(self) -> Sequence[Unit]:
-        return self.space.units
-
-    @cached_property
-    def source(self) -> Job:
-        """The job with the original in the form that this learner starts from."""
-        return self.job
-
-    def choose_kernels(self, purpose: str, misfit: Callable[[Kernel], str | None]) -> list[Kernel]:
-        """Those that this learner takes. `skipped` gets the others, with the reasons."""
-        self.skipped, chosen = find_kernels(self.job.net)[1], []
-        for kernel in self.job.kernels:
-            if reason := self.job.left_alone.get(kernel.layer_path) or misfit(kernel):
-                self.skipped[kernel.name] = reason
-            else:
-                chosen.append(kernel)
-        if not chosen:
-            reasons = "".join(f" {name}: {why}." for name, why in list(self.skipped.items())[:3])
-            raise KerfError(f"The model has no kernel that {purpose}.{reasons}")
-        return chosen
-
-    @staticmethod
-    def not_float32(kernel: Kernel) -> str | None:
-        dtype = kernel.variable.dtype
-        return None if dtype == "float32" else f"its weights are {dtype}"
-
-    @cached_property
-    def nonzero(self) -> dict[str, Array]:
-        """For each kernel that came with zeros, a mask of its other weights."""
-        masks = ((kernel.path, kernel.variable.numpy() != 0) for kernel in self.job.kernels)
-        return {path: mask for path, mask in masks if not mask.all()}
-
-    def fixed_levels(self) -> dict[str, float]:
-        """The plan for a run that has neither a search nor a saved plan."""
-        return {}
+        """This names what stays as it is, with the reasons."""
+        self.prepare()
 
     @abstractmethod
-    def apply(self, levels: Mapping[str, float]) -> Compressed:
-        """A compressed copy of the model, refitted but not fine-tuned."""
+    def prepare(self) -> None:
+        """Find the units from the model's structure alone, so that bad input fails at once."""
 
-    def check(self, levels: Mapping[str, float]) -> None:
-        """Raise `KerfError` unless a saved or edited plan suits this model."""
-        names = [unit.name for unit in self.units]
-        for name in levels:
-            if name not in names:
-                why = f" ({self.skipped[name]})" if name in self.skipped else ""
-                raise KerfError(
-                    f"The plan names {name!r}, which this run can't compress{why}. Is the plan "
-                    f"for another model?{'' if why else suggestion(name, names)}"
-                )
-
-
-class SearchingLearner(Learner):
-    @cached_property
-    def statistics(self) -> dict[str, Statistics]:
-        return calibrate(self.source)
-
-    @cached_property
-    def scorer(self) -> Scorer:
-        return Scorer(self.source, self.statistics)
+    @abstractmethod
+    def make_space(self) -> Space: ...
 
     @abstractmethod
     def load(self, choice: Choice) -> None:
         """Put a plan into the scorer's net, without training, rebuilding or retracing anything."""
 
+    @abstractmethod
+    def errors(self, unit: int) -> Array:
+        """Return the unit's own error at each of its levels, on any scale."""
+
+    @abstractmethod
+    def rankings(self) -> Mapping[str, list[Array]]:
+        """Return, by model-wide criterion, the thresholds that take each unit to its levels."""
+
+    @abstractmethod
+    def stages(self, levels: Levels) -> dict[str, Levels]:
+        """Return the learners that carry out a plan, in order, each with its own levels."""
+
+    @abstractmethod
+    def first_learner(self, name: str) -> "Learner | None":
+        """Return the first of those learners, if the search has already prepared it."""
+
+    def handed_on(self) -> Budgets:
+        """Return the budgets that those learners still have to keep."""
+        return self.budgets
+
+    @cached_property
+    def space(self) -> Space:
+        return self.make_space()
+
+    @cached_property
+    def units(self) -> Sequence[Unit]:
+        return self.space.units
+
+    @cached_property
+    def source(self) -> Subject:
+        """Return the subject in the form that compression starts from."""
+        return self.subject
+
+    @cached_property
+    def calibration(self) -> Calibration:
+        return Calibration(self.source, self.execution)
+
+    @cached_property
+    def scorer(self) -> Scorer:
+        return Scorer(self.source, self.calibration.hold_all(), self.execution.devices)
+
     def scoring_hooks(self) -> list[tuple[Any, Hook]]:
-        """What the scorer's net needs, besides its weights, to act as a plan says."""
+        """Return what the scorer's net needs, besides its weights, to act as a plan says."""
         return []
 
     def divergence(self, choice: Choice, limit: float = math.inf) -> Score:
         self.load(choice)
         return self.scorer.divergence(self.scoring_hooks(), limit)
 
-    @abstractmethod
-    def errors(self, unit: int) -> Array:
-        """The unit's own error at each of its levels, on any scale."""
-
-    @abstractmethod
-    def rankings(self) -> Mapping[str, list[Array]]:
-        """For `--search global`: by criterion, the threshold that takes each unit to each level."""
-
     def aim_at(self, budget: float) -> None:
-        """From now on, search at this share of the space's cost, and not at the user's budget."""
-        self.space = replace(self.space, budget=budget)
+        """From now on, search at this share of the space's cost, and not at the user's budgets."""
+        self.space, self.budgets = replace(self.space, budget=budget), Budgets(levels_given=True)
 
-    def levels(self, choice: Choice) -> dict[str, float]:
-        """The plan to save for the choice that won."""
+    def final_levels(self, choice: Choice) -> dict[str, float]:
+        """Return the plan to save for the choice that won."""
         return self.space.levels(choice)
+
+    def fixed_levels(self) -> dict[str, float]:
+        """Return the plan for a run that has neither a search nor a saved plan."""
+        return {}
+
+    def check(self, levels: Levels) -> None:
+        """Raise `KerfError` unless the budgets, and a saved or edited plan, suit this model."""
+        units = {unit.name: unit for unit in self.units}
+        for name, level in levels.items():
+            if name not in units:
+                why = f" ({self.skipped[name]})" if name in self.skipped else ""
+                raise KerfError(
+                    f"The plan names {name!r}, which this run can't compress{why}. Is the plan "
+                    f"for another model?{'' if why else suggestion(name, units)}"
+                )
+            if rule := self.broken_rule(units[name], level):
+                raise KerfError(f"In the plan, {rule}; got {level}.")
+
+    def broken_rule(self, unit: Unit, level: float) -> str | None:
+        """Say which levels a plan may give the unit, unless this is one of them."""
+        rule = f"the level of {unit.name!r} is one of {unit.levels}"
+        return None if level in unit.levels else rule
+
+    def misfit(self, kernel: Kernel) -> str | None:
+        """Say why this kernel can't be compressed, if it can't."""
+        dtype = kernel.variable.dtype
+        return None if dtype == "float32" else f"its weights are {dtype}"
+
+    def choose_kernels(self) -> list[Kernel]:
+        """Return the kernels to compress, and note the others in `skipped`."""
+        self.skipped, chosen = find_kernels(self.subject.net)[1], []
+        for kernel in self.subject.kernels:
+            if reason := self.subject.left_alone.get(kernel.layer_path) or self.misfit(kernel):
+                self.skipped[kernel.name] = reason
+            else:
+                chosen.append(kernel)
+        if not chosen:
+            raise self.refusal(f"kernel that {self.name} can compress")
+        return chosen
+
+    def refusal(self, lacking: str) -> KerfError:
+        reasons = "".join(f" {name}: {why}." for name, why in list(self.skipped.items())[:3])
+        return KerfError(f"The model has no {lacking}.{reasons}")
+
+
+class Learner(Planner):
+    """A learner carries out its own plans."""
+
+    adds_layers = False
+    """Later stages then have units that the original lacks."""
+
+    @abstractmethod
+    def apply(self, levels: Levels) -> Compressed:
+        """Return a compressed copy of the model, refitted but not fine-tuned."""
+
+    def stages(self, levels: Levels) -> dict[str, Levels]:
+        return {self.name: levels}
+
+    def first_learner(self, name: str) -> "Learner":
+        return self
+
+
+def error_curve(error: Callable[[int], float], count: int, places: Array) -> Array:
+    """Measure the error at these places from 0 to 1 among the levels, and fill in the others."""
+    measured = np.unique(np.rint(places * (count - 1)).astype(int))
+    # The root of the error is close to linear in the level.
+    roots = np.sqrt(np.maximum.accumulate(np.maximum([*map(error, measured.tolist())], 0)))
+    return np.interp(np.arange(count), measured, roots) ** 2

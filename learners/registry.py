@@ -1,18 +1,19 @@
-"""The learners by name. This file loads no TensorFlow, so a mistake is reported at once."""
+"""The learners are listed here by name. This loads no TensorFlow, so a mistake shows at once."""
 
 import importlib
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from importlib import metadata
 from typing import Any
 
-from kerf.config.settings import CHANNELS, QUANTIZATION, SPARSE, Settings
+from kerf.core.budgets import Budgets
 from kerf.core.errors import KerfError
 from kerf.core.user_code import is_function
 from kerf.utils.text import suggestion
 
 _REASONS = (
-    "removing channels refits every weight, which would undo zeros and rounding",
+    "removing channels refits every weight, which would undo factors, zeros and rounding",
+    "factoring refits every weight, which would undo zeros and rounding",
     "pruning refits the weights that stay, which would undo their rounding",
 )
 LAST = len(_REASONS)
@@ -22,82 +23,84 @@ ENTRY_POINTS = "kerf.learners"
 @dataclass(frozen=True)
 class Entry:
     location: str
-    """module:Class"""
+    """This is module:Class within `kerf.learners`, or empty for a plug-in."""
     budgets: tuple[str, ...] = ()
     options: tuple[str, ...] = ()
-    """The settings that a plan must carry for its levels to give the same result."""
-    groups: tuple[str, ...] = ()
-    """The groups of the settings that serve this learner."""
+    """A plan must carry these settings for its levels to give the same result."""
+    flags: tuple[str, ...] = ()
+    """These settings serve it too."""
     place: int | None = LAST
-    """In a chain. None for a learner that stands alone."""
+    """This orders a chain. A learner with None stands alone."""
     searches: bool = True
     fixed: str = ""
-    """A setting that gives every unit one level. With it, only another budget starts a search."""
+    """This budget gives every unit one level. With it, only another budget starts a search."""
     fine_tunes: bool = True
-    """Whether it does so unasked."""
+    """It does so unasked."""
+    delegates: bool = False
+    """It only plans, and a saved plan names the learners that carry that out."""
+    default_budget: Mapping[str, Any] = field(default_factory=dict)
+    """This holds if none is given, for a budget that is judged outside the learner."""
 
-    def searching(self, settings: Settings) -> bool:
+    def searching(self, budgets: Budgets) -> bool:
         if not self.fixed:
             return self.searches
-        return any(getattr(settings, name) for name in self.budgets if name != self.fixed)
+        return any(getattr(budgets, name) for name in self.budgets if name != self.fixed)
 
-    def load(self) -> Any:
-        module, name = self.location.split(":")
-        return getattr(importlib.import_module(module), name)
 
+_CHANNEL_FLAGS = ("channel_criterion", "channel_multiple", "latency_table", "measure_latency")
+_ROUNDING_FLAGS = ("activation_bits", "granularity", "bucket_size", "integer_io")
+_QUANTIZER = Entry("quantization.learner:UniformQuant", (), _ROUNDING_FLAGS[:3], _ROUNDING_FLAGS)
 
 DEFAULT = "weight-sparse"
-AUTO = "auto"
 LEARNERS = {
-    AUTO: Entry(
-        "kerf.learners.joint.learner:Auto",
+    "auto": Entry(
+        "joint.planner:JointPlanner",
         budgets=("max_bytes", "keep_latency", "max_drop"),
-        groups=(CHANNELS, QUANTIZATION),
+        flags=(*_CHANNEL_FLAGS, *_ROUNDING_FLAGS),
         place=None,
+        delegates=True,
+        default_budget={"max_drop": 1.0},
     ),
     "weight-sparse": Entry(
-        "kerf.learners.weight_sparse.learner:WeightSparse",
+        "weight_sparse.learner:WeightSparse",
         budgets=("sparsity",),
         options=("sparsity_pattern", "sparsity_schedule"),
-        groups=(SPARSE,),
-        place=1,
+        place=2,
     ),
     "channel-pruned": Entry(
-        "kerf.learners.channel_pruned.learner:ChannelPruned",
+        "channel_pruned.learner:ChannelPruned",
         budgets=("keep_flops", "keep_params", "keep_latency"),
         options=("channel_criterion",),
-        groups=(CHANNELS,),
+        flags=_CHANNEL_FLAGS,
         place=0,
     ),
-    "uniform-quant": Entry(
-        "kerf.learners.quantization.learner:UniformQuant",
-        budgets=("weight_bits",),
-        options=("activation_bits", "granularity", "bucket_size"),
-        groups=(QUANTIZATION,),
-        fixed="weight_bits",
-    ),
-    "mixed-quant": Entry(
-        "kerf.learners.quantization.learner:UniformQuant",
-        budgets=("average_bits", "max_bytes"),
-        options=("activation_bits", "granularity", "bucket_size"),
-        groups=(QUANTIZATION,),
-    ),
+    "uniform-quant": replace(_QUANTIZER, budgets=("weight_bits",), fixed="weight_bits"),
+    "mixed-quant": replace(_QUANTIZER, budgets=("average_bits", "max_bytes")),
     "non-uniform-quant": Entry(
-        "kerf.learners.quantization.learner:NonUniformQuant",
+        "quantization.learner:NonUniformQuant",
         budgets=("weight_bits", "average_bits", "max_bytes"),
         options=("activation_bits",),
-        groups=(QUANTIZATION,),
+        flags=_ROUNDING_FLAGS,
         fixed="weight_bits",
     ),
-    "full-prec": Entry(
-        "kerf.learners.full_prec:FullPrecision", place=None, searches=False, fine_tunes=False
-    ),
+    "full-prec": Entry("full_prec:FullPrecision", place=None, searches=False, fine_tunes=False),
 }
-PLUGGED = Entry("kerf.learners.plugin:Plugged", budgets=("keep_cost",))
+PLUGIN = Entry("", budgets=("keep_cost",))
+
+
+def learner_class(name: str) -> Any:
+    module, _, attribute = find_learner(name).location.partition(":")
+    found = importlib.import_module(f"kerf.learners.{module or 'plugin'}")
+    return getattr(found, attribute) if module else found.plugin_class(name)
+
+
+def takers(budget: str) -> list[str]:
+    """Return the built-in learners that take this budget."""
+    return [name for name, entry in LEARNERS.items() if budget in entry.budgets]
 
 
 def installed() -> dict[str, str]:
-    """The plug-ins that packages declare: module:Class, by name."""
+    """Return the plug-ins that packages declare: module:Class, by name."""
     return {point.name: point.value for point in metadata.entry_points(group=ENTRY_POINTS)}
 
 
@@ -105,7 +108,7 @@ def find_learner(name: str) -> Entry:
     if name in LEARNERS:
         return LEARNERS[name]
     if is_function(name) or name in installed():
-        return PLUGGED
+        return PLUGIN
     names = [*LEARNERS, *installed()]
     raise KerfError(
         f"--learner is one of {', '.join(names)}, a chain of them, or module:Class; got "
@@ -114,7 +117,7 @@ def find_learner(name: str) -> Entry:
 
 
 def find_chain(text: str) -> dict[str, Entry]:
-    """The learners of a comma-separated chain, in order. Raises if the order makes no sense."""
+    """Return the learners of a comma-separated chain. Raise if the order makes no sense."""
     names = text.split(",")
     chain = {name: find_learner(name) for name in names}
     if len(names) > 1:

@@ -1,19 +1,28 @@
-"""Wins accuracy back by fine-tuning, and never leaves the model worse than it found it."""
+"""Fine-tuning wins accuracy back, and never leaves the model worse than it found it."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from kerf.core.errors import KerfError
+from kerf.core.execution import Execution
+from kerf.core.report import RecoveryReport
 from kerf.data_sources.augment import Augmentation, shifted
 from kerf.evaluation.divergence import Comparison
-from kerf.evaluation.subject import Job
-from kerf.learners.base import Compressed
+from kerf.evaluation.metric import ACCURACY
+from kerf.evaluation.subject import Subject
+from kerf.nets.net import Net
+from kerf.recovery.compressed import Compressed
+from kerf.recovery.progress import assign, values_of
 from kerf.recovery.step import Recipe
-from kerf.recovery.trainer import assign, train, values_of
+from kerf.recovery.trainer import train
 from kerf.utils.arrays import Array, generator
 
-Figures = dict[str, Any]
+_HEAVY = 50_000_000
+"""Training takes about ten times the weights' memory, which is gigabytes from this many on."""
+_UNHARMED = 0.01
+"""Below this divergence, the refit has left fine-tuning next to nothing to win back."""
 _INDIFFERENT = 0.8
 """The share of its answers that the original must keep for a transform to be used unasked."""
 _EPOCHS_BEFORE_CROPPING = 4
@@ -24,14 +33,24 @@ _CURVE_POINTS = 100
 _LABEL = "fine-tune"
 
 
-def recover(
-    job: Job, compressed: Compressed, earlier: Figures | None = None, time_share: float = 0.95
-) -> Figures:
-    """Fine-tune the compressed net in place, and return the figures for the report.
+@dataclass(frozen=True)
+class RecoveryOptions:
+    finetune_steps: int | None
+    batch_size: int
+    learning_rate: float | None
+    distill_weight: float | None
+    augment: bool | None
 
-    `earlier` are those of the steps that the chain took before its last stage.
-    """
-    figures = _recovered(job, compressed, (earlier or {}).get("divergence_after", 0.0), time_share)
+    def steps(self, subject: Subject) -> int:
+        asked = self.finetune_steps
+        return min(1400, self.steps_for(subject, epochs=20)) if asked is None else asked
+
+    def steps_for(self, subject: Subject, epochs: int) -> int:
+        return max(epochs * len(subject.data.train) // self.batch_size, 100)
+
+
+def joined(earlier: RecoveryReport | None, figures: RecoveryReport) -> RecoveryReport:
+    """Return the figures of a chain's two fine-tunings as those of one."""
     if not earlier or not earlier["steps"] or not figures["steps"]:
         return figures if figures["steps"] else earlier or figures
     losses = np.concatenate([_each_step(part) for part in (earlier, figures)])
@@ -43,7 +62,7 @@ def recover(
     }
 
 
-def _each_step(figures: Figures) -> Array:
+def _each_step(figures: RecoveryReport) -> Array:
     curve = np.array(figures["loss_curve"])
     return curve[np.arange(figures["steps"]) * len(curve) // figures["steps"]]
 
@@ -52,35 +71,48 @@ def _curve(losses: Array) -> list[float]:
     return [float(part.mean()) for part in np.array_split(losses, min(_CURVE_POINTS, len(losses)))]
 
 
-def _recovered(job: Job, compressed: Compressed, settled: float, time_share: float) -> Figures:
-    """`settled` is the part of the divergence that training has already failed to remove."""
-    net, settings, steps = compressed.net, job.settings, job.finetune_steps
+def recover(
+    subject: Subject,
+    compressed: Compressed,
+    steps: int,
+    options: RecoveryOptions,
+    execution: Execution,
+    settled: float = 0.0,
+    time_share: float = 0.95,
+) -> RecoveryReport:
+    """Fine-tune the compressed net in place, and return the figures for the report.
+
+    `settled` is the part of the divergence that earlier training has already failed to remove.
+    """
+    net, console, seed = compressed.net, execution.console, subject.options.seed
     if not steps or not net.model.trainable_weights:
         return {"steps": 0}
     # Getting ready takes about as long as applying the plan did.
-    late = job.clock.left() < 1.5 * job.console.seconds.get("apply", 0.0)
-    if job.devices.share(late or job.clock.interrupted):
-        job.clock.shorten(_LABEL)
+    if execution.must_stop(1.5 * console.seconds.get("apply", 0.0)):
+        execution.clock.shorten(_LABEL)
         return {"steps": 0}
-    samples = job.data.validation.draw(4 * len(job.score_samples), settings.seed, "recovery")
-    divergence = Comparison(job, net, samples, compressed.hooks())
+    samples = subject.data.validation.draw(4 * len(subject.score_samples), seed, "recovery")
+    divergence = Comparison(subject, net, samples, compressed.hooks())
+    before, heavy = divergence(), net.model.count_params() > _HEAVY
+    if heavy and before < _UNHARMED and options.finetune_steps is None:
+        console.say("This large model lost too little to fine-tune. --finetune_steps insists.")
+        return {"steps": 0}
     state = [v for constraint in compressed.all_constraints() for v in constraint.state()]
-    variables = [*net.model.weights, *state]
-    start, before = values_of(variables), job.devices.share(divergence())
+    start = values_of(variables := [*net.model.weights, *state])
     if compressed.gradual is not None:
         compressed.gradual()
-    augmentation = choose_augmentation(job)
+    epochs = steps * options.batch_size / len(subject.data.train)
+    augmentation = choose_augmentation(subject, options.augment, epochs)
     # A model that lost little needs small steps, or they cost more than they win back.
-    rate_factor = compressed.rate_factor * float(
-        np.clip(max(before - 0.9 * settled, 0) ** 0.5, 0.05, 1)
-    )
-    distill = job.devices.share(distill_weight(job, compressed))
-    recipe = Recipe(_LABEL, steps, settings.learning_rate, distill, augmentation, rate_factor)
-    losses = train(job, compressed, recipe, job.clock.deadline(time_share))
+    factor = compressed.rate_factor * float(np.clip(max(before - 0.9 * settled, 0) ** 0.5, 0.05, 1))
+    distill = distill_weight(subject, compressed, options.distill_weight)
+    size, rate = options.batch_size, options.learning_rate
+    recipe = Recipe(_LABEL, steps, size, rate, distill, augmentation, factor)
+    losses = train(subject, compressed, recipe, execution, execution.clock.deadline(time_share))
     after = divergence()
-    kept = after < before or (np.isfinite(after) and _metric_improved(job, compressed, start))
+    kept = after < before or (np.isfinite(after) and _metric_improved(subject, compressed, start))
     if not kept:
-        job.console.say("Fine-tuning did no better on the validation samples, so it is undone.")
+        console.say("Fine-tuning did no better on the validation samples, so it is undone.")
         assign(variables, start)
     return {
         "steps": len(losses),
@@ -94,35 +126,34 @@ def _recovered(job: Job, compressed: Compressed, settled: float, time_share: flo
     }
 
 
-def distill_weight(job: Job, compressed: Compressed) -> float:
+def distill_weight(subject: Subject, compressed: Compressed, asked: float | None = None) -> float:
     """Labels that the original still gets wrong teach more than it can, and hints hold the rest."""
-    if job.settings.distill_weight is not None:
-        return job.settings.distill_weight
-    if compressed.hints and job.task.metric == "accuracy":
-        right = job.evaluate(job.teacher, job.calibration_samples, "validate")
+    if asked is not None:
+        return asked
+    if compressed.hints and subject.task.metric == ACCURACY:
+        right = subject.evaluate(subject.teacher.predict, subject.calibration_samples)
         return 0.15 if right < _MEMORISED else 0.5
     return 0.5
 
 
-def _metric_improved(job: Job, compressed: Compressed, start: list[Any]) -> bool:
+def _metric_improved(subject: Subject, compressed: Compressed, start: list[Any]) -> bool:
     """The labels may have taken the model away from the original, and to a better place."""
-    if not job.task.labelled:
+    if not subject.task.labelled:
         return False
     earlier = compressed.net.copy()
     earlier.model.set_weights(start[: len(earlier.model.weights)])
     old, new = (
-        job.evaluate(net, job.data.validation, "validate") for net in (earlier, compressed.net)
+        subject.evaluate(net.predict, subject.data.validation) for net in (earlier, compressed.net)
     )
-    return new > old if job.task.higher_is_better else new < old
+    return new > old if subject.task.metric.higher_is_better else new < old
 
 
-def can_augment(job: Job) -> bool:
+def can_augment(net: Net, asked: bool | None = None) -> bool:
     """Whether the model takes one image, and has no output that would have to move with it."""
-    net = job.net
     first = any(getattr(x, "data_format", "") == "channels_first" for x in net.layers.values())
     images = len(net.inputs) == 1 and len(net.inputs[0].shape) == 3 and not first
     possible = images and all(len(port.shape) <= 1 for port in net.outputs)
-    if job.settings.augment and not possible:
+    if asked and not possible:
         raise KerfError(
             "--augment crops and flips, so it needs a model that takes one (height, width, "
             "channels) image and gives one answer for it. Leave the flag out."
@@ -130,20 +161,18 @@ def can_augment(job: Job) -> bool:
     return possible
 
 
-def choose_augmentation(job: Job) -> Augmentation:
-    wish, head = job.settings.augment, job.task.head
-    if wish is not None:
-        return Augmentation(wish, wish)
-    epochs = job.finetune_steps * job.settings.batch_size / len(job.data.train)
-    if not can_augment(job) or not head.picks_class:
+def choose_augmentation(subject: Subject, asked: bool | None, epochs: float) -> Augmentation:
+    if asked is not None:
+        return Augmentation(asked, asked)
+    if not can_augment(subject.net) or not (head := subject.task.head).picks_class:
         return Augmentation()
-    rng = generator(job.settings.seed, "invariance")
+    rng = generator(subject.options.seed, "invariance")
     same = []
-    for batch in job.score_samples.batches(job.profile.batch_size()):
+    for batch in subject.score_samples.batches(subject.profile.batch_size()):
         (images,) = batch.inputs
         views = (images, shifted(images, rng), images[:, :, ::-1])
         plain, *others = (
-            head.decide(job.teacher.predict([view])[job.task.judged]) for view in views
+            head.decide(subject.teacher.predict([view])[subject.task.judged]) for view in views
         )
         same.append(np.equal(others, plain))
     crop, flip = np.concatenate(same, axis=1).mean(axis=1) >= _INDIFFERENT

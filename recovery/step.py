@@ -15,12 +15,12 @@ from keras import layers
 from kerf.core.constraint import constrained
 from kerf.core.devices import Devices
 from kerf.data_sources.augment import Augmentation
-from kerf.evaluation.subject import Job
-from kerf.learners.base import Compressed
+from kerf.evaluation.subject import Subject
 from kerf.nets.kernels import find_kernels
 from kerf.nets.net import Net
 from kerf.nets.speedups import sped_up
 from kerf.nets.tree import hooked, overridden
+from kerf.recovery.compressed import Compressed
 from kerf.recovery.hints import HintLoss
 from kerf.recovery.optimizer import Optimizer
 
@@ -40,6 +40,7 @@ _RANDOM = (layers.Dropout, layers.GaussianDropout, layers.GaussianNoise, layers.
 class Recipe:
     label: str
     steps: int
+    batch_size: int
     rate: float | None
     """The peak learning rate. None gives each kernel one in proportion to its weights."""
     distill: float
@@ -48,17 +49,19 @@ class Recipe:
     """A factor on the automatic rates."""
 
 
-def traced_step(job: Job, student: Compressed, recipe: Recipe) -> tuple[Any, list[Any]]:
+def traced_step(
+    subject: Subject, student: Compressed, recipe: Recipe, devices: Devices
+) -> tuple[Any, list[Any]]:
     """A function of the step's number, the schedule's factor and a batch, and its own state."""
-    task, net, devices = job.task, student.net, job.devices
-    weights, optimizer = _optimizer(job, student, recipe)
+    task, net = subject.task, student.net
+    weights, optimizer = _optimizer(subject, student, recipe)
     distill = recipe.distill if task.labelled else 1.0
-    example = next(job.data.train.shuffled(job.settings.batch_size, 0))
+    example = next(subject.data.train.shuffled(recipe.batch_size, 0))
     count, size = len(example.inputs), len(example.inputs[0])
-    scale = _LOSS_SCALE if job.precision == "float16" else 1.0
+    scale = _LOSS_SCALE if subject.precision == "float16" else 1.0
     held = {id(net.weights[path]) for path in student.constraints}
     moving = [v for v in net.model.non_trainable_variables if id(v) not in held]
-    teacher, hinted = job.teacher, student.hints and distill
+    teacher, hinted = subject.teacher, student.hints and distill
     hints = HintLoss(teacher, net, student.hints, example.inputs) if hinted else None
 
     def learn(factor: Any, tensors: Sequence[Any]) -> tuple[list[Any], list[Any]]:
@@ -94,7 +97,7 @@ def traced_step(job: Job, student: Compressed, recipe: Recipe) -> tuple[Any, lis
     specs = [tf.TensorSpec(x.shape, x.dtype) for x in (*example.inputs, *example.labels)]
     with ExitStack() as stack:
         for each in {id(net): net, id(teacher): teacher}.values():
-            stack.enter_context(sped_up(each, job.precision))
+            stack.enter_context(sped_up(each, subject.precision))
         _prepare_layers(stack, net, devices, size)
         stack.enter_context(hooked([*student.hooks(), *(hints.hooks if hints else ())]))
         scalar = tf.TensorSpec(())
@@ -126,7 +129,9 @@ def _as_whole(devices: Devices, size: int, call: Callable[..., Any], x: Any, **o
     return call(tf.pad(x, padding), **options)[rows]
 
 
-def _optimizer(job: Job, student: Compressed, recipe: Recipe) -> tuple[list[Any], Optimizer]:
+def _optimizer(
+    subject: Subject, student: Compressed, recipe: Recipe
+) -> tuple[list[Any], Optimizer]:
     net = student.net
     kernels = {id(kernel.variable): kernel for kernel in find_kernels(net)[0]}
     weights, rates, orthogonal, scales = [], [], {}, {}
@@ -135,14 +140,14 @@ def _optimizer(job: Job, student: Compressed, recipe: Recipe) -> tuple[list[Any]
         if kernel := kernels.get(id(weight)):
             values = weight.numpy()
             for constraint in student.constraints.get(kernel.path, ()):
-                if (scale := constraint.scale()) is not None:
+                if (scale := constraint.relative_scales()) is not None:
                     scales[index] = scale.reshape(values.shape)
                     values = values / scales[index]
             rate = _RELATIVE_RATE * math.sqrt(
                 np.square(values).sum() / max(np.count_nonzero(values), 1)
             )
             # Muon costs about 20 * side FLOPs a weight, and the step itself 6 for each use.
-            uses = job.profile.positions.get(kernel.path, 0) * job.settings.batch_size
+            uses = subject.profile.positions.get(kernel.path, 0) * recipe.batch_size
             side = min(weight.shape[-1], kernel.size // weight.shape[-1])
             orthogonal[index] = (
                 kernel.kind in ("convolution", "dense")

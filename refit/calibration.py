@@ -1,48 +1,107 @@
-"""One pass over a few hundred samples, for the statistics of every kernel."""
+"""Calibration measures each kernel's statistics on a few hundred samples, before compression."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from kerf.evaluation.subject import Job
+from kerf.core.execution import Execution
+from kerf.evaluation.subject import Subject
 from kerf.nets.kernels import Kernel
 from kerf.nets.profile import first_input
 from kerf.nets.speedups import in_float32, sped_up
 from kerf.nets.tree import hooked
 from kerf.refit.offsets import find_offset
-from kerf.refit.statistics import Moments, Statistics, row_picker
+from kerf.refit.statistics import Moments, Statistics, block_sizes, row_picker
 from kerf.utils.arrays import Array, generator
 from kerf.utils.console import Console
 
+BLOCK_BYTES = 64_000_000
+"""Kernels whose Hessians fit in this share a pass. That is all of a ResNet-56's."""
 _GRADIENT_BATCHES = 8
+"""Importances only weigh outputs against each other, so 256 samples are precise enough."""
 
 
-def calibrate(job: Job, quietly: bool = False) -> dict[str, Statistics]:
-    """The statistics by kernel path. Workers share out the kernels, whose sums are the cost."""
-    devices = job.devices
-    job = dataclasses.replace(job, console=Console(quiet=True)) if quietly else job
-    found: dict[str, Statistics] = {}
-    with job.console.timed("calibrate"):
-        key = ("calibration", devices.workers)
-        own = job.checkpoint.remember(key, partial(_own_statistics, job))
-        for worker in range(devices.workers):
-            found |= {
-                path: Statistics(*parts) for path, parts in devices.share(own, worker).items()
-            }
-    return {k.path: found.get(k.path) or Statistics.of_shape(k.layout.shape) for k in job.kernels}
+class Calibration:
+    """This gives statistics by kernel path, and holds those of one block of kernels at a time."""
+
+    def __init__(self, subject: Subject, execution: Execution) -> None:
+        self._subject, self._execution = subject, execution
+        self._held: dict[str, Statistics] = {}
+        self._blocks: list[list[Kernel]] = [[]]
+        for kernel in subject.kernels:
+            if self._blocks[-1] and sum(map(_bytes, [*self._blocks[-1], kernel])) > BLOCK_BYTES:
+                self._blocks.append([])
+            self._blocks[-1].append(kernel)
+
+    @property
+    def is_one_block(self) -> bool:
+        return len(self._blocks) == 1
+
+    def hold_all(self) -> "Calibration":
+        """Measure every kernel now, for a search, whose roll-outs may change any of them."""
+        if len(self._held) < len(self._subject.kernels):
+            self._blocks = [self._subject.kernels]
+            self._held = self._measured(self._subject.kernels)
+        return self
+
+    def __getitem__(self, path: str) -> Statistics:
+        if path not in self._held:
+            self._held = {}
+            block = next(each for each in self._blocks if path in (k.path for k in each))
+            self._held = self._measured(block)
+        return self._held[path]
+
+    @cached_property
+    def diagonals(self) -> dict[str, Statistics]:
+        """Return every kernel's statistics with only the Hessian's diagonal, which is small."""
+        if self.is_one_block:
+            return {k.path: self[k.path].only_diagonal() for k in self._subject.kernels}
+        return self._measured(self._subject.kernels, only_diagonal=True)
+
+    def _measured(
+        self, kernels: list[Kernel], only_diagonal: bool = False
+    ) -> dict[str, Statistics]:
+        """Share the kernels out among the workers, and keep the result for a resumed run."""
+        console, devices = self._execution.console, self._execution.devices
+        read = [kernel for kernel in kernels if kernel.source is not None]
+        own = sorted(read, key=lambda k: -k.layout.shape[1])[devices.worker :: devices.workers]
+        part = () if self.is_one_block else (kernels[0].path, only_diagonal)
+        work = partial(_measure, self._subject, read, own, only_diagonal, console)
+        found = {k.path: Statistics.identity(k.layout.shape) for k in kernels}
+        with console.timed("calibrate"):
+            mine = self._execution.checkpoint.remember(
+                ("calibration", devices.workers, *part), work
+            )
+            for worker in range(devices.workers):
+                for path, (hessian, *rest) in devices.share(mine, worker).items():
+                    # The first release's checkpoints hold a Hessian as one array.
+                    blocks = [hessian] if isinstance(hessian, np.ndarray) else hessian
+                    found[path] = Statistics(blocks, *rest)
+        return found
 
 
-def _own_statistics(job: Job) -> dict[str, tuple[Array, Array, Array]]:
-    samples, size = job.calibration_samples, job.profile.batch_size(64)
-    rng = generator(job.settings.seed, "calibration rows")
-    read = [kernel for kernel in job.kernels if kernel.source is not None]
-    own = sorted(read, key=lambda k: -k.layout.shape[1])[job.devices.worker :: job.devices.workers]
-    moments = {k.path: Moments(k, find_offset(job.net, k) is not None) for k in own}
-    share = min(size / len(samples), 1.0)
+def _bytes(kernel: Kernel) -> int:
+    groups, inputs, _ = kernel.layout.shape
+    return 0 if kernel.source is None else 4 * groups * sum(n**2 for n in block_sizes(inputs))
+
+
+def _measure(
+    subject: Subject,
+    kernels: Sequence[Kernel],
+    own: Sequence[Kernel],
+    only_diagonal: bool,
+    console: Console,
+) -> dict[str, tuple[Any, ...]]:
+    """Return the fields of the `own` kernels' statistics. All draw rows, so that workers agree."""
+    samples, size = subject.calibration_samples, subject.profile.batch_size(64)
+    rng, share = generator(subject.options.seed, "calibration rows"), min(size / len(samples), 1.0)
+    moments = {
+        k.path: Moments(k.layout.shape[1], find_offset(subject.net, k) is not None, only_diagonal)
+        for k in own
+    }
 
     def record(kernel: Kernel, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         rows = kernel.rows(first_input(args, kwargs), row_picker(kernel, share, rng))
@@ -50,42 +109,41 @@ def _own_statistics(job: Job) -> dict[str, tuple[Array, Array, Array]]:
             moments[kernel.path].add(rows)
         return call(*args, **kwargs)
 
-    with in_float32(job.net), hooked((k.source, partial(record, k)) for k in read):
-        for batch in job.console.track(
-            samples.batches(size), "calibrate", -(-len(samples) // size)
-        ):
-            job.net(batch.inputs)
-    importances = _importances(job, read, rng)
-    found = (
-        (path, moments.pop(path).statistics(importances[path]))
-        for path in list(moments)
-        if moments[path].count
-    )
-    return {path: (each.gram, each.mean, each.importance) for path, each in found}
+    with in_float32(subject.net), hooked((k.source, partial(record, k)) for k in kernels):
+        for batch in console.track(samples.batches(size), "calibrate", -(-len(samples) // size)):
+            subject.net(batch.inputs)
+    importances = _importances(subject, kernels, rng)
+    seen = [path for path in moments if moments[path].count]
+    found = ((path, moments.pop(path).statistics(importances[path])) for path in seen)
+    return {path: (each.hessian, each.mean, each.importance) for path, each in found}
 
 
-def _importances(job: Job, kernels: Sequence[Kernel], rng: np.random.Generator) -> dict[str, Array]:
-    """The output side of a Kronecker-factored Gauss-Newton matrix, with a mean of about 1.
+def _importances(
+    subject: Subject, kernels: Sequence[Kernel], rng: np.random.Generator
+) -> dict[str, Array]:
+    """Estimate the output side of a Kronecker-factored Gauss-Newton matrix, with a mean of 1.
 
     For a random projection of the model's outputs, E[gradient^2] of a weight is close to
     H_ii * importance_j, so a sum over the inputs i leaves the importance.
     """
     sums = [np.zeros(kernel.layout.shape[::2], np.float32) for kernel in kernels]
     weights = [kernel.variable.value for kernel in kernels]
-    size = job.profile.batch_size(32)
-    with sped_up(job.net, "float32"):
-        for batch in job.calibration_samples.select(slice(_GRADIENT_BATCHES * size)).batches(size):
+    size = subject.profile.batch_size(32)
+    samples = subject.calibration_samples.select(slice(_GRADIENT_BATCHES * size))
+    with sped_up(subject.net, "float32"):
+        for batch in samples.batches(size):
             with tf.GradientTape(watch_accessed_variables=False) as tape:
                 tape.watch(weights)
                 projection = tf.constant(0.0)
-                for head, output in zip(job.task.heads, job.net(batch.inputs), strict=True):
+                for head, output in zip(subject.task.heads, subject.net(batch.inputs), strict=True):
                     signs = rng.choice([-1.0, 1.0], tuple(output.shape))
                     if head.picks_class:
                         signs -= signs.mean(axis=-1, keepdims=True)
                     projection += tf.reduce_sum(head.scores(output) * signs)
             gradients = tape.gradient(projection, weights, unconnected_gradients="zero")
-            for total, kernel, gradient in zip(sums, kernels, gradients, strict=True):
-                total += np.square(kernel.to_matrix(np.nan_to_num(gradient.numpy()))).sum(axis=1)
+            for total, kernel in zip(sums, kernels, strict=True):
+                gradient = np.nan_to_num(gradients.pop(0).numpy(), copy=False)
+                total += np.square(kernel.to_matrix(gradient)).sum(axis=1)
     # The floor protects outputs that these few samples happened not to use.
     return {
         kernel.path: np.nan_to_num(total / (total.mean() + 1e-30)) + 0.05

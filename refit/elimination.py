@@ -1,67 +1,70 @@
-"""Which channels go first, and the refit of the layers that read them. Pure functions on arrays."""
+"""The optimal brain surgeon ranks channels, and refits the layers that read them."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from sklearn.linear_model import lars_path_gram
 
-from kerf.refit.statistics import Statistics
+from kerf.refit.statistics import Statistics, within
 from kerf.utils.arrays import Array
 
 _ROUNDS = 24
-"""Wide groups lose several channels between two updates."""
+"""Each update inverts a matrix, so a wide group loses several channels between two of them."""
 
 
 @dataclass(frozen=True)
 class Reader:
-    """A kernel that sums over a group's channels."""
+    """A reader is a kernel that sums over a group's channels."""
 
     matrix: Array
     statistics: Statistics
     rows: Array
-    """(channels, rows of each): the matrix rows that belong to each channel of the group."""
+    """This (channels, rows of each) holds the matrix rows of each channel of the group."""
 
-    def weighted(self) -> Array:
-        """The group's rows, scaled so that errors are shares of the output that matters."""
+    def parts(self, blocks: Sequence[Array]) -> Iterator[tuple[Array, Array, Array]]:
+        """Yield some channels, their weights and their part of the Hessian's or inverse's blocks.
+
+        The weights are scaled so that errors are shares of the output that matters. The channels
+        of one part have equally many rows in one block.
+        """
         importance = self.statistics.importance
         total = float((self.statistics.energy(self.matrix) * importance).sum()) + 1e-30
-        return self.matrix[:, self.rows.ravel()] * np.sqrt(importance / total)[:, None, :]
+        for block, span in zip(blocks, self.statistics.spans, strict=True):
+            counts = ((self.rows >= span.start) & (self.rows < span.stop)).sum(axis=1)
+            for count in np.unique(counts[counts > 0]):
+                channels = np.flatnonzero(counts == count)
+                rows = within(self.rows[channels].ravel(), span)
+                weights = self.matrix[:, rows + span.start] * np.sqrt(importance / total)[:, None]
+                own = block[:, rows] if block.ndim == 2 else block[:, rows[:, None], rows]
+                yield channels, weights, own
 
-    def block(self, square: Array) -> Array:
-        rows = self.rows.ravel()
-        return square[:, rows[:, None], rows]
 
+def without_rows(matrix: Array, statistics: Statistics, removed: Array) -> Array:
+    """Return the least-squares matrix that doesn't use these rows.
 
-def refit(matrix: Array, statistics: Statistics, removed: Array) -> Array:
-    """The least-squares matrix that doesn't use these rows (optimal brain surgeon).
-
-    With P = H^-1 and r the removed rows: W - P[:, r] P[r, r]^-1 W[r].
+    With P = H^-1 and r the removed rows, that is W - P[:, r] P[r, r]^-1 W[r].
     """
-    if statistics.is_full and len(removed):
-        columns = statistics.inverse[:, :, removed]
-        matrix = matrix - columns @ np.linalg.solve(columns[:, removed], matrix[:, removed])
-    else:
-        matrix = matrix.copy()
+    matrix = matrix.copy()
+    for index, span in enumerate(statistics.spans):
+        if len(rows := within(removed, span)) and not statistics.is_diagonal:
+            columns, part = statistics.inverse[index][:, :, rows], matrix[:, span]
+            part -= columns @ np.linalg.solve(columns[:, rows], part[:, rows])
     matrix[:, removed] = 0
     return matrix
 
 
 class _Elimination:
-    """One reader's weights and inverse Hessian, as channels go."""
+    """This follows some weights and their inverse Hessian, as channels go."""
 
-    def __init__(self, reader: Reader) -> None:
-        self._each = reader.rows.shape[1]
-        self._weights = reader.weighted()
-        self._inverse = None
-        if reader.statistics.is_full:
-            self._inverse = reader.block(reader.statistics.inverse)
-        else:
-            self._weights *= np.sqrt(reader.statistics.gram[:, reader.rows.ravel(), None])
+    def __init__(self, channels: Array, weights: Array, inverse: Array) -> None:
+        self.channels, self._each = channels, weights.shape[1] // len(channels)
+        self._inverse = inverse if inverse.ndim == 3 else None
+        self._weights = weights if inverse.ndim == 3 else weights / np.sqrt(inverse[..., None])
 
     def costs(self) -> Array:
-        """The error that each channel's removal adds: tr(W_c^T P_cc^-1 W_c)."""
+        """Return the error that each channel's removal adds, tr(W_c^T P_cc^-1 W_c)."""
         groups, rows, outputs = self._weights.shape
         weights = self._weights.reshape(groups, -1, self._each, outputs)
         if self._inverse is None:
@@ -70,8 +73,9 @@ class _Elimination:
         blocks = np.linalg.inv(self._inverse[:, own[:, :, None], own[:, None, :]])
         return (blocks * (weights @ weights.swapaxes(-1, -2))).sum(axis=(0, 2, 3))
 
-    def remove(self, gone: Array) -> None:
-        flags = np.repeat(gone, self._each)
+    def remove(self, channels: Array) -> None:
+        gone = np.isin(self.channels, channels)
+        flags, self.channels = np.repeat(gone, self._each), self.channels[~gone]
         out, left = np.flatnonzero(flags), np.flatnonzero(~flags)
         weights = self._weights[:, left]
         if self._inverse is not None:
@@ -89,37 +93,43 @@ def eliminate(
 
     Returns the order, and the error after 0, 1, ... `size` removals.
     """
-    states = [_Elimination(reader) for reader in readers]
+    states = [
+        _Elimination(*part) for each in readers for part in each.parts(each.statistics.inverse)
+    ]
     rank = None if order is None else np.argsort(order)
     left = np.arange(size)
     taken, errors = [], [np.zeros(1)]
     while len(left):
-        costs = sum((state.costs() for state in states), np.zeros(len(left)))
+        costs = np.zeros(size)
+        for state in states:
+            costs[state.channels] += state.costs()
+        costs = costs[left]
         chosen = np.argsort(costs if rank is None else rank[left], kind="stable")
         chosen = chosen[: max(size // _ROUNDS, 1)]
         taken.append(left[chosen])
         errors.append(np.maximum(costs[chosen], 0))
-        gone = np.isin(np.arange(len(left)), chosen)
-        left = left[~gone]
+        left = np.delete(left, chosen)
         for state in states if len(left) else ():
-            state.remove(gone)
+            state.remove(taken[-1])
     return np.concatenate(taken), np.cumsum(np.concatenate(errors))
 
 
 def lasso_order(readers: Sequence[Reader], size: int) -> Array:
-    """The order in which a growing L1 penalty on per-channel gains zeroes them (He et al., 2017).
+    """Return the order in which a growing L1 penalty zeroes the channels' gains (He et al., 2017).
 
     The error is (1 - b)^T A (1 - b), where A_cd sums H_ij (W W^T)_ij over the rows of c and d.
     """
     gram = np.zeros((size, size))
     for reader in readers:
-        weights, statistics = reader.weighted(), reader.statistics
-        if statistics.is_full:
-            products = (reader.block(statistics.gram) * (weights @ weights.swapaxes(1, 2))).sum(0)
-            gram += products.reshape(size, -1, size, reader.rows.shape[1]).sum(axis=(1, 3))
-        else:
-            own = statistics.gram[:, reader.rows.ravel()] * np.square(weights).sum(axis=-1)
-            gram += np.diag(own.sum(axis=0).reshape(size, -1).sum(axis=1))
+        for channels, weights, hessian in reader.parts(reader.statistics.hessian):
+            count, each = len(channels), weights.shape[1] // len(channels)
+            if hessian.ndim == 3:
+                products = (hessian * (weights @ weights.swapaxes(1, 2))).sum(0)
+                sums = products.reshape(count, each, count, each).sum(axis=(1, 3))
+                gram[np.ix_(channels, channels)] += sums
+            else:
+                own = (hessian * np.square(weights).sum(axis=-1)).sum(axis=0)
+                gram[channels, channels] += own.reshape(count, each).sum(axis=1)
     gram /= gram.diagonal().mean() + 1e-30
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Dead channels make the path degenerate; they go first.

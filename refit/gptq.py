@@ -1,6 +1,6 @@
-"""Rounds a kernel's matrix so that the layer's output changes least. Pure functions on arrays.
+"""GPTQ rounds a kernel's matrix so that the layer's output changes least.
 
-The error of a column is (q - w)^T H (q - w), where H is the covariance of the layer's inputs.
+The error of a column is (q - w)^T H (q - w), where H is the Hessian.
 """
 
 from collections.abc import Callable
@@ -12,9 +12,10 @@ from kerf.refit.statistics import Statistics
 from kerf.utils.arrays import Array
 
 Snap = Callable[[Array], Array]
-"""From values, counted in steps, to the nearest allowed integers."""
+"""This maps values, divided by their scale, to the nearest allowed integers."""
 
-_BLOCK = 64
+_BATCH = 64
+"""The errors of this many rows reach the others in one matrix product, which is far faster."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,85 +23,99 @@ class Rounded:
     """All arrays have the matrix's three axes: groups, inputs, outputs."""
 
     integers: Array
-    steps: Array
-    """Broadcasts to the integers."""
+    scales: Array
+    """These broadcast to the integers."""
     unrounded: Array
-    """Weights that round to these integers, and show how near each came to another."""
+    """These weights round to the integers, and show how near each came to another."""
     table: Array | None = None
-    """For a codebook, the allowed integers in ascending order."""
+    """A codebook has these allowed integers, in ascending order."""
 
     def matrix(self) -> Array:
-        return (self.integers * self.steps).astype(np.float32)
+        return (self.integers * self.scales).astype(np.float32)
 
 
 class GPTQ:
-    """GPTQ (Frantar et al., 2023): the inputs not yet rounded make up for each rounding error.
+    """The inputs not yet rounded make up for each rounding error (Frantar et al., 2023).
 
     With H = L D L^T and L unit upper triangular, input i is rounded at
     w_i + sum over j < i of L_ji (w_j - q_j). The inputs of most variance go first.
     """
 
     def __init__(self, statistics: Statistics) -> None:
-        self._full = statistics.is_full
-        if not self._full:
-            return
-        self._order = np.argsort(-statistics.diagonal, axis=1, kind="stable")
-        rows, groups = self._order[:, :, None], np.arange(len(self._order))[:, None, None]
-        self._gram = statistics.gram[groups, rows, self._order[:, None, :]]
-        factor = np.linalg.cholesky(self._gram[:, ::-1, ::-1].astype(float))[:, ::-1, ::-1]
-        factor = factor / np.diagonal(factor, axis1=1, axis2=2)[:, None, :]
-        self._shares = np.ascontiguousarray(np.triu(factor, 1).transpose(0, 2, 1), np.float32)
+        self._spans = statistics.spans
+        self._blocks = [] if statistics.is_diagonal else [*map(_Block, statistics.hessian)]
 
     def round(
-        self, matrix: Array, steps: Array, snap: Snap, sweeps: int = 0, keep: Array | None = None
+        self, matrix: Array, scales: Array, snap: Snap, sweeps: int = 0, keep: Array | None = None
     ) -> Rounded:
-        """`sweeps` rounds of coordinate descent follow. None of them can raise the error.
+        """Round, then make `sweeps` of coordinate descent, none of which can raise the error.
 
         Weights outside `keep` become zero, and the others make up for that too.
         """
-        free = np.broadcast_to(np.float32(1) if keep is None else keep, matrix.shape)
-        if not self._full:
-            return Rounded(snap(matrix / steps) * free, steps, matrix * free)
-        order = self._order[:, :, None]
-        free = np.take_along_axis(free, order, axis=1)
+        if not self._blocks:
+            free = np.float32(1) if keep is None else keep
+            return Rounded(snap(matrix / scales) * free, scales, matrix * free)
+        each, (integers, unrounded) = (
+            np.broadcast_to(scales, matrix.shape),
+            (0 * matrix, 0 * matrix),
+        )
+        for block, span in zip(self._blocks, self._spans, strict=True):
+            kept = None if keep is None else keep[:, span]
+            found = block.round(matrix[:, span], each[:, span], snap, sweeps, kept)
+            integers[:, span], unrounded[:, span] = found
+        return Rounded(integers, scales, unrounded)
+
+
+class _Block:
+    def __init__(self, hessian: Array) -> None:
+        self._order = np.argsort(-np.diagonal(hessian, axis1=1, axis2=2), axis=1, kind="stable")
+        self._groups = np.arange(len(hessian))[:, None]
+        pairs = zip(hessian, self._order, strict=True)
+        self._hessian = np.stack([each.take(order, 0).take(order, 1) for each, order in pairs])
+        factor = np.linalg.cholesky(self._hessian[:, ::-1, ::-1].astype(float))[:, ::-1, ::-1]
+        factor /= np.diagonal(factor, axis1=1, axis2=2)[:, None, :].copy()
+        self._shares = np.tril(np.ascontiguousarray(factor.transpose(0, 2, 1), np.float32), -1)
+
+    def round(
+        self, matrix: Array, scales: Array, snap: Snap, sweeps: int, keep: Array | None
+    ) -> tuple[Array, Array]:
+        weights, scales = (array[self._groups, self._order] for array in (matrix, scales))
+        free = None if keep is None else keep[self._groups, self._order]
 
         def snap_row(values: Array, row: int) -> Array:
-            return snap(values) if keep is None else snap(values) * free[:, row]
+            return snap(values) if free is None else snap(values) * free[:, row]
 
-        weights = np.take_along_axis(matrix, order, axis=1)
-        sizes = np.take_along_axis(np.broadcast_to(steps, matrix.shape), order, axis=1)
         integers, wanted = np.zeros_like(weights), np.zeros_like(weights)
-        self._sweep(self._shares, weights, sizes, snap_row, integers, wanted, 0 * weights)
+        self._sweep(self._shares, weights, scales, snap_row, integers, wanted, 0 * weights)
         if sweeps:
-            shares = self._gram / np.diagonal(self._gram, axis1=1, axis2=2)[:, :, None]
-            shares = shares - np.eye(shares.shape[-1], dtype=np.float32)
-            lost = weights - integers * sizes
+            shares = self._hessian / np.diagonal(self._hessian, axis1=1, axis2=2)[:, :, None]
+            np.einsum("gii->gi", shares)[:] = 0
+            lost = weights - integers * scales
             for _ in range(sweeps):
-                self._sweep(shares, weights, sizes, snap_row, integers, wanted, lost)
-        back = np.argsort(order, axis=1)
-        integers, wanted = (np.take_along_axis(x, back, axis=1) for x in (integers, wanted * free))
-        return Rounded(integers, steps, wanted)
+                self._sweep(shares, weights, scales, snap_row, integers, wanted, lost)
+        back = self._groups, np.argsort(self._order, axis=1)
+        return integers[back], (wanted if free is None else wanted * free)[back]
 
     @staticmethod
     def _sweep(
         shares: Array,
         weights: Array,
-        sizes: Array,
+        scales: Array,
         snap: Callable[[Array, int], Array],
         integers: Array,
         wanted: Array,
         lost: Array,
     ) -> None:
         """Round each row i in turn at w_i + shares_i . lost, and update the last three arrays."""
-        for start in range(0, weights.shape[1], _BLOCK):
-            block = slice(start, start + _BLOCK)
+        for start in range(0, weights.shape[1], _BATCH):
+            block = slice(start, start + _BATCH)
             inside = shares[:, block, block]
             outside = weights[:, block] + shares[:, block] @ lost - inside @ lost[:, block]
             for index in range(inside.shape[1]):
                 row = start + index
                 value = outside[:, index] + (inside[:, index, None] @ lost[:, block])[:, 0]
-                wanted[:, row], integers[:, row] = value, snap(value / sizes[:, row], row)
-                lost[:, row] = weights[:, row] - integers[:, row] * sizes[:, row]
+                wanted[:, row], integers[:, row] = value, snap(value / scales[:, row], row)
+                lost[:, row] = weights[:, row] - integers[:, row] * scales[:, row]
 
 
 def snap_between(low: int, high: int) -> Snap:

@@ -1,4 +1,4 @@
-"""Where a change in the mean of a kernel's output can be put right."""
+"""An offset is the bias, or BatchNorm mean, that can absorb a shift in a kernel's output."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +15,7 @@ class Offset:
     sign: float
 
     def shifted(self, start: Array, shift: Array) -> Array:
-        """The variable's value that adds `shift` to each output, compared with `start`."""
+        """Return the variable's value that adds `shift` to each output, compared with `start`."""
         return start + self.sign * shift.reshape(start.shape)
 
 

@@ -1,4 +1,4 @@
-"""Which weights of a matrix stay, given a score for each. Pure functions on arrays."""
+"""A sparsity pattern decides which weights of a matrix stay, given a score for each."""
 
 import math
 import re
@@ -14,7 +14,7 @@ from kerf.utils.arrays import Array
 class Pattern(ABC):
     @abstractmethod
     def keep(self, scores: Array, zeros: int) -> Array:
-        """A mask over (groups, inputs, outputs) that drops at least `zeros` low scorers."""
+        """Return a mask over (groups, inputs, outputs) that drops at least `zeros` low scorers."""
 
 
 class Unstructured(Pattern):
@@ -27,7 +27,7 @@ class Unstructured(Pattern):
 
 @dataclass(frozen=True)
 class NOfM(Pattern):
-    """Keeps `n` of every `m` consecutive inputs."""
+    """This keeps `n` of every `m` consecutive inputs."""
 
     n: int
     m: int
@@ -48,7 +48,7 @@ class NOfM(Pattern):
 
 @dataclass(frozen=True)
 class Blocks(Pattern):
-    """Drops whole blocks. Those at the edge of a matrix may be smaller."""
+    """This drops whole blocks. Those at the edge of a matrix may be smaller."""
 
     inputs: int
     outputs: int
@@ -82,5 +82,5 @@ def parse_pattern(text: str) -> Pattern:
 
 
 def zeros_for(sparsity: float, size: int) -> int:
-    """The fewest zeros that reach this sparsity."""
+    """Return the fewest zeros that reach this sparsity."""
     return min(math.ceil(sparsity * size - 1e-6), size)

@@ -1,9 +1,10 @@
-"""The second moments of a kernel's inputs, which are all that a closed-form refit needs."""
+"""A closed-form refit needs only the Hessian of a layer's squared error, H = X^T X / n."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate, pairwise
 
 import numpy as np
 import scipy.linalg
@@ -11,53 +12,92 @@ import scipy.linalg
 from kerf.nets.kernels import Kernel
 from kerf.utils.arrays import Array
 
-WIDEST = 5000
-"""Beyond this many inputs only the diagonal of H is kept: the rest would take gigabytes."""
+WIDEST = 4096
+"""A Hessian of this width takes 67 MB and a second or two to factor. A wider one is kept as equal
+blocks along its diagonal, so that time and memory grow only in proportion to the inputs."""
 
 
 @dataclass(frozen=True, eq=False)
 class Statistics:
-    gram: Array
-    """H = X^T X / n, damped: (groups, inputs, inputs), or its diagonal (groups, inputs)."""
+    hessian: Sequence[Array]
+    """Each damped block is (groups, n, n). A lone (groups, inputs) array is the diagonal only."""
     mean: Array
-    """(groups, inputs): what was taken off X first. Zero where no bias can absorb a shift."""
+    """This (groups, inputs) was taken off X first. It is zero where no bias can absorb a shift."""
     importance: Array
-    """(groups, outputs): how much an error in each output moves the model's outputs."""
+    """This (groups, outputs) says how much an error in each output moves the model's outputs."""
 
     @classmethod
-    def of_shape(cls, shape: tuple[int, ...]) -> "Statistics":
-        """Where nothing else is known. Every refit then comes down to working by magnitude."""
+    def identity(cls, shape: tuple[int, ...]) -> "Statistics":
+        """Stand in for a kernel with no calibration. Every solver then works by magnitude."""
         groups, inputs, outputs = shape
         ones = np.ones((groups, inputs), np.float32)
-        return cls(ones, 0 * ones, np.ones((groups, outputs), np.float32))
+        return cls([ones], 0 * ones, np.ones((groups, outputs), np.float32))
 
     @property
-    def is_full(self) -> bool:
-        return self.gram.ndim == 3
+    def is_diagonal(self) -> bool:
+        return self.hessian[0].ndim == 2
+
+    @cached_property
+    def spans(self) -> list[slice]:
+        return spans_of([block.shape[1] for block in self.hessian])
 
     @cached_property
     def diagonal(self) -> Array:
-        return np.diagonal(self.gram, axis1=1, axis2=2) if self.is_full else self.gram
+        if self.is_diagonal:
+            return self.hessian[0]
+        return np.concatenate([np.diagonal(x, axis1=1, axis2=2) for x in self.hessian], axis=1)
 
     @cached_property
-    def inverse(self) -> Array:
-        return spd_inverse(self.gram) if self.is_full else 1 / self.gram
+    def inverse(self) -> list[Array]:
+        return [1 / x if self.is_diagonal else spd_inverse(x) for x in self.hessian]
+
+    def only_diagonal(self) -> "Statistics":
+        return Statistics([self.diagonal], self.mean, self.importance)
 
     def of_inputs(self, kept: Array) -> "Statistics":
-        gram = self.gram[:, kept[:, None], kept] if self.is_full else self.gram[:, kept]
-        return Statistics(gram, self.mean[:, kept], self.importance)
+        """Return the statistics of these inputs alone, which must be in ascending order."""
+        places = (within(kept, span) for span in self.spans)
+        blocks = [
+            block[:, rows] if self.is_diagonal else block[:, rows[:, None], rows]
+            for block, rows in zip(self.hessian, places, strict=True)
+            if len(rows)
+        ]
+        return Statistics(blocks, self.mean[:, kept], self.importance)
 
     def energy(self, matrix: Array) -> Array:
-        """w^T H w for each column w: the variance of the output that it makes."""
-        product = self.gram @ matrix if self.is_full else self.gram[..., None] * matrix
-        return (matrix * product).sum(axis=1)
+        """Return w^T H w for each column w, which is the variance of the output that it makes."""
+        return (matrix * block_product(self.hessian, matrix)).sum(axis=1)
 
     def error(self, matrix: Array, original: Array) -> float:
         return float((self.energy(matrix - original) * self.importance).sum())
 
+    def rescaled(self, matrix: Array, energy: Array) -> Array:
+        """Give each output its variance back. Least squares shrinks it, and the loss compounds."""
+        if self.is_diagonal:
+            return matrix
+        ratio = (energy + 1e-20) / (self.energy(matrix) + 1e-20)
+        # An output that has lost over half of its amplitude is mostly noise, not worth raising.
+        return matrix * np.clip(ratio, 1, 4)[:, None, :] ** 0.5
+
+
+def spans_of(sizes: Sequence[int]) -> list[slice]:
+    return [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
+
+
+def within(rows: Array, span: slice) -> Array:
+    """Return the rows that lie in a block, counted from its start."""
+    return rows[(rows >= span.start) & (rows < span.stop)] - span.start
+
+
+def block_product(blocks: Sequence[Array], matrix: Array) -> Array:
+    if len(blocks) == 1:
+        return blocks[0] @ matrix if blocks[0].ndim == 3 else blocks[0][..., None] * matrix
+    pairs = zip(blocks, spans_of([block.shape[1] for block in blocks]), strict=True)
+    return np.concatenate([block @ matrix[:, span] for block, span in pairs], axis=1)
+
 
 def spd_inverse(matrices: Array) -> Array:
-    """The inverses of a stack of positive definite matrices."""
+    """Invert a stack of positive definite matrices, by Cholesky where that is the faster."""
     if len(matrices) == 1 and matrices.shape[-1] > 128:
         factor, failed = scipy.linalg.lapack.spotrf(matrices[0])
         if not failed:
@@ -66,12 +106,16 @@ def spd_inverse(matrices: Array) -> Array:
     return np.linalg.inv(matrices)
 
 
-class Moments:
-    """Sums X^T X, and X^T Y if there are targets, a batch of rows at a time."""
+def block_sizes(inputs: int) -> list[int]:
+    return [len(part) for part in np.array_split(np.arange(inputs), math.ceil(inputs / WIDEST))]
 
-    def __init__(self, kernel: Kernel, centred: bool) -> None:
-        self._centred = centred
-        self._full = kernel.layout.shape[1] <= WIDEST
+
+class Moments:
+    """This sums X^T X, and X^T Y if there are targets, a batch of rows at a time."""
+
+    def __init__(self, inputs: int, centred: bool, only_diagonal: bool = False) -> None:
+        self._centred, self._only_diagonal = centred, only_diagonal
+        self._spans = spans_of([inputs] if only_diagonal else block_sizes(inputs))
         self.count = 0
         self._origin: Array | float = 0.0
         self._sums: list[Array] = []
@@ -81,8 +125,11 @@ class Moments:
             # Summing near the mean keeps float32 from cancelling.
             self._origin = rows.mean(axis=1, keepdims=True)
         rows = rows - self._origin
-        columns = rows.transpose(0, 2, 1)
-        parts = [rows.sum(axis=1), columns @ rows if self._full else np.square(rows).sum(axis=1)]
+        columns, parts = rows.transpose(0, 2, 1), [rows.sum(axis=1)]
+        if self._only_diagonal:
+            parts.append(np.square(rows).sum(axis=1))
+        else:
+            parts += [columns[:, span] @ rows[:, :, span] for span in self._spans]
         if targets is not None:
             parts += [targets.sum(axis=1), columns @ targets]
         for total, part in zip(self._sums, parts, strict=False):
@@ -91,27 +138,25 @@ class Moments:
         self.count += rows.shape[1]
 
     def statistics(self, importance: Array) -> Statistics:
-        shift = self._shift
-        gram = self._sums[1] / np.float32(self.count)
-        if self._full:
-            gram -= shift[:, :, None] * shift[:, None, :]
-            diagonal = np.einsum("gii->gi", gram)
-        else:
-            gram -= shift**2
-            diagonal = gram
-        # With few rows for its inputs, a refit would learn the samples' noise.
-        damping = min(0.003 + 0.1 * gram.shape[1] / self.count, 1.0)
-        np.maximum(diagonal, 0, out=diagonal)
-        floor = 0.1 * np.median(diagonal, axis=1, keepdims=True) + 1e-3 * diagonal.mean() + 1e-12
-        diagonal += damping * (diagonal + floor)
-        return Statistics(
-            gram, shift + np.squeeze(self._origin, 1) if self._centred else shift, importance
-        )
+        shift, blocks = self._shift, []
+        for span, total in zip(self._spans, self._sums[1:], strict=False):
+            block, mean = total / np.float32(self.count), shift[:, span]
+            block -= mean**2 if self._only_diagonal else mean[:, :, None] * mean[:, None, :]
+            diagonal = block if self._only_diagonal else np.einsum("gii->gi", block)
+            # With few rows for its inputs, a refit would learn the samples' noise.
+            damping = min(0.003 + 0.1 * block.shape[1] / self.count, 1.0)
+            np.maximum(diagonal, 0, out=diagonal)
+            # The floor keeps the Hessian invertible where inputs are dead.
+            floor = 0.1 * np.median(diagonal, axis=1, keepdims=True) + 1e-3 * diagonal.mean()
+            diagonal += damping * (diagonal + (floor + 1e-12))
+            blocks.append(block)
+        mean = shift + np.squeeze(self._origin, 1) if self._centred else shift
+        return Statistics(blocks, mean, importance)
 
     def targets(self) -> tuple[Array, Array]:
-        """The mean of Y (zero if not centred), and X^T Y / n."""
-        mean = self._sums[2] / np.float32(self.count) * self._centred
-        cross = self._sums[3] / np.float32(self.count)
+        """Return the mean of Y (zero if not centred), and X^T Y / n."""
+        mean = self._sums[-2] / np.float32(self.count) * self._centred
+        cross = self._sums[-1] / np.float32(self.count)
         return mean, cross - self._shift[:, :, None] * mean[:, None, :]
 
     @property
@@ -120,13 +165,9 @@ class Moments:
 
 
 def row_picker(kernel: Kernel, share: float, rng: np.random.Generator) -> Callable[[int], Array]:
-    """Chooses rows from a batch that is this share of the samples.
+    """Return a function that chooses rows from a batch that is this share of the samples.
 
     Neighbouring patches say much the same, so some dozens of rows for each input are enough.
     """
     wanted = math.ceil(share * np.clip(48 * kernel.layout.shape[1], 8192, 49152))
-
-    def pick(count: int) -> Array:
-        return np.sort(rng.choice(count, min(wanted, count), replace=False))
-
-    return pick
+    return lambda count: np.sort(rng.choice(count, min(wanted, count), replace=False))

@@ -1,88 +1,150 @@
-"""Refits each kernel in turn, on the inputs that the already compressed layers give it.
+"""The block walker takes a model a layer at a time, and hands each kernel to a learner's solver.
 
-The target stays the original layer's output, so a layer also makes up for the errors before it.
-A roll-out can't afford this; the one plan that is applied can.
+A kernel is refitted on the inputs that the compressed layers before it give, and towards the
+teacher's output, so it also makes up for their errors. Its statistics are then freed.
 """
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping
+from enum import Enum, auto
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 from keras import layers
 
-from kerf.evaluation.subject import Job
+from kerf.core.execution import Execution
+from kerf.evaluation.divergence import closest
+from kerf.evaluation.subject import Subject
 from kerf.nets.graph import Step, Walk
-from kerf.nets.kernels import Kernel, find_kernels, is_stock
-from kerf.nets.linear import following_norm, linear_step, norm_gain
+from kerf.nets.kernels import Kernel, find_kernels
 from kerf.nets.net import Net
-from kerf.nets.profile import first_input
-from kerf.nets.tree import hooked, layers_by_path
+from kerf.nets.tree import layers_by_path
+from kerf.refit.calibration import Calibration
 from kerf.refit.offsets import find_offset
-from kerf.refit.statistics import Moments, Statistics, row_picker
+from kerf.refit.regression import Site, regress
+from kerf.refit.statistics import Statistics
 from kerf.utils.arrays import Array, generator
 
-Compress = Callable[[Kernel, Array, Statistics], tuple[Array, Any]]
-"""From a kernel's best unconstrained matrix, and its statistics, to the matrix to keep and to
-any arrays that the learner wants back, such as a mask."""
-
 _LIVE_VALUES = 40_000_000
-"""The most values of one layer's output, over all the samples, that are held at once."""
+"""This many values of one layer's output, over all the samples, take 160 MB in each net."""
 
 
-def refit_in_order(
-    job: Job,
-    student: Net,
-    statistics: Mapping[str, Statistics],
-    compress: Mapping[str, Compress],
-    columns: Mapping[str, Array] | None = None,
-) -> dict[str, Any]:
-    """Refit in place the student's kernels that `compress` names. The model must have a graph.
+class Effort(Enum):
+    """A solver is asked for a quick answer, or for a final one on either kind of statistics."""
 
-    `columns` gives, for a kernel that lost outputs, those of the original that it keeps.
-    Returns what `compress` gave besides each matrix. A time limit may leave later kernels out.
-    """
-    assert student.graph is not None and job.net.graph is not None
-    count = max(_LIVE_VALUES // job.profile.largest_tensor, 16)
-    samples = job.calibration_samples.select(slice(count))
-    batches = [batch.inputs for batch in samples.batches(job.profile.batch_size())]
-    ours, theirs = Walk(student.graph, batches), Walk(job.net.graph, batches)
-    originals = {kernel.path: kernel for kernel in job.kernels}
-    by_step = _kernels_by_step(student)
-    pairs = list(zip(student.graph.steps, job.net.graph.steps, strict=True))
-    start, extras = student.digest(), {}
-    for index, (step, original_step) in enumerate(job.console.track(pairs, "refit")):
-        if job.clock.left() < 0:
-            job.clock.shorten("refit")
-            break
-        for kernel in by_step.get(step, []):
-            if kernel.path in compress and statistics[kernel.path].is_full:
+    ROLLOUT = auto()
+    INDEPENDENT = auto()
+    SEQUENTIAL = auto()
+
+
+class Fit(NamedTuple):
+    matrix: Array
+    details: Any = None
+    """These are any arrays that the learner wants back, such as a mask."""
+
+
+Solve = Callable[[Effort, Kernel, Array, Statistics], Fit]
+"""A solver compresses the matrix that would be best for a kernel, given its statistics."""
+
+
+class Walker:
+    def __init__(self, subject: Subject, calibration: Calibration, execution: Execution) -> None:
+        self._subject, self._calibration, self._execution = subject, calibration, execution
+
+    def refit(self, levels: Mapping[str, float], solve: Solve) -> tuple[Net, dict[str, Any]]:
+        """Return a copy with these kernels compressed, and each one's details, both by path.
+
+        Where all statistics are at hand anyway, each kernel is also solved by itself, and the net
+        that ends closer to the teacher wins. That guards against too few calibration samples.
+        """
+        net, both = self._subject.net.copy(), self._calibration.is_one_block
+        reached = {k.path for each in _kernels_by_step(net).values() for k in each} & set(levels)
+        first = [path for path in levels if both or path not in reached]
+        details = self._independently(net, first, levels, solve, self._calibration.__getitem__)
+        if not reached:
+            return net, details
+        rival = net.copy() if both else net
+        later = details | self.in_order(rival, reached, solve)
+        # A time limit may have ended the walk. With a diagonal, solving takes no time.
+        rest, diagonals = [p for p in levels if p not in later], self._calibration.diagonals
+        later |= self._independently(rival, rest, levels, solve, diagonals.__getitem__)
+        first_wins = both and closest(self._subject, [net, rival]) is net
+        return (net, details) if first_wins else (rival, later)
+
+    def _independently(
+        self,
+        net: Net,
+        paths: Iterable[str],
+        levels: Mapping[str, float],
+        solve: Solve,
+        statistics_of: Callable[[str], Statistics],
+    ) -> dict[str, Any]:
+        """Solve each kernel on the teacher's inputs, and keep the mean of its output."""
+        kernels, details = {kernel.path: kernel for kernel in find_kernels(net)[0]}, {}
+        for path in self._execution.console.track(list(paths), "solve"):
+            kernel, statistics, original = (
+                kernels[path],
+                statistics_of(path),
+                kernels[path].matrix(),
+            )
+            work = partial(solve, Effort.INDEPENDENT, kernel, original, statistics)
+            key = ("solve", path, levels[path], statistics.is_diagonal)
+            matrix, details[path] = self._execution.checkpoint.remember(key, work)
+            kernel.variable.assign(kernel.from_matrix(matrix))
+            if offset := find_offset(net, kernel):
+                lost = statistics.mean[:, None, :] @ (original - matrix)
+                offset.variable.assign(offset.shifted(offset.variable.numpy(), lost))
+        return details
+
+    def in_order(
+        self,
+        student: Net,
+        paths: Collection[str],
+        solve: Solve,
+        columns: Mapping[str, Array] | None = None,
+    ) -> dict[str, Any]:
+        """Refit these kernels of the student in place, and return their details.
+
+        `columns` gives, for a kernel that lost outputs, those of the teacher's that it keeps.
+        """
+        subject, execution = self._subject, self._execution
+        assert student.graph is not None and subject.net.graph is not None
+        count = max(_LIVE_VALUES // subject.profile.largest_tensor, 16)
+        samples = subject.calibration_samples.select(slice(count))
+        batches = [batch.inputs for batch in samples.batches(subject.profile.batch_size())]
+        ours, theirs = Walk(student.graph, batches), Walk(subject.net.graph, batches)
+        originals = {kernel.path: kernel for kernel in subject.kernels}
+        by_step, diagonals = _kernels_by_step(student), self._calibration.diagonals
+        pairs = list(zip(student.graph.steps, subject.net.graph.steps, strict=True))
+        start, details = student.digest(), {}
+        for index, (step, original_step) in enumerate(execution.console.track(pairs, "refit")):
+            if execution.clock.left() < 0:
+                execution.clock.shorten("refit")
+                break
+            for kernel in (k for k in by_step.get(step, []) if k.path in paths):
                 kept = (columns or {}).get(kernel.path, slice(None))
-                refit = partial(
-                    _refit,
-                    _Site(student, kernel, step, ours),
-                    _Site(job.net, originals[kernel.path], original_step, theirs),
+                work = partial(
+                    regress,
+                    Site(student, kernel, step, ours),
+                    Site(subject.net, originals[kernel.path], original_step, theirs),
                     kept,
-                    statistics[kernel.path].importance.ravel()[kept],
-                    compress[kernel.path],
-                    generator(job.settings.seed, "refit rows", index),
+                    diagonals[kernel.path].importance.ravel()[kept],
+                    partial(solve, Effort.SEQUENTIAL),
+                    generator(subject.options.seed, "refit rows", index),
                 )
-                if found := job.checkpoint.remember(("refit", start, kernel.path), refit):
-                    matrix, shifted, extras[kernel.path] = found
+                if found := execution.checkpoint.remember(("refit", start, kernel.path), work):
+                    matrix, shifted, details[kernel.path] = found
                     kernel.variable.assign(kernel.from_matrix(matrix))
                     if shifted is not None and (offset := find_offset(student, kernel)):
                         offset.variable.assign(shifted)
-        ours.advance(step)
-        theirs.advance(original_step)
-    return extras
+            ours.advance(step)
+            theirs.advance(original_step)
+        return details
 
 
 def _kernels_by_step(net: Net) -> dict[Step, list[Kernel]]:
-    """The kernels that just one step uses. A shared one has no single place in the order."""
-    assert net.graph is not None
+    """Return the kernels that just one step uses. A shared one has no one place in the order."""
     users: dict[int, list[Step]] = {}
-    for step in net.graph.steps:
+    for step in net.graph.steps if net.graph else ():
         if isinstance(step.operation, layers.Layer):
             for layer in layers_by_path(step.operation).values():
                 users.setdefault(id(layer), []).append(step)
@@ -91,101 +153,3 @@ def _kernels_by_step(net: Net) -> dict[Step, list[Kernel]]:
         if len(steps := users.get(id(kernel.source), [])) == 1:
             found.setdefault(steps[0], []).append(kernel)
     return found
-
-
-@dataclass(frozen=True)
-class _Site:
-    """A kernel at the moment when a walk has reached its step."""
-
-    net: Net
-    kernel: Kernel
-    step: Step
-    walk: Walk
-
-    def inputs(self, batch: int) -> list[Any]:
-        """What the kernel's layer is given, each time that the step calls it."""
-        values = self.walk.values[batch]
-        if self.kernel.source is self.step.operation:
-            return [first_input(*self.step.arguments(values))]
-        seen = []
-
-        def record(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            seen.append(first_input(args, kwargs))
-            return call(*args, **kwargs)
-
-        with hooked([(self.kernel.source, record)]):
-            self.step.run(values)
-        return seen
-
-    def shortcut(self) -> tuple[int, Array] | None:
-        """The known tensor that this kernel's output is added to, and the gain on the way."""
-        assert self.net.graph is not None
-        if linear_step(self.net, self.kernel) is None:
-            return None
-        last, gain = self.step, np.ones(1, np.float32)
-        if norm := following_norm(self.net, self.step):
-            last, gain = norm, norm_gain(norm.operation)
-        add = self.net.graph.only_reader(last)
-        if add is None or not is_stock(add.operation, layers.Add) or len(add.inputs) != 2:
-            return None
-        other = add.inputs[add.inputs[0] == last.outputs[0]]
-        same_shape = len({tensor.shape for tensor in add.node.input_tensors}) == 1
-        return (other, gain) if same_shape and other in self.walk.values[0] else None
-
-    def rows_of(self, tensor: int, batch: int, picked: Array) -> Array:
-        values = np.asarray(self.walk.values[batch][tensor], np.float32)
-        return values.reshape(-1, values.shape[-1])[picked]
-
-
-def _refit(
-    ours: _Site,
-    theirs: _Site,
-    kept: Array | slice,
-    importance: Array,
-    compress: Compress,
-    rng: np.random.Generator,
-) -> tuple[Array, Array | None, Any] | None:
-    """Ridge regression from our rows X to their outputs Y, around the best matrix W so far:
-
-    W* = W + H^-1 X^T (Y - X W) / n
-
-    Returns the compressed matrix, the value of its offset, and what else `compress` gave.
-    """
-    kernel = ours.kernel
-    groups, _, outputs = kernel.layout.shape
-    original = theirs.kernel.matrix()
-    start = original if original.shape == kernel.layout.shape else kernel.matrix()
-    offset, original_offset = find_offset(ours.net, kernel), find_offset(theirs.net, theirs.kernel)
-    moments = Moments(kernel, centred=offset is not None)
-    shortcut = ours.shortcut()
-    choose = row_picker(kernel, 1 / len(ours.walk.values), rng)
-    picked: dict[int, Array] = {}
-
-    def pick(count: int) -> Array:
-        if count not in picked:
-            picked[count] = choose(count)
-        return picked[count]
-
-    for batch in range(len(ours.walk.values)):
-        for x, original_x in zip(ours.inputs(batch), theirs.inputs(batch), strict=True):
-            picked.clear()
-            rows = kernel.rows(x, pick)
-            wanted = (theirs.kernel.rows(original_x, pick) @ original).transpose(1, 0, 2)
-            wanted = wanted.reshape(len(wanted), -1)[:, kept]
-            if shortcut is not None:
-                (tensor, gain), (places,) = shortcut, picked.values()
-                error = theirs.rows_of(tensor, batch, places)[:, kept]
-                error -= ours.rows_of(tensor, batch, places)
-                wanted += error * gain / (gain**2 + 0.01 * np.mean(gain**2) + 1e-20)
-            wanted = wanted.reshape(-1, groups, outputs).transpose(1, 0, 2)
-            moments.add(rows, wanted - rows @ start)
-    if not moments.count:
-        return None
-    found = moments.statistics(importance.reshape(groups, outputs))
-    missing, cross = moments.targets()
-    matrix, extra = compress(kernel, start + found.inverse @ cross, found)
-    if offset is None or original_offset is None:
-        return matrix, None, extra
-    shift = missing[:, None, :] + found.mean[:, None, :] @ (start - matrix)
-    before = original_offset.variable.numpy().ravel()[kept].reshape(offset.variable.shape)
-    return matrix, offset.shifted(before, shift), extra

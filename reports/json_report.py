@@ -6,16 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from kerf.core.plan import read_document
+from kerf.core.report import Report
 
 FORMAT = "kerf-report"
 VERSION = 1
 
 
-def to_json(report: dict[str, Any]) -> str:
+def to_json(report: Report) -> str:
     return json.dumps(_finite(report), indent=2, ensure_ascii=False, allow_nan=False) + "\n"
 
 
-def read(path: Path) -> dict[str, Any]:
+def read(path: Path) -> Report:
     report = read_document(path, "report", FORMAT, VERSION)
     return json.loads(json.dumps(report), object_hook=_with_nan)
 

@@ -3,15 +3,16 @@
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from kerf.core.report import RecoveryReport, Report, StageReport, UnitReport
+from kerf.evaluation.metric import Metric
 from kerf.reports.charts import chart, curve, heat_map
 from kerf.reports.markup import Markup, tag
 from kerf.reports.summary import (
     SWEEP_NOTE,
     budget_lines,
     figure_rows,
-    is_share,
     level_text,
     method_note,
     sweep_rows,
@@ -28,7 +29,7 @@ class Maps(NamedTuple):
     after: Array
 
 
-def page(report: dict[str, Any], maps: Sequence[Maps] = ()) -> str:
+def page(report: Report, maps: Sequence[Maps] = ()) -> str:
     learners = ", ".join(stage["learner"] for stage in report["stages"])
     head = tag(
         "head",
@@ -70,14 +71,14 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[object]], kind: str = 
     return tag("div", tag("table", top, lines, class_=kind), class_="scroll")
 
 
-def _tiles(report: dict[str, Any]) -> Markup:
-    """Those of one file, so that they belong together. LiteRT's has them all."""
+def _tiles(report: Report) -> Markup:
+    """Show the figures of one file, so that they belong together: the first that is timed."""
     rows = {title: cells for title, *cells in figure_rows(report)}
-    written = [f["path"] for f in report["files"].values() if "skipped" not in f]
+    written = [f for f in report["files"].values() if "skipped" not in f]
     name = report["metric"]["name"]
     titles = [name, "sparsity", "parameters", "FLOPs"]
     if written:
-        file = "model.tflite" if "model.tflite" in written else written[-1]
+        file = next((f for f in written if "latency_ms" in f), written[-1])["path"]
         titles = [f"{file} {name}", f"{file} bytes", f"{file} latency", "FLOPs"]
 
     def tile(title: str) -> Markup:
@@ -88,8 +89,8 @@ def _tiles(report: dict[str, Any]) -> Markup:
     return tag("div", map(tile, filter(rows.__contains__, titles)), class_="tiles")
 
 
-def _plan(stage: dict[str, Any]) -> list[Markup]:
-    def row(unit: dict[str, Any]) -> list[object]:
+def _plan(stage: StageReport) -> list[Markup]:
+    def row(unit: UnitReport) -> list[object]:
         level, whole = unit["level"], unit["original_level"]
         bar = tag("div", style=f"width:{min(level / whole if whole else 1 - level, 1):.1%}")
         shape, weights = "x".join(map(str, unit["shape"])), f"{unit['parameters']:,}"
@@ -102,7 +103,7 @@ def _plan(stage: dict[str, Any]) -> list[Markup]:
     return [tag("h2", f"The plan: {stage['level']}"), table, *map(_note, budget_lines(stage))]
 
 
-def _search(stage: dict[str, Any]) -> list[Markup]:
+def _search(stage: StageReport) -> list[Markup]:
     trials = stage["trials"]
     if len(trials) < 2:
         return []
@@ -120,21 +121,23 @@ def _search(stage: dict[str, Any]) -> list[Markup]:
     ]
 
 
-def _sweep(report: dict[str, Any]) -> list[Markup]:
+def _sweep(report: Report) -> list[Markup]:
     if not (points := report.get("sweep")):
         return []
     header, *rows = sweep_rows(report)
     name = report["metric"]["name"]
-    title, scale = (f"{name}, %", 100) if is_share(name) else (name, 1)
+    title, scale = (f"{name}, %", 100) if Metric(**report["metric"]).is_percentage else (name, 1)
     original = {"original": scale * report["before"]["metric"]}
+    scores = [scale * p["metric"] for p in points]
+    sizes, times = [float(p["bytes"]) for p in points], [p["latency_ms"] for p in points]
     charts = [
-        curve((axis, title), sorted((p[key], scale * p["metric"]) for p in points), original)
-        for axis, key in ((header[2], "bytes"), (f"{header[3]}, ms", "latency_ms"))
+        curve((axis, title), sorted(zip(xs, scores, strict=True)), original)
+        for axis, xs in ((header[2], sizes), (f"{header[3]}, ms", times))
     ]
     return [tag("h2", "The trade-off"), _note(SWEEP_NOTE), *charts, _table(header, rows)]
 
 
-def _recovery(recovery: dict[str, Any]) -> list[Markup]:
+def _recovery(recovery: RecoveryReport) -> list[Markup]:
     if not recovery["steps"]:
         return []
     losses = recovery["loss_curve"]
@@ -150,7 +153,7 @@ def _recovery(recovery: dict[str, Any]) -> list[Markup]:
     ]
 
 
-def _skipped(report: dict[str, Any]) -> list[Markup]:
+def _skipped(report: Report) -> list[Markup]:
     rows = [pair for stage in report["stages"] for pair in stage["skipped"].items()]
     for name, file in report["files"].items():
         rows += [(f"The {name} export", file["skipped"])] if "skipped" in file else []

@@ -1,14 +1,15 @@
 """The plan and the before-and-after table, as text."""
 
 from collections.abc import Callable
-from typing import Any
 
+from kerf.core.report import Report, StageReport, UnitReport
+from kerf.evaluation.metric import Metric
 from kerf.utils.text import printable, table
 
 SWEEP_NOTE = "These points had no fine-tuning. --plan applies one, and fine-tunes it."
 
 
-def summary(report: dict[str, Any]) -> str:
+def summary(report: Report) -> str:
     parts = [part for stage in report["stages"] for part in _stage(stage)]
     if report.get("sweep"):
         parts.append(f"{table(sweep_rows(report))}\n{SWEEP_NOTE}")
@@ -17,7 +18,7 @@ def summary(report: dict[str, Any]) -> str:
     return "\n\n".join(parts)
 
 
-def _stage(stage: dict[str, Any]) -> list[str]:
+def _stage(stage: StageReport) -> list[str]:
     parts = []
     if stage["units"]:
         rows = [
@@ -45,7 +46,7 @@ def _stage(stage: dict[str, Any]) -> list[str]:
     return parts
 
 
-def budget_lines(stage: dict[str, Any]) -> list[str]:
+def budget_lines(stage: StageReport) -> list[str]:
     lines = []
     for name, figures in stage.get("budgets", {}).items():
         note = " (an estimate from the timing table)" if figures["estimate"] else ""
@@ -66,22 +67,17 @@ def budget_lines(stage: dict[str, Any]) -> list[str]:
     return lines
 
 
-def sweep_rows(report: dict[str, Any]) -> list[list[str]]:
+def sweep_rows(report: Report) -> list[list[str]]:
     """The header first."""
-    first, name = report["sweep"][0], report["metric"]["name"]
-    header = ["plan", name, f"{first['file']} bytes", f"{first['timed_file']} latency"]
-    form = ".2%" if is_share(name) else ".4g"
+    first, metric = report["sweep"][0], Metric(**report["metric"])
+    header = ["plan", metric.name, f"{first['file']} bytes", f"{first['timed_file']} latency"]
     return [header] + [
-        [p["plan"], f"{p['metric']:{form}}", f"{p['bytes']:,}", f"{p['latency_ms']:.3f} ms"]
+        [p["plan"], metric.text(p["metric"]), f"{p['bytes']:,}", f"{p['latency_ms']:.3f} ms"]
         for p in report["sweep"]
     ]
 
 
-def is_share(metric: str) -> bool:
-    return "accuracy" in metric.lower() or metric == "agreement"
-
-
-def method_note(report: dict[str, Any]) -> str:
+def method_note(report: Report) -> str:
     note, timing = f"Metrics are on {report['samples']['test']:,} test samples.", report["timing"]
     if any("latency_ms" in file for file in report["files"].values()):
         note += (
@@ -90,26 +86,25 @@ def method_note(report: dict[str, Any]) -> str:
     return note
 
 
-def level_text(unit: dict[str, Any]) -> str:
+def level_text(unit: UnitReport) -> str:
     if unit["original_level"] == 0 and unit["level"] < 1:
         return f"{unit['level']:.1%}"
     return f"{unit['level']:g} of {unit['original_level']:g}"
 
 
-def figure_rows(report: dict[str, Any]) -> list[list[str]]:
+def figure_rows(report: Report) -> list[list[str]]:
     before, after, name = report["before"], report["after"], report["metric"]["name"]
+    metric = Metric(**report["metric"])
 
-    def metric(title: str, value: float) -> list[str]:
+    def scored(title: str, value: float) -> list[str]:
         old = before["metric"]
-        if is_share(name):
-            return [title, f"{old:.2%}", f"{value:.2%}", f"{100 * (value - old):+.2f}"]
-        return [title, f"{old:.4g}", f"{value:.4g}", f"{value - old:+.3g}"]
+        return [title, metric.text(old), metric.text(value), metric.change_text(value - old)]
 
     count = "{:,}".format
     rows = [
-        metric(name, after["metric"]),
+        scored(name, after["metric"]),
         *(
-            [metric(f"{name}, 8-bit activations", after["metric_with_8_bit_activations"])]
+            [scored(f"{name}, 8-bit activations", after["metric_with_8_bit_activations"])]
             if "metric_with_8_bit_activations" in after
             else []
         ),
@@ -120,7 +115,7 @@ def figure_rows(report: dict[str, Any]) -> list[list[str]]:
     for file in report["files"].values():
         if "skipped" in file:
             continue
-        rows.append(metric(f"{file['path']} {name}", file["metric"]))
+        rows.append(scored(f"{file['path']} {name}", file["metric"]))
         rows.append(_ratio(f"{file['path']} bytes", file["bytes_before"], file["bytes"], count))
         if "latency_ms" in file:
             times = file["latency_ms_before"], file["latency_ms"]

@@ -3,12 +3,13 @@
 import time
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
 
 import tensorflow as tf
 
+from kerf.core.report import Report
 
-def write_curves(folder: Path, report: dict[str, Any]) -> None:
+
+def write_curves(folder: Path, report: Report) -> None:
     curves: dict[str, list[tuple[int, float]]] = {}
     for stage in report["stages"]:
         scores = [trial["divergence"] for trial in stage["trials"]]

@@ -6,7 +6,7 @@ import numpy as np
 
 from kerf.core.space import Choice, Space
 from kerf.rl_agents.rl_helper import RLHelper
-from kerf.utils.arrays import Array
+from kerf.utils.arrays import Array, padded
 
 _ROUNDS = 3
 
@@ -16,7 +16,7 @@ def greedy(space: Space, curves: Sequence[Array], reach: int = 4) -> Array:
 
     A step may skip up to `reach` levels, since the next level alone may save nothing.
     """
-    levels, top, table = np.zeros(len(curves), dtype=int), space.harshest, _padded(curves)
+    levels, top, table = np.zeros(len(curves), dtype=int), space.harshest, padded(curves)
     moves = np.concatenate([size * np.eye(len(curves), dtype=int) for size in range(1, reach + 1)])
     units = np.arange(len(curves))
     while not space.fits(levels):
@@ -36,7 +36,7 @@ def exact(helper: RLHelper, curves: Sequence[Array]) -> Choice:
     Where prices depend on the neighbours' levels, as those of channels do, it is solved at the
     prices of the best plan so far, a few times over.
     """
-    space, table, units = helper.space, _padded(curves), np.arange(len(curves))
+    space, table, units = helper.space, padded(curves), np.arange(len(curves))
     start = greedy(space, curves)
     best = helper.fill(start, start * helper.spacing)
     for _ in range(_ROUNDS):
@@ -75,8 +75,3 @@ def _knapsack(space: Space, curves: Sequence[Array], around: Choice) -> Array:
         return np.array(around)
     parts = np.split(result.x, np.cumsum([len(curve) for curve in curves])[:-1])
     return np.array([part.argmax() for part in parts])
-
-
-def _padded(curves: Sequence[Array]) -> Array:
-    longest = max(map(len, curves))
-    return np.array([np.pad(curve, (0, longest - len(curve)), "edge") for curve in curves])

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from kerf.config.settings import Settings
 from kerf.core.errors import KerfError
 from kerf.core.plan import read_document
 from kerf.utils.arrays import Array
@@ -36,11 +35,11 @@ class SavedAgent:
     actor: list[Array]
     critic: list[Array]
 
-    def experience(self, settings: Settings) -> Experience:
+    def experience(self, path: Path, wanted: tuple[int, ...]) -> Experience:
         hidden = tuple(len(bias) for bias in self.actor[1:-1:2])
-        if hidden != settings.ddpg_hidden:
+        if hidden != wanted:
             raise KerfError(
-                f"The agent in {settings.agent} has --ddpg_hidden {','.join(map(str, hidden))}. "
+                f"The agent in {path} has --ddpg_hidden {','.join(map(str, hidden))}. "
                 "Give the same."
             )
         return Experience(self.actor, self.critic)

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from kerf.config.settings import Settings
-from kerf.core.space import GLANCES, Choice, Score
+from kerf.core.space import SUBSET_DIVISOR, Choice, Score
+from kerf.rl_agents.ddpg.agent import AgentOptions
 from kerf.rl_agents.experience import Experience
 from kerf.rl_agents.rl_helper import RLHelper
 from kerf.utils.arrays import Array
@@ -17,17 +17,28 @@ WORST = 1e30
 _MOST_KNOWN = 50
 
 
+@dataclass(frozen=True)
+class SearchOptions:
+    search: str
+    seed: int
+    agent: str | None
+    ddpg_patience: int
+    ddpg_action_noise: float
+    ddpg_parameter_noise: float
+    ddpg: AgentOptions
+
+
 class Trial(NamedTuple):
     source: str
     choice: Choice
     divergence: float
     """For a plan that was dropped, an estimate."""
-    glance: float
+    subset: float
     dropped: bool = False
 
     @property
     def cost(self) -> float:
-        return 1 / GLANCES if self.dropped else 1.0
+        return 1 / SUBSET_DIVISOR if self.dropped else 1.0
 
     @property
     def reward(self) -> float:
@@ -38,28 +49,28 @@ class Trial(NamedTuple):
 class Problem:
     helper: RLHelper
     divergence: Callable[[Choice, float], Score]
-    """How far a plan's outputs are from the original's. It stops at a glance above the limit."""
+    """How far a plan's outputs are from the original's. It stops on the subset above the limit."""
     errors: Callable[[int], Array]
     """For one unit, its own error at each level, on any scale."""
     rankings: Callable[[], Mapping[str, list[Array]]]
     """Named model-wide criteria. Each gives, per unit and level, the threshold that reaches it."""
     rollouts: int
-    settings: Settings
+    options: SearchOptions
     console: Console
     experience: Experience = field(default_factory=Experience)
     """From earlier searches of the same units. This one adds to it."""
     trials: dict[Choice, Trial] = field(default_factory=dict)
 
     def score(self, source: str, choice: Choice, tolerance: float = math.inf) -> Trial:
-        """Drop the plan if, at a glance, it is worse than the best by more than this share."""
+        """Drop the plan if, on the subset, it is worse than the best by more than this share."""
         if choice not in self.trials:
             best = self.best if tolerance < math.inf else None
-            limit = best.glance * (1 + tolerance) if best else math.inf
-            glance, whole = self.divergence(choice, limit)
-            dropped = best is not None and math.isnan(whole)
+            limit = best.subset * (1 + tolerance) if best else math.inf
+            subset, full = self.divergence(choice, limit)
+            dropped = best is not None and math.isnan(full)
             if best and dropped:
-                whole = best.divergence * glance / max(best.glance, 1e-12)
-            self.trials[choice] = Trial(source, choice, _finite(whole), _finite(glance), dropped)
+                full = best.divergence * subset / max(best.subset, 1e-12)
+            self.trials[choice] = Trial(source, choice, _finite(full), _finite(subset), dropped)
         return self.trials[choice]
 
     def probe(self, unit: int, level: int) -> float:
@@ -67,7 +78,7 @@ class Problem:
         probes = self.experience.probes
         if (unit, level) not in probes:
             choice = tuple(level * (i == unit) for i in range(len(self.helper.space.units)))
-            probes[unit, level] = _finite(self.divergence(choice, math.inf).whole)
+            probes[unit, level] = _finite(self.divergence(choice, math.inf).full)
         return probes[unit, level]
 
     def attempts(self) -> Iterator[None]:

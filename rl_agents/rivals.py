@@ -20,7 +20,7 @@ def random_search(problem: Problem) -> None:
     """
     if not starting_plans(problem):
         return
-    helper, rng = problem.helper, generator(problem.settings.seed, "random search")
+    helper, rng = problem.helper, generator(problem.options.seed, "random search")
     centre = helper.actions(problem.best.choice)
     for _ in problem.attempts():
         spread = np.maximum(np.exp(rng.uniform(*np.log(_SPREADS))), 0.5 * helper.spacing)
@@ -48,7 +48,7 @@ def tpe(problem: Problem) -> None:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
             sampler = optuna.samplers.TPESampler(
-                n_startup_trials=0, multivariate=True, seed=problem.settings.seed
+                n_startup_trials=0, multivariate=True, seed=problem.options.seed
             )
         study = optuna.create_study(sampler=sampler, direction="maximize")
         for actions, trial in zip(starts.clip(0, 1), problem.trials.values(), strict=True):

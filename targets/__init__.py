@@ -1,1 +1,1 @@
-"""The files that a run writes. Each exporter loads what it wrote."""
+"""Each folder here is one target: a runtime or file format that a model is deployed in."""

@@ -1,4 +1,4 @@
-"""The formats by name, and the check that every written file must pass."""
+"""Every written file must load again and answer as the model does."""
 
 import errno
 import os
@@ -12,33 +12,24 @@ from kerf.core.errors import ExportError
 from kerf.core.quantized import Quantized
 from kerf.evaluation.task import Predict
 from kerf.nets.net import Net
-from kerf.targets.exporter import Exporter, ExportNotes
-from kerf.targets.keras.exporter import KerasFile
-from kerf.targets.litert.exporter import LiteRT
-from kerf.targets.packed.exporter import Packed
-from kerf.targets.serving.exporter import SavedModel
+from kerf.targets.base import Target
+from kerf.targets.exporter import ExportNotes
 from kerf.utils.arrays import Array
 from kerf.utils.text import gist
 
-EXPORTERS: dict[str, Exporter] = {
-    "keras": KerasFile(),
-    "litert": LiteRT(),
-    "serving": SavedModel(),
-    "packed": Packed(),
-}
 _ROUNDED_TOLERANCE = 0.5
 """With 8-bit activations this only catches a broken file; the metric judges a working one."""
 
 
 def write_checked(
-    exporter: Exporter,
+    target: Target,
     net: Net,
     folder: Path,
     inputs: Sequence[Array],
     quantized: Quantized | None = None,
 ) -> tuple[Predict, float, ExportNotes]:
     """Write, load again and compare. Returns the loaded file, its largest error, and notes."""
-    path = folder / exporter.filename
+    path, exporter = folder / target.filename, target.exporter
     try:
         written = exporter.write(net, path, quantized or Quantized())
         predict = exporter.load(net, path)

@@ -1,46 +1,83 @@
-"""The timings behind --keep_latency."""
+"""A deployment tells what a model costs in its target, in bytes and in time."""
 
 import hashlib
 import shutil
 import tempfile
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
 
 from kerf.core.errors import ExportError, KerfError
+from kerf.core.execution import Execution
 from kerf.core.quantized import FLOAT_BITS, Quantized
 from kerf.core.workload import Workload
-from kerf.evaluation.subject import Job
+from kerf.evaluation.subject import Subject
 from kerf.nets.net import Net
-from kerf.targets.checking import EXPORTERS, write_checked
+from kerf.targets.base import Target
+from kerf.targets.checking import write_checked
 from kerf.targets.latency_table import LatencyTable, this_machine
+from kerf.targets.registry import DEFAULT, TARGETS
 from kerf.targets.timing import fastest, time_alternately
-from kerf.targets.workloads import RUNNERS
 from kerf.utils.bundles import digest
+from kerf.utils.files import size_on_disk
 
 _NOTHING = Workload(False, 1, 1, 1, 1)
 """Its time is that of the call alone, which a whole model pays only once."""
 
 
-class Latency:
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        self._settings = job.settings
-        self._runtime = job.settings.deploy or "litert"
+@dataclass(frozen=True)
+class TimingOptions:
+    latency_batch: int
+    latency_threads: int
+    latency_table: str | None
+
+
+class Deployment:
+    def __init__(
+        self,
+        target: Target,
+        requested: bool,
+        subject: Subject,
+        options: TimingOptions,
+        execution: Execution,
+    ) -> None:
+        """`requested` says that --deploy, or a budget on a file, asks for the target's file."""
+        self.target, self.requested, self.execution = target, requested, execution
+        self.timed_target = target if target.timed else TARGETS[DEFAULT]()
+        self._subject, self.options = subject, options
         self._used: dict[str, float] = {}
+
+    def file_bytes(self, net: Net, quantized: Quantized) -> int:
+        with tempfile.TemporaryDirectory(prefix="kerf-") as folder:
+            path = Path(folder) / self.target.filename
+            try:
+                self.target.exporter.write(net, path, quantized)
+            except ExportError as error:
+                raise KerfError(
+                    f"--max_bytes is for {path.name}, which can't be written: {error}. "
+                    "Choose another --deploy."
+                ) from error
+            return size_on_disk(path)
+
+    def runner(self, target: Target, path: Path) -> Callable[[], object]:
+        """Return one pass of a written file, at the batch and threads at which files are timed."""
+        samples, options = self._subject.data.validation, self.options
+        inputs = samples.take(np.arange(options.latency_batch) % len(samples)).inputs
+        return target.exporter.runner(self._subject.net, path, options.latency_threads, inputs)
 
     @cached_property
     def _table(self) -> LatencyTable:
-        settings = self._settings
-        wanted = (self._runtime, settings.latency_batch, settings.latency_threads)
-        if settings.latency_table:
-            table = LatencyTable.read(Path(settings.latency_table).expanduser())
+        options = self.options
+        wanted = (self.timed_target.name, options.latency_batch, options.latency_threads)
+        if options.latency_table:
+            table = LatencyTable.read(Path(options.latency_table).expanduser())
             if (table.runtime, table.batch, table.threads) != wanted:
                 raise KerfError(
-                    f"{settings.latency_table} was measured with --deploy {table.runtime} "
+                    f"{options.latency_table} was measured with --deploy {table.runtime} "
                     f"--latency_batch {table.batch} --latency_threads {table.threads}. "
                     "Give the same."
                 )
@@ -62,20 +99,18 @@ class Latency:
         return LatencyTable(**{**vars(self._table), "milliseconds": self._used})
 
     def milliseconds(self, workloads: Sequence[Workload]) -> list[float]:
-        settings = self._settings
+        run, options = self.timed_target.exporter.workload_runner, self.options
 
         def measure(load: Workload) -> float:
-            return fastest(
-                RUNNERS[self._runtime](load, settings.latency_batch, settings.latency_threads)
-            )
+            return fastest(run(load, options.latency_batch, options.latency_threads))
 
         self._ensure({_key(load): partial(measure, load) for load in (_NOTHING, *workloads)})
         return [max(self._used[_key(load)] - self._used[_key(_NOTHING)], 0.0) for load in workloads]
 
     def original_milliseconds(self) -> float:
-        job = self._job
-        shapes = [tuple(weight.shape) for weight in job.net.weights.values()]
-        name = hashlib.sha256(repr((shapes, job.profile.flops)).encode()).hexdigest()[:16]
+        subject = self._subject
+        shapes = [tuple(weight.shape) for weight in subject.net.weights.values()]
+        name = hashlib.sha256(repr((shapes, subject.profile.flops)).encode()).hexdigest()[:16]
         key = f"model {name}"
         self._ensure({key: lambda: fastest(self._original, seconds=0.5)})
         return self._used[key]
@@ -83,26 +118,26 @@ class Latency:
     def measured_share(self, net: Net, quantized: Quantized | None = None) -> float | None:
         if not self.is_local:
             return None
-        with self._job.console.timed("time"):
-            before, after = self._job.checkpoint.remember(
+        with self.execution.console.timed("time"):
+            before, after = self.execution.checkpoint.remember(
                 ("latency", net.digest()),
                 lambda: time_alternately([self._original, self._exported(net, quantized)]),
             )
-        self._job.console.say(
+        self.execution.console.say(
             f"The exported plan takes {after / before:.2f} of the original's time."
         )
         return after / before
 
     def _ensure(self, measures: dict[str, Callable[[], float]]) -> None:
         key = ("timings", digest(list(measures)))
-        self._used |= self._job.checkpoint.remember(key, partial(self._looked_up, measures))
+        self._used |= self.execution.checkpoint.remember(key, partial(self._looked_up, measures))
 
     def _looked_up(self, measures: dict[str, Callable[[], float]]) -> dict[str, float]:
-        table, console = self._table, self._job.console
+        table, console = self._table, self.execution.console
         missing = [key for key in measures if key not in table.milliseconds]
-        if missing and self._settings.latency_table:
+        if missing and self.options.latency_table:
             raise KerfError(
-                f"{self._settings.latency_table} has no timings for this model. Make the table on "
+                f"{self.options.latency_table} has no timings for this model. Make the table on "
                 "the target machine with --measure_latency and the same --model and --dataset."
             )
         if missing:
@@ -122,21 +157,20 @@ class Latency:
 
     @cached_property
     def _original(self) -> Callable[[], object]:
-        return self._exported(self._job.net)
+        return self._exported(self._subject.net)
 
     def _exported(self, net: Net, quantized: Quantized | None = None) -> Callable[[], object]:
-        settings, inputs = self._settings, self._job.latency_inputs
-        exporter, folder = EXPORTERS[self._runtime], Path(tempfile.mkdtemp(prefix="kerf-"))
+        target, folder = self.timed_target, Path(tempfile.mkdtemp(prefix="kerf-"))
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
-        checked = self._job.data.validation.take(slice(2)).inputs
+        inputs = self._subject.data.validation.take(slice(2)).inputs
         try:
-            write_checked(exporter, net, folder, checked, quantized)
+            write_checked(target, net, folder, inputs, quantized)
         except ExportError as error:
             raise KerfError(
-                f"--keep_latency times {exporter.filename}, which can't be written: {error}. "
+                f"--keep_latency times {target.filename}, which can't be written: {error}. "
                 "Choose another --deploy, or --keep_flops."
             ) from error
-        return exporter.runner(net, folder / exporter.filename, settings.latency_threads, inputs)
+        return self.runner(target, folder / target.filename)
 
 
 def _key(load: Workload) -> str:

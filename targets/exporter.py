@@ -1,13 +1,15 @@
-"""What every format supplies."""
+"""An exporter writes a target's file, loads it again and runs it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from kerf.core.quantized import Quantized
+from kerf.core.report import FileReport
+from kerf.core.workload import Workload
 from kerf.evaluation.task import Predict
 from kerf.nets.net import Net
 from kerf.utils.arrays import Array
@@ -18,17 +20,15 @@ class ExportNotes:
     """What the report should say of a file."""
 
     notes: list[str] = field(default_factory=list)
-    figures: dict[str, Any] = field(default_factory=dict)
+    figures: FileReport = field(default_factory=lambda: FileReport())
     rounds_activations: bool = False
     int8_variant: bytes | None = None
     """The same file with its 4-bit kernels stored at 8, to time it against."""
 
 
 class Exporter(ABC):
-    filename: str
-    """The file or folder that it writes, within the run folder."""
-    timed = False
-    """Whether its runtime is one that people deploy, so that its latency means something."""
+    def __init__(self, options: Any) -> None:
+        self.options = options
 
     @abstractmethod
     def write(self, net: Net, path: Path, quantized: Quantized) -> ExportNotes:
@@ -43,3 +43,11 @@ class Exporter(ABC):
     ) -> Callable[[], object]:
         """What to time: one pass of the file over these inputs."""
         return partial(self.load(net, path, threads), inputs)
+
+    def workload_runner(self, load: Workload, batch: int, threads: int) -> Callable[[], object]:
+        """Return one kernel's work in the runtime. Every target that is `timed` supplies this."""
+        raise NotImplementedError
+
+    def restore(self, path: Path, objects: Mapping[str, Any], allow_code: bool) -> Any:
+        """Return the file's Keras model, or None if the target can't read one from this file."""
+        return None

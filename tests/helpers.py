@@ -5,9 +5,10 @@ import numpy as np
 from keras import layers
 
 import kerf
-from kerf.config.checks import UserObjects
+from kerf.config.checks import UserObjects, resolve
 from kerf.config.settings import Settings
-from kerf.stages.inputs import make_job
+from kerf.stages.chain import Chain
+from kerf.stages.inputs import deployment_for, load_inputs
 from kerf.utils.console import Console
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -35,10 +36,20 @@ def quick(model, data, **settings):
     return kerf.compress(model, data, **{**QUICK, **settings})
 
 
-def job_for(model, data, /, **settings):
-    return make_job(
-        UserObjects(model, data), Settings(**{**QUICK, **settings}), Console(quiet=True)
-    )
+def subject_for(model, data, /, **settings):
+    given = UserObjects(model, data), Settings(**{**QUICK, **settings})
+    return load_inputs(*given, Console(quiet=True))[1]
+
+
+job_for = subject_for
+
+
+def chain_for(model, data, /, **settings):
+    """The pipeline's chain before it has done any work. Its `first` is the learner."""
+    objects, console = UserObjects(model, data), Console(quiet=True)
+    checked, plan = resolve(Settings(**{**QUICK, **settings}), console, objects)
+    checked, subject, execution = load_inputs(objects, checked, console)
+    return Chain(checked, plan, subject, deployment_for(checked, subject, execution), execution)
 
 
 def noise(*shape, seed=0):

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 from kerf import cli, pipeline  # noqa: F401
-from kerf.recovery import trainer
+from kerf.recovery import progress
 from kerf.utils.tfmot import load_tfmot
 
 
@@ -37,7 +37,7 @@ def run(folder, flags, kill_at=None, ending=""):
 
 def main(root, *flags):
     load_tfmot()
-    trainer.SAVE_SECONDS = 0
+    progress.SAVE_SECONDS = 0
     whole, broken = Path(root) / "whole", Path(root) / "broken"
     assert run(whole, flags) == 0
     quarter, rng = int(whole.with_suffix(".uses").read_text()) // 4, random.Random(flags[0])

@@ -4,6 +4,13 @@ import difflib
 import re
 from collections.abc import Iterable, Sequence
 
+from rich.box import Box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+_RULED = Box("    \n    \n -  \n" + "    \n" * 5, ascii=True)
+
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """' Did you mean x?' for the nearest choice, or nothing where none is near."""
@@ -23,14 +30,11 @@ def gist(error: BaseException | str, limit: int = 240) -> str:
 
 
 def table(rows: Sequence[Sequence[str]], left: int = 1) -> str:
-    """Aligned columns under a ruled header. The first `left` columns are flush left."""
-    cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    cells.insert(1, ["-" * width for width in widths])
-    return "\n".join(
-        "  ".join(
-            cell.ljust(width) if index < left else cell.rjust(width)
-            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
-        ).rstrip()
-        for row in cells
-    )
+    """Return aligned columns under a ruled header. The first `left` columns are flush left."""
+    header, *body = ([Text(printable(cell)) for cell in row] for row in rows)
+    columns = (Column(x, justify="left" if i < left else "right") for i, x in enumerate(header))
+    grid = Table(*columns, box=_RULED, show_edge=False, pad_edge=False, collapse_padding=True)
+    for row in body:
+        grid.add_row(*row)
+    lines = Console(width=10_000).render_lines(grid, pad=False)
+    return "\n".join("".join(part.text for part in line).rstrip() for line in lines)

@@ -1,20 +1,18 @@
-"""--sweep: the same search at a range of budgets, with each plan exported and measured."""
+"""--sweep repeats the search at a range of budgets, and exports and measures each plan."""
 
 import tempfile
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from kerf.core.errors import ExportError
 from kerf.core.plan import Plan
-from kerf.core.space import Space
-from kerf.evaluation.subject import Job
-from kerf.learners.registry import find_learner
-from kerf.stages.chain import Chain, Compression
-from kerf.targets.checking import EXPORTERS, write_checked
+from kerf.core.report import SweepPoint
+from kerf.learners.base import Planner
+from kerf.recovery.compressed import Compressed
+from kerf.stages.chain import Chain
+from kerf.targets.checking import write_checked
 from kerf.targets.timing import time_alternately
 from kerf.utils.files import size_on_disk
 
@@ -22,64 +20,64 @@ FOLDER = "sweep"
 _REACH = 2.5
 """The budgets run from this many times the run's own to as small a part of it."""
 _LEAST_ROLLOUTS = 12
+"""The cheap plans take about half of these, so fewer would leave the agent none."""
 
 
-def sweep(chain: Chain) -> tuple[list[dict[str, Any]], dict[str, Plan]]:
-    """The points for the report, from large to small, and their plans by path."""
-    job, settings = chain.job, chain.job.settings
-    rollouts = max(job.rollouts // settings.sweep_points, min(_LEAST_ROLLOUTS, job.rollouts))
-    points: list[dict[str, Any]] = []
+def sweep(chain: Chain, count: int) -> tuple[list[SweepPoint], dict[str, Plan]]:
+    """Return the points for the report, from large to small, and their plans by path."""
+    execution, whole = chain.execution, chain.rollouts(chain.subject)
+    rollouts = max(whole // count, min(_LEAST_ROLLOUTS, whole))
+    points: list[SweepPoint] = []
     plans, runners, seen = {}, [], []
     with tempfile.TemporaryDirectory(prefix="kerf-") as scratch:
-        for budget in _budgets(chain.first.space, job):
-            if job.devices.share(job.clock.interrupted or job.clock.left() < 0):
-                job.clock.shorten("sweep")
+        for budget in execution.devices.share(_budgets(chain.first, count)):
+            if execution.must_stop():
+                execution.clock.shorten("sweep")
                 break
-            levels, _ = chain.search(chain.first, job.devices.share(budget), rollouts)
+            levels, trials = chain.plan(chain.first, budget, rollouts)
             if levels in seen:
                 continue
             seen.append(levels)
-            made = chain.realise(levels, 0, f"point{len(seen)}")
+            compression = chain.realise(levels, trials, 0, f"point{len(seen)}")
             try:
-                with job.console.timed("export"):
-                    figures, runner = _measured(job, made, Path(scratch) / str(len(seen)))
+                with execution.console.timed("export"):
+                    folder = Path(scratch) / str(len(seen))
+                    point, runner = _measured(chain, compression.compressed, folder)
             except ExportError as error:
-                job.console.warn(f"--sweep leaves out a point that can't be exported: {error}.")
+                execution.console.warn(
+                    f"--sweep leaves out a point that can't be exported: {error}."
+                )
                 continue
-            plans[path := f"{FOLDER}/plan-{len(points) + 1}.json"] = made.plan
-            points.append({"plan": path, **figures})
+            plans[path := f"{FOLDER}/plan-{len(points) + 1}.json"] = compression.plan
+            points.append({"plan": path, **point})
             runners.append(runner)
         times = time_alternately(runners) if runners else []
     return [p | {"latency_ms": ms} for p, ms in zip(points, times, strict=True)], plans
 
 
-def _budgets(space: Space, job: Job) -> list[float]:
+def _budgets(planner: Planner, count: int) -> list[float]:
+    space = planner.space
     own = space.budget if space.budget < 1 else 1 / _REACH
-    top = min(own * _REACH, 1.0 if job.settings.learner == "auto" else 0.9)
+    top = min(own * _REACH, planner.loosest_budget)
     bottom = max(min(own, top / _REACH) / _REACH, float(space.cost(space.harshest)))
-    return np.geomspace(max(top, bottom), bottom, job.settings.sweep_points).tolist()
+    return np.geomspace(max(top, bottom), bottom, count).tolist()
 
 
 def _measured(
-    job: Job, made: Compression, folder: Path
-) -> tuple[dict[str, Any], Callable[[], object]]:
-    """The metric and bytes of the --deploy file, and a file to time."""
-    settings, net = job.settings, made.compressed.net
-    by_bits = "average_bits" in find_learner(str(settings.learner)).budgets
-    name = settings.deploy or ("packed" if by_bits else "litert")
-    sized, timed = EXPORTERS[name], EXPORTERS[name if EXPORTERS[name].timed else "litert"]
-    inputs = job.data.validation.take(slice(job.profile.batch_size(32))).inputs
+    chain: Chain, compressed: Compressed, folder: Path
+) -> tuple[SweepPoint, Callable[[], object]]:
+    """Return the metric and the bytes of the --deploy file, and a file to time."""
+    subject, sized, timed = chain.subject, chain.deployment.target, chain.deployment.timed_target
+    inputs = subject.data.validation.take(slice(subject.profile.batch_size(32))).inputs
     folder.mkdir()
-    write = partial(write_checked, net=net, folder=folder, inputs=inputs)
-    quantized = made.compressed.quantized(job)
-    predict = write(sized, quantized=quantized)[0]
+    given = (compressed.net, folder, inputs, compressed.quantized(subject))
+    predict = write_checked(sized, *given)[0]
     if timed is not sized:
-        write(timed, quantized=quantized)
-    figures = {
+        write_checked(timed, *given)
+    point: SweepPoint = {
         "file": sized.filename,
         "timed_file": timed.filename,
-        "metric": job.task.evaluate(predict, job.batches(job.data.test, "sweep"), job.net.predict),
+        "metric": subject.evaluate(predict, subject.data.test, chain.execution.console, "sweep"),
         "bytes": size_on_disk(folder / sized.filename),
     }
-    given = (settings.latency_threads, job.latency_inputs)
-    return figures, timed.runner(net, folder / timed.filename, *given)
+    return point, chain.deployment.runner(timed, folder / timed.filename)

@@ -1,4 +1,4 @@
-"""Completes and checks the settings as a whole, before TensorFlow is loaded."""
+"""The settings are completed and checked as a whole, before TensorFlow is loaded."""
 
 import dataclasses
 import importlib.util
@@ -7,25 +7,25 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from kerf.config import targets
 from kerf.config.settings import AGENT, BUDGET, DEFAULTS, OPTIONS, QUANTIZATION, SEARCH, Settings
+from kerf.core.budgets import Budgets
 from kerf.core.clock import Clock
 from kerf.core.cluster import number_from_environment, number_in
 from kerf.core.errors import KerfError
 from kerf.core.plan import Plan
 from kerf.core.quantized import FLOAT_BITS
 from kerf.core.user_code import is_function
-from kerf.learners.registry import AUTO, DEFAULT, LEARNERS, Entry, find_chain, find_learner
+from kerf.learners.registry import DEFAULT, LEARNERS, Entry, find_chain, find_learner, takers
 from kerf.run.folder import check_destination, portable
 from kerf.run.resuming import check_unchanged, resumed
-from kerf.targets.serving.publishing import check_model_directory
+from kerf.targets.registry import ANY_WIDTH, TARGETS
 from kerf.utils.console import Console
-
-_DEFAULT_DROP = 1.0
 
 
 @dataclass(frozen=True)
 class UserObjects:
-    """The objects that a caller in Python passes. Where one is None, the settings name it."""
+    """A caller in Python passes these objects. Where one is None, the settings name it."""
 
     model: Any = None
     data: Any = None
@@ -37,7 +37,7 @@ class UserObjects:
 def resolve(
     settings: Settings, console: Console, given: UserObjects
 ) -> tuple[Settings, Plan | None]:
-    """The settings with the learner filled in, and the plan that they name, if any."""
+    """Return the settings with the learner filled in, and the plan that they name, if any."""
     if settings.time_limit:
         given.clock.end = console.started + settings.time_limit
     earlier = None
@@ -50,10 +50,13 @@ def resolve(
         return dataclasses.replace(settings, output_dir=None, serving_dir=None), plan
     if settings.output_dir and earlier is None:
         check_destination(Path(settings.output_dir).expanduser(), settings.overwrite, settings)
-    if settings.serving_dir:
-        if "serving" not in (settings.exports or ["serving"]):
-            raise KerfError("--serving_dir takes the serving export, which --exports leaves out.")
-        check_model_directory(Path(settings.serving_dir).expanduser())
+    for target in (targets.configured(settings, name) for name in TARGETS):
+        if target.required_by and target.name not in (settings.exports or TARGETS):
+            raise KerfError(
+                f"--{target.required_by} takes the {target.name} export, which --exports "
+                "leaves out."
+            )
+        target.check()
     return settings, plan
 
 
@@ -77,15 +80,20 @@ def _completed(settings: Settings, console: Console) -> tuple[Settings, Plan | N
     chain = find_chain(name)
     budgets = [budget for entry in chain.values() for budget in entry.budgets]
     _check_budgets(settings, name, budgets)
-    if name == AUTO and not settings.changed(BUDGET):
-        settings = dataclasses.replace(settings, max_drop=_DEFAULT_DROP)
-    own = {group for entry in chain.values() for group in entry.groups}
-    groups = {group for entry in LEARNERS.values() for group in entry.groups} - own
-    idle = dict.fromkeys(settings.changed(*groups), f"it is not for {name}")
-    if QUANTIZATION in own:
-        settings = _for_quantizing(settings, list(chain.values())[-1], idle)
+    last = list(chain.values())[-1]
+    if not settings.changed(BUDGET):
+        settings = dataclasses.replace(settings, **last.default_budget)
+    own = {flag for entry in chain.values() for flag in (*entry.options, *entry.flags)}
+    others = {flag for entry in LEARNERS.values() for flag in (*entry.options, *entry.flags)} - own
+    changed = (
+        flag for flag in OPTIONS if flag in others and getattr(settings, flag) != DEFAULTS[flag]
+    )
+    idle = dict.fromkeys(changed, f"it is not for {name}")
+    settings = dataclasses.replace(settings, learner=name)
+    if "activation_bits" in own:
+        settings = _for_quantizing(settings, last, idle)
     if plan is not None:
-        # A size still counts: it is judged on the file, and model.kerf is trimmed to it.
+        # A size still counts: it is judged on the file, which may be trimmed to it.
         unused = [flag for flag in settings.changed(SEARCH, AGENT, BUDGET) if flag != "max_bytes"]
         idle |= dict.fromkeys(unused, "--plan sets every level")
         no_budgets: dict[str, Any] = dict.fromkeys(set(budgets) - {"max_bytes"})
@@ -100,27 +108,27 @@ def _completed(settings: Settings, console: Console) -> tuple[Settings, Plan | N
     settings = _with_deploy(settings)
     for flag, reason in idle.items():
         console.warn(f"--{flag} has no effect: {reason}.")
-    return dataclasses.replace(settings, learner=name), plan
+    return settings, plan
 
 
 def _check_budgets(settings: Settings, name: str, budgets: Sequence[str]) -> None:
     for budget in settings.changed(BUDGET):
         if budget not in budgets:
             takes = " or ".join(f"--{other}" for other in budgets) or "no budget"
-            owners = " or ".join(key for key, other in LEARNERS.items() if budget in other.budgets)
+            owners = " or ".join(takers(budget))
             raise KerfError(
                 f"--{budget} is a budget for {owners or 'a plug-in'}; {name} takes {takes}."
             )
 
 
 def _idle_search_flags(settings: Settings, name: str, chain: Mapping[str, Entry]) -> dict[str, str]:
-    """Raises for those that can't be ignored."""
-    searches = any(entry.searching(settings) for entry in chain.values())
+    """Raise for those that can't be ignored."""
+    searches = any(entry.searching(settings.pick(Budgets)) for entry in chain.values())
     if settings.sweep and (len(chain) > 1 or not searches):
         raise KerfError(
             f"--sweep moves the budget of one search, and {name} has "
             f"{'several stages' if len(chain) > 1 else 'none'}. Give --learner auto, or one of "
-            "weight-sparse, channel-pruned and mixed-quant."
+            "weight-sparse, channel-pruned, low-rank and mixed-quant."
         )
     if not searches:
         fixed = any(entry.fixed for entry in chain.values())
@@ -139,15 +147,16 @@ def _idle_search_flags(settings: Settings, name: str, chain: Mapping[str, Entry]
 
 
 def _for_quantizing(settings: Settings, entry: Entry, idle: dict[str, str]) -> Settings:
-    """Adds the flags that have no effect to `idle`."""
-    if settings.weight_bits and entry.searching(settings):
+    """Add the flags that have no effect to `idle`."""
+    if settings.weight_bits and entry.searching(settings.pick(Budgets)):
         raise KerfError(
             "--weight_bits gives every layer one width, and --average_bits and --max_bytes search "
             "for each layer's own. Give one kind."
         )
-    if entry.place is None and {"granularity", "bucket_size"} & set(settings.changed(QUANTIZATION)):
+    if entry.delegates and {"granularity", "bucket_size"} & set(settings.changed(QUANTIZATION)):
         raise KerfError(
-            "auto gives each channel a step. Leave --granularity and --bucket_size out."
+            f"{settings.learner} gives each channel a scale. Leave --granularity and "
+            "--bucket_size out."
         )
     buckets = settings.granularity == "bucket" and "granularity" in entry.options
     for flag in {"granularity", "bucket_size"}.intersection(settings.changed(QUANTIZATION)):
@@ -160,11 +169,13 @@ def _for_quantizing(settings: Settings, entry: Entry, idle: dict[str, str]) -> S
         bits = FLOAT_BITS if buckets else 8
     if bits not in (8, FLOAT_BITS):
         raise KerfError(f"--activation_bits is 8, or 32 for float; got {bits}.")
-    for_litert = settings.deploy == "litert" or (settings.max_bytes and not settings.deploy)
-    if buckets and (bits == 8 or settings.integer_io or for_litert):
+    target = targets.deployed(settings)
+    by_channel = target.integer_kernels and (settings.deploy or settings.max_bytes)
+    if buckets and (bits == 8 or settings.integer_io or by_channel):
         raise KerfError(
-            "LiteRT has one step for each channel, so with --granularity bucket model.tflite is "
-            "all float. Choose --granularity channel, or --deploy packed with float activations."
+            "Integer kernels have one scale for each channel, so with --granularity bucket they "
+            f"can't be used. Choose --granularity channel, or --deploy {ANY_WIDTH} with float "
+            "activations."
         )
     if settings.integer_io and bits != 8:
         raise KerfError("--integer_io needs --activation_bits 8.")
@@ -172,22 +183,22 @@ def _for_quantizing(settings: Settings, entry: Entry, idle: dict[str, str]) -> S
 
 
 def _with_deploy(settings: Settings) -> Settings:
-    names = ("max_bytes", "max_drop")
-    judged = [name for name in names if getattr(settings, name) is not None]
-    if not (judged or settings.keep_latency):
+    if not targets.for_a_file(settings):
         return settings
-    deploy = settings.deploy or "litert"
-    if settings.keep_latency and deploy == "packed":
+    target = targets.deployed(settings)
+    if settings.keep_latency and not target.timed:
+        timed = " or ".join(name for name, each in TARGETS.items() if each.timed)
         raise KerfError(
-            "model.kerf is for download and has no runtime to time. With --keep_latency, --deploy "
-            "is litert or serving."
+            f"{target.filename} is for download and has no runtime to time. With --keep_latency, "
+            f"--deploy is {timed}."
         )
-    if judged and deploy not in (settings.exports or [deploy]):
+    judged = [name for name in ("max_bytes", "max_drop") if getattr(settings, name) is not None]
+    if judged and target.name not in (settings.exports or TARGETS):
         raise KerfError(
-            f"--{judged[0]} is for the {deploy} file, which --exports leaves out. Add it there, or "
-            "choose another --deploy."
+            f"--{judged[0]} is for the {target.name} file, which --exports leaves out. Add it "
+            "there, or choose another --deploy."
         )
-    return dataclasses.replace(settings, deploy=deploy)
+    return dataclasses.replace(settings, deploy=target.name)
 
 
 def _for_measuring(settings: Settings) -> Settings:
@@ -208,8 +219,11 @@ def _with_plan(settings: Settings, plan: Plan) -> Settings:
             f"{settings.plan} was made by {plugins[0]}, and loading that runs its code. If you "
             f"trust it, give --learner {wanted['learner']} too."
         )
-    if AUTO in names or any("," in name for name in names):
-        raise KerfError(f"Each stage of {settings.plan} names one learner other than auto.")
+    delegates = [name for name, entry in LEARNERS.items() if entry.delegates]
+    if any(name in delegates or "," in name for name in names):
+        raise KerfError(
+            f"Each stage of {settings.plan} names one learner other than {' or '.join(delegates)}."
+        )
     find_chain(wanted["learner"])
     for stage in plan.stages:
         for name in stage.options:
@@ -220,11 +234,12 @@ def _with_plan(settings: Settings, plan: Plan) -> Settings:
         wanted |= stage.options
     for name, value in wanted.items():
         given = getattr(settings, name)
-        if given not in (DEFAULTS[name], OPTIONS[name].convert(name, value)) and given != AUTO:
+        planned_by = name == "learner" and given in delegates
+        if given not in (DEFAULTS[name], OPTIONS[name].convert(name, value)) and not planned_by:
             raise KerfError(
                 f"The plan was made with --{name} {value}, and this run has {given}. Leave the "
                 "flag out, or edit the plan."
             )
-    if settings.learner == AUTO:  # Its plans are chains, whose stages take other budgets.
+    if settings.learner in delegates:  # Its plans are chains, whose stages take other budgets.
         settings = dataclasses.replace(settings, max_drop=None, keep_latency=None)
     return dataclasses.replace(settings, **wanted)

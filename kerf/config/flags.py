@@ -1,4 +1,4 @@
-"""The one place where absl flags are defined and read."""
+"""This is the one place where absl flags are defined and read."""
 
 import re
 import textwrap
@@ -11,7 +11,7 @@ from kerf.config import aliases
 from kerf.config.options import Option
 from kerf.config.settings import DEFAULTS, OPTIONS, Settings
 from kerf.core.errors import KerfError
-from kerf.learners.registry import LEARNERS
+from kerf.learners.registry import LEARNERS, takers
 from kerf.utils.files import open_text
 from kerf.utils.text import gist, suggestion
 
@@ -87,7 +87,8 @@ def describe(name: str, spec: Option) -> str:
     default = DEFAULTS[name]
     choices = f": {', '.join(spec.choices)}" if spec.choices else ""
     parts = [f"{spec.help[0].upper()}{spec.help[1:]}{choices}."]
-    parts.append(spec.note.replace("{learners}", "One of " + ", ".join(LEARNERS)))
+    names = {"learners": f"One of {', '.join(LEARNERS)}", "takers": " and ".join(takers(name))}
+    parts.append(spec.note.format(**names))
     if default is not None and default is not False and default != ():
         shown = ",".join(map(str, default)) if spec.many else default
         parts.append(f"Default: {'on' if default is True else shown}.")

@@ -58,6 +58,11 @@ class Option:
         items = value if isinstance(value, Iterable) else [value]
         return tuple(self._convert_one(name, item) for item in items)
 
+    def to_text(self, value: Any) -> str:
+        """Return one line that `convert` reads back as this value."""
+        text = ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
+        return " ".join(text.splitlines())
+
     def _convert_one(self, name: str, value: Any) -> Any:
         lead = f"--{name} is {self.help}"
         if self.kind is bool:

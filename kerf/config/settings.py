@@ -1,15 +1,17 @@
-"""Every setting of a run. Each field is a flag and a keyword of `kerf.compress`."""
+"""These are all the settings of a run. Each field is a flag and a keyword of `kerf.compress`."""
 
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from kerf.config.aliases import translated
 from kerf.config.options import Option, Range, bits_from_text, bytes_from_text, option
 from kerf.core.errors import KerfError
+from kerf.targets.registry import DEFAULT, DEPLOYABLE, TARGETS
 from kerf.utils.text import suggestion
 
+T = TypeVar("T")
 INPUT = "Model and data"
 BUDGET = "Budget"
 SPARSE = "weight-sparse"
@@ -68,16 +70,16 @@ class Settings:
 
     sparsity: float | None = option(
         None, BUDGET, float, "the share of weights to remove",
-        "For weight-sparse. Default: 0.75, or all that an N:M pattern allows.", within=_BELOW_ONE)
+        "For {takers}. Default: 0.75, or all that an N:M pattern allows.", within=_BELOW_ONE)
     keep_flops: float | None = option(
         None, BUDGET, float, "the share of the FLOPs that may remain",
-        "For channel-pruned. Default: 0.5, if no other budget is given.", within=_KEPT)
+        "For {takers}. Default: 0.5, if no other budget is given.", within=_KEPT)
     keep_params: float | None = option(
-        None, BUDGET, float, "the share of the parameters that may remain", "For channel-pruned.",
-        within=_KEPT)
+        None, BUDGET, float, "the share of the parameters that may remain",
+        "For {takers}. low-rank's default is 0.5.", within=_KEPT)
     keep_latency: float | None = option(
         None, BUDGET, float, "the share of the measured time that may remain",
-        "For channel-pruned and auto.", within=_KEPT)
+        "For {takers}.", within=_KEPT)
     weight_bits: int | None = option(
         None, BUDGET, int, "the number of bits in each weight",
         "For uniform-quant (default: 8) and non-uniform-quant (default: 4).", within=Range(2, 8))
@@ -87,12 +89,13 @@ class Settings:
         within=Range(2, 8))
     max_bytes: int | None = option(
         None, BUDGET, int, "the largest size of the --deploy file, such as 45000 or 45KB",
-        "For auto, mixed-quant and non-uniform-quant. KB is 1,000 bytes, and KiB 1,024.",
+        "For {takers}. KB is 1,000 bytes, and KiB 1,024.",
         within=_COUNT, parse=bytes_from_text)
     max_drop: float | None = option(
         None, BUDGET, float, "the most of the metric to give up, such as 1 point of accuracy",
-        "For auto. A metric such as a squared error is in its own units. Default: 1, if no other "
-        "budget is given.", within=Range(0), parse=lambda text: text.strip().removesuffix("%"))
+        "For {takers}. A metric such as a squared error is in its own units. Default: 1, if no "
+        "other budget is given.", within=Range(0),
+        parse=lambda text: text.strip().removesuffix("%"))
     keep_cost: float | None = option(
         None, BUDGET, float, "the share of a plug-in learner's own cost that may remain",
         "Default: 0.5.", within=_KEPT)
@@ -122,7 +125,7 @@ class Settings:
         "8, or 32 for float. Default: 8, but float with --granularity bucket.",
         parse=bits_from_text)
     granularity: str = option(
-        "channel", QUANTIZATION, str, "the set of weights that share a step size",
+        "channel", QUANTIZATION, str, "the set of weights that share a scale",
         choices=("channel", "tensor", "bucket"))
     bucket_size: int = option(
         64, QUANTIZATION, int, "the number of weights in a bucket, as nearly as a kernel divides",
@@ -214,11 +217,11 @@ class Settings:
     overwrite: bool = option(False, OUTPUT, bool, "replace an earlier run in --output_dir")
     exports: tuple[str, ...] | None = option(
         None, OUTPUT, str, "the files to write", "Default: all that can hold the model.",
-        choices=("keras", "litert", "serving", "packed"), many=True)
+        choices=tuple(TARGETS), many=True)
     deploy: str | None = option(
         None, OUTPUT, str, "the file that a budget is for",
-        "Default: litert for --max_bytes, --keep_latency and --max_drop.",
-        choices=("litert", "serving", "packed"))
+        f"Default: {DEFAULT} for --max_bytes, --keep_latency and --max_drop.",
+        choices=DEPLOYABLE)
     serving_dir: str | None = option(
         None, OUTPUT, str, "a TF-Serving model directory, to add the next version to")
     tensorboard: bool = option(False, OUTPUT, bool, "write the curves for TensorBoard too")
@@ -248,8 +251,15 @@ class Settings:
                 raise KerfError(f"There is no setting {name!r}.{suggestion(name, OPTIONS)}")
         return cls(**keywords)
 
+    def pick(self, kind: type[T], prefix: str = "", **resolved: Any) -> T:
+        """Fill a stage's own dataclass of options. `resolved` values stand in for defaults."""
+        values = {n.removeprefix(prefix): v for n, v in vars(self).items() if n.startswith(prefix)}
+        values |= resolved
+        names = (field.name for field in dataclasses.fields(kind))  # type: ignore[arg-type]
+        return kind(**{name: values[name] for name in names if name in values})
+
     def changed(self, *groups: str) -> list[str]:
-        """The settings of these groups that differ from their defaults."""
+        """Return the settings of these groups that differ from their defaults."""
         return [
             name
             for name, spec in OPTIONS.items()

@@ -8,23 +8,20 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from kerf.config.settings import DEFAULTS, Settings
+from kerf.config.settings import DEFAULTS, OPTIONS, Settings
 from kerf.core import checkpoint
 from kerf.core.errors import KerfError
 from kerf.core.user_code import is_function, located
+from kerf.targets.registry import TARGETS
 from kerf.utils.files import flush_to_disk
 
 FILES = (
     "flags.txt",
-    "model.keras",
-    "model.tflite",
-    "model.kerf",
-    "serving",
+    *(name for target in TARGETS.values() for name in (target.filename, *target.companions)),
     "plan.json",
     "agent.json",
     "sweep",
     "latency.json",
-    "request.json",
     "tensorboard",
     "report.html",
     "report.json",
@@ -121,6 +118,5 @@ def flagfile(settings: Settings) -> str:
         if isinstance(value, bool):
             lines.append(f"--{'' if value else 'no'}{name}")
         else:
-            text = ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
-            lines.append(f"--{name}={' '.join(text.splitlines())}")
+            lines.append(f"--{name}={OPTIONS[name].to_text(value)}")
     return "\n".join(lines) + "\n"

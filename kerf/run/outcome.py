@@ -1,21 +1,21 @@
-"""The end of a run: its folder, and the `Result` that the caller gets."""
+"""A run ends in its folder, and in the `Result` that the caller gets."""
 
 import shutil
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
 
 from kerf.config.settings import Settings
+from kerf.core.budgets import Budgets
 from kerf.core.devices import outside_scope
 from kerf.core.errors import KerfError
+from kerf.core.execution import Execution
 from kerf.core.plan import Plan
-from kerf.costs import Costs
-from kerf.evaluation.subject import Job
-from kerf.learners.base import Compressed
-from kerf.nets.loading import load_model
+from kerf.core.report import Report
+from kerf.evaluation.subject import Subject
 from kerf.nets.rewrite import custom_objects
 from kerf.nets.untouched import global_state_kept
+from kerf.recovery.compressed import Compressed
 from kerf.reports import json_report
 from kerf.reports.feature_maps import feature_maps
 from kerf.reports.page import Maps, page
@@ -25,39 +25,40 @@ from kerf.run import folder as run_folder
 from kerf.run.exports import Exports
 from kerf.run.result import Result
 from kerf.run.resuming import check_inputs
-from kerf.run.verdicts import judge_files, judge_model
-from kerf.targets.packed.exporter import load as load_packed
-from kerf.targets.serving import publishing as serving
+from kerf.run.verdicts import Verdicts
+from kerf.targets.registry import restore_model, restoring_files
 
 
 @dataclass
 class Outcome:
-    job: Job
+    settings: Settings
     compressed: Compressed
     plan: Plan
-    report: dict[str, Any]
+    report: Report
     texts: dict[str, str]
-    """The files that don't depend on the export, by path."""
+    """These files, by path, don't depend on the export."""
     exports: Exports
-    costs: Costs
     folder: Path | None = None
-    """The latest export's."""
-    published: Path | None = None
+    """This is the latest export's."""
+
+    def __post_init__(self) -> None:
+        self._execution, budgets = self.exports.deployment.execution, self.settings.pick(Budgets)
+        self._verdicts = Verdicts(self.report, budgets, self._execution.console)
 
     def finish(self) -> Result:
-        job, settings = self.job, self.job.settings
-        if settings.output_dir:
-            self._write(Path(settings.output_dir).expanduser())
+        clock, console = self._execution.clock, self._execution.console
+        if self.settings.output_dir:
+            self._write(Path(self.settings.output_dir).expanduser())
         else:
-            judge_model(job, self.report)
-        unfinished = job.clock.interrupted and bool(job.clock.shortened)
-        if settings.serving_dir and (unfinished or self.report["unmet"]):
-            why = "was interrupted" if unfinished else "missed its budget"
-            job.console.warn(f"--serving_dir gets no version from a run that {why}.")
-        elif settings.serving_dir and self.folder:
-            directory = Path(settings.serving_dir).expanduser()
-            self.published = serving.publish(self.folder / "serving/1", directory)
-        job.checkpoint.close(keep=unfinished)
+            self._verdicts.judge_model()
+        unfinished = clock.interrupted and bool(clock.shortened)
+        for target in (each for each in self.exports.targets if each.required_by):
+            if unfinished or self.report["unmet"]:
+                why = "was interrupted" if unfinished else "missed its budget"
+                console.warn(f"--{target.required_by} gets no version from a run that {why}.")
+            elif self.folder:
+                target.publish(self.folder)
+        self._execution.checkpoint.close(keep=unfinished)
         model = self.compressed.net.model
         return Result(model, self.plan, self.report, self._export, self._summary, self._page)
 
@@ -66,64 +67,58 @@ class Outcome:
             with global_state_kept():
                 self._write(folder)
 
-        if not self.job.devices.worker:
-            run_folder.check_destination(folder, overwrite, self.job.settings)
+        if not self._execution.devices.worker:
+            run_folder.check_destination(folder, overwrite, self.settings)
             outside_scope(export)
 
     def _write(self, folder: Path) -> None:
-        job, net, report = self.job, self.compressed.net, self.report
+        report, deployment = self.report, self.exports.deployment
         with run_folder.staged(folder) as draft:
-            report["files"] = self.exports.write(net, self.compressed.quantized(job), draft)
-            if table := self.costs.used():
+            quantized = self.compressed.quantized(self.exports.subject)
+            report["files"] = self.exports.write(self.compressed.net, quantized, draft)
+            if table := deployment.used():
                 table.write(draft / "latency.json")
-            judge_files(job, report, table is None or self.costs.is_local)
-            if job.settings.tensorboard:
+            deployed = deployment.target.name if deployment.requested else None
+            self._verdicts.judge_files(deployed, table is None or deployment.is_local)
+            if self.settings.tensorboard:
                 write_curves(draft / "tensorboard", report)
             texts = {
                 **self.texts,
-                "flags.txt": run_folder.flagfile(job.settings),
+                "flags.txt": run_folder.flagfile(self.settings),
                 "report.html": self._page(report),
                 "report.json": json_report.to_json(report),
             }
-            if (draft / "serving").exists():
-                texts[serving.REQUEST] = serving.sample_request(net.inputs)
             for name, text in texts.items():
                 (draft / name).parent.mkdir(exist_ok=True)
                 (draft / name).write_text(text, "utf-8", "backslashreplace")
         self.folder = folder
 
-    def _summary(self, report: dict[str, Any]) -> str:
+    def _summary(self, report: Report) -> str:
         parts = [summary(report)]
-        if self.published:
-            parts.append(f"Added version {self.published.name} to --serving_dir.")
-        if self.folder and (self.folder / "serving").exists():
-            directory = self.published.parent if self.published else self.folder / "serving"
-            parts.append(
-                serving.commands(report["model"], directory, self.folder / serving.REQUEST)
-            )
+        for target in self.exports.targets:
+            if self.folder and "path" in report["files"].get(target.name, {}):
+                parts += target.instructions(report["model"], self.folder)
         return "\n\n".join(parts)
 
-    def _page(self, report: dict[str, Any]) -> str:
+    def _page(self, report: Report) -> str:
         return page(report, self._maps)
 
     @cached_property
     def _maps(self) -> list[Maps]:
-        return feature_maps(self.job, self.compressed.net)
+        return feature_maps(self.exports.subject, self.compressed.net)
 
 
-def finished_result(job: Job, digests: dict[str, str]) -> Result:
-    """What --resume gives for a run that had already ended."""
-    if job.devices.worker:
+def finished_result(
+    settings: Settings, subject: Subject, execution: Execution, digests: dict[str, str]
+) -> Result:
+    """Return what --resume gives for a run that had already ended."""
+    if execution.devices.worker:
         raise KerfError("The run has finished. The chief's --output_dir holds its result.")
-    settings, objects = job.settings, custom_objects(job.net.model)
-    folder = Path(str(settings.output_dir)).expanduser()
+    folder, objects = Path(str(settings.output_dir)).expanduser(), custom_objects(subject.net.model)
     report = json_report.read(folder / "report.json")
     check_inputs(folder, digests, report.get("digests", {}))
-    model = None
-    if (folder / "model.keras").is_file():
-        model = load_model(folder / "model.keras", objects, settings.allow_code)
-    elif (folder / "model.kerf").is_file():
-        model = load_packed(folder, custom_objects=objects, allow_code=settings.allow_code)
+    path = next(filter(Path.is_file, (folder / name for name in restoring_files())), None)
+    model = path and restore_model(path, objects, settings.allow_code)
     return Result(model, Plan.read(folder), report, partial(_copy, settings), summary, page)
 
 

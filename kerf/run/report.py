@@ -1,41 +1,43 @@
-"""Measures the original and the compressed model, and gathers the figures of a run."""
+"""The original and the compressed model are measured, and the run's figures gathered."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 import kerf
-from kerf.evaluation.subject import Job
-from kerf.learners.base import Compressed, Learner
+from kerf.core.execution import Execution
+from kerf.core.report import ModelReport, RecoveryReport, Report, StageReport
+from kerf.evaluation.subject import Subject
+from kerf.learners.base import Levels, Planner
 from kerf.nets.kernels import find_kernels
 from kerf.nets.net import Net
 from kerf.nets.profile import profile
 from kerf.nets.tree import hooked
+from kerf.recovery.compressed import Compressed
 from kerf.reports.json_report import FORMAT, VERSION
 from kerf.rl_agents.problem import Trial
+from kerf.targets.deployment import Deployment
 
 
-def describe_job(job: Job) -> str:
-    data, head = job.data, job.task.head
+def describe_subject(subject: Subject) -> str:
+    data, head = subject.data, subject.task.head
     loss = head.loss.__name__ if head.loss else "none (no labels)"
     return (
-        f"{job.net.model.name}: {job.net.model.count_params():,} parameters, gives "
-        f"{head.kind.value}. Loss: {loss}. Metric: {job.task.metric}. Samples: "
+        f"{subject.net.model.name}: {subject.net.model.count_params():,} parameters, gives "
+        f"{head.kind.value}. Loss: {loss}. Metric: {subject.task.metric.name}. Samples: "
         f"{len(data.train):,} train, {len(data.validation):,} validation, {len(data.test):,} test."
     )
 
 
 def describe_stage(
-    learner: Learner, levels: Mapping[str, float], trials: Sequence[Trial]
-) -> dict[str, Any]:
-    settings = learner.job.settings
+    learner: Planner, levels: Levels, search: str, trials: Sequence[Trial]
+) -> StageReport:
     return {
-        "learner": settings.learner,
-        "level": learner.level_title,
+        "learner": learner.name,
+        "level": learner.level_name,
         "units": [
             {
                 "name": unit.name,
@@ -48,7 +50,7 @@ def describe_stage(
             for unit in learner.units
         ],
         "skipped": learner.skipped,
-        "search": settings.search if trials else None,
+        "search": search if trials else None,
         "trials": [
             {"source": trial.source, "divergence": trial.divergence, "dropped": trial.dropped}
             for trial in trials
@@ -57,17 +59,22 @@ def describe_stage(
 
 
 def make_report(
-    job: Job,
+    subject: Subject,
     compressed: Compressed,
-    stages: list[dict[str, Any]],
-    recovery: Mapping[str, Any],
-) -> dict[str, Any]:
-    after = _measure(job, compressed.net, "compressed")
+    stages: list[StageReport],
+    recovery: RecoveryReport,
+    deployment: Deployment,
+) -> Report:
+    execution, timing, metric = deployment.execution, deployment.options, subject.task.metric
+    after = _measure(subject, compressed.net, "compressed", execution)
     if compressed.activations is not None:
         # A net of its own, since `predict` keeps the graph that it first traced.
         rounding = compressed.net.with_model(compressed.net.model)
         with hooked(compressed.hooks()):
-            after["metric_with_8_bit_activations"] = job.evaluate(rounding, job.data.test, "8-bit")
+            value = subject.evaluate(
+                rounding.predict, subject.data.test, execution.console, "8-bit"
+            )
+        after["metric_with_8_bit_activations"] = value
     return {
         "format": FORMAT,
         "version": VERSION,
@@ -76,34 +83,36 @@ def make_report(
             "tensorflow": tf.__version__,
             "keras": keras.__version__,
         },
-        "model": job.net.model.name,
-        "metric": {"name": job.task.metric, "higher_is_better": job.task.higher_is_better},
-        "samples": {name: len(samples) for name, samples in vars(job.data).items()},
-        "precision": job.precision,
-        "devices": job.devices.replicas,
-        "timing": {"batch": job.settings.latency_batch, "threads": job.settings.latency_threads},
-        "before": _measure(job, job.net, "original"),
+        "model": subject.net.model.name,
+        "metric": {"name": metric.name, "higher_is_better": metric.higher_is_better},
+        "samples": {name: len(samples) for name, samples in vars(subject.data).items()},
+        "precision": subject.precision,
+        "devices": execution.devices.replicas,
+        "timing": {"batch": timing.latency_batch, "threads": timing.latency_threads},
+        "before": _measure(subject, subject.net, "original", execution),
         "after": after,
         "stages": stages,
-        "recovery": dict(recovery),
-        "shortened": job.clock.shortened,
+        "recovery": recovery,
+        "shortened": execution.clock.shortened,
         "files": {},
         "unmet": {},
+        "digests": {},
+        "sweep": [],
         # These two are the console's own, so an export adds to them.
-        "warnings": job.console.warnings,
-        "seconds": job.console.seconds,
+        "warnings": execution.console.warnings,
+        "seconds": execution.console.seconds,
     }
 
 
-def _measure(job: Job, net: Net, label: str) -> dict[str, Any]:
-    kernels = [kernel.variable.numpy() for kernel in find_kernels(net)[0]]
+def _measure(subject: Subject, net: Net, label: str, execution: Execution) -> ModelReport:
+    kernels = find_kernels(net)[0]
     weights = sum(kernel.size for kernel in kernels)
-    nonzero = sum(int(np.count_nonzero(kernel)) for kernel in kernels)
-    evaluate = partial(job.evaluate, net, job.data.test, label)
+    nonzero = sum(int(np.count_nonzero(kernel.variable.numpy())) for kernel in kernels)
+    evaluate = partial(subject.evaluate, net.predict, subject.data.test, execution.console, label)
     return {
-        "metric": job.checkpoint.remember(("metric", label, net.digest()), evaluate),
+        "metric": execution.checkpoint.remember(("metric", label, net.digest()), evaluate),
         "parameters": int(net.model.count_params()),
         "nonzero_kernel_weights": nonzero,
         "sparsity": (weights - nonzero) / max(weights, 1),
-        "flops": profile(net, job.data.train.take(slice(1)).inputs).flops,
+        "flops": profile(net, subject.data.train.take(slice(1)).inputs).flops,
     }

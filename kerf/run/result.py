@@ -1,4 +1,4 @@
-"""What `kerf.compress` returns."""
+"""`kerf.compress` returns a `Result`."""
 
 import html
 import os
@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from kerf.core.plan import Plan
+from kerf.core.report import Report
 
 
 @dataclass(frozen=True, eq=False)
 class Result:
-    """A compressed model, how it was made, and how good it is.
+    """This is a compressed model, how it was made, and how good it is.
 
     Attributes:
         model: A plain Keras model.
@@ -22,14 +23,14 @@ class Result:
 
     model: Any
     plan: Plan
-    report: dict[str, Any] = field(repr=False)
+    report: Report = field(repr=False)
     _export: Callable[[Path, bool], None] = field(repr=False)
-    _summary: Callable[[dict[str, Any]], str] = field(repr=False)
-    _page: Callable[[dict[str, Any]], str] = field(repr=False)
+    _summary: Callable[[Report], str] = field(repr=False)
+    _page: Callable[[Report], str] = field(repr=False)
 
     @property
     def unmet(self) -> list[str]:
-        """A message for each budget that this model misses. Exporting checks the files' too."""
+        """List a message for each budget that the model misses. Exporting checks the files too."""
         return list(self.report.get("unmet", {}).values())
 
     def export(self, output_dir: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
@@ -39,10 +40,10 @@ class Result:
         return folder
 
     def summary(self) -> str:
-        """The plan and the before-and-after table, as the command line prints them."""
+        """Return the plan and the before-and-after table, as the command line prints them."""
         return self._summary(self.report)
 
     def _repr_html_(self) -> str:
-        """In a notebook, the report. A frame keeps its styles from the notebook's."""
+        """Show the report in a notebook. A frame keeps its styles from the notebook's."""
         page = html.escape(self._page(self.report))
         return f'<iframe sandbox srcdoc="{page}" style="width:100%;height:900px;border:0"></iframe>'

@@ -1,26 +1,29 @@
-"""Takes a model through its learners, one after another, and through one recovery."""
+"""A chain takes a model through its learners, one after another, and through one recovery."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import cast
 
+from kerf.config.settings import Settings
+from kerf.core.budgets import Budgets
 from kerf.core.errors import KerfError
+from kerf.core.execution import Execution
 from kerf.core.plan import Plan, Stage
-from kerf.core.workload import Cost
-from kerf.evaluation.subject import Job
-from kerf.learners.base import Compressed, Learner, SearchingLearner
-from kerf.learners.joint.learner import CHANNELS, Auto
-from kerf.learners.registry import LAST, find_chain, find_learner
-from kerf.recovery.fine_tuning import Figures, recover
+from kerf.core.report import RecoveryReport, StageReport
+from kerf.evaluation.subject import Subject
+from kerf.learners.base import Learner, Levels, Planner
+from kerf.learners.registry import LAST, find_chain, find_learner, learner_class
+from kerf.recovery.compressed import Compressed
+from kerf.recovery.fine_tuning import RecoveryOptions, joined, recover
 from kerf.rl_agents.experience import Experience, SavedAgent, read_agents
 from kerf.rl_agents.problem import Trial
 from kerf.run.report import describe_stage
-from kerf.stages.search import search
+from kerf.stages.search import default_rollouts, search, search_options
+from kerf.targets.deployment import Deployment
 
-Levels = Mapping[str, float]
 _BEFORE_ROUNDING = 0.75
-"""The share of a chain's steps that train the pruned net while it is still float.
+"""This share of a chain's steps trains the pruned net while it is still float.
 
 Masks are still moving then and BatchNorm is still there, and a grid could follow neither.
 """
@@ -30,122 +33,169 @@ Masks are still moving then and BatchNorm is still there, and a grid could follo
 class Compression:
     compressed: Compressed
     plan: Plan
-    stages: list[dict[str, Any]]
-    """These and `recovery` are for the report."""
-    recovery: Figures
+    stages: list[StageReport]
+    recovery: RecoveryReport
 
 
 class Chain:
     """The constructor checks every stage against the model, and does no work."""
 
-    def __init__(self, job: Job, cost: Cost, plan: Plan | None) -> None:
-        self.job, self._cost = job, cost
-        names = list(find_chain(str(job.settings.learner)))
-        self._given: dict[str, Levels | None] = dict.fromkeys(names)
+    def __init__(
+        self,
+        settings: Settings,
+        plan: Plan | None,
+        subject: Subject,
+        deployment: Deployment,
+        execution: Execution,
+    ) -> None:
+        self.subject, self.deployment, self.execution = subject, deployment, execution
+        self._settings, self._entries = settings, find_chain(str(settings.learner))
+        self._search, self._recovery = search_options(settings), settings.pick(RecoveryOptions)
+        self.steps = self._recovery.steps(subject)
+        self._given: dict[str, Levels | None] = dict.fromkeys(self._entries)
         if plan is not None:
-            self._given = dict(zip(names, (stage.levels for stage in plan.stages), strict=True))
-        # A later stage's bytes can be judged only once the earlier ones have done their part.
-        jobs = [job.changed(learner=name, max_bytes=None) for name in names]
-        jobs[0] = job.changed(learner=names[0]) if names[1:] else job
-        learners = [self._learner(each) for each in jobs]
-        for learner, levels in zip(learners, self._given.values(), strict=True):
-            learner.check(levels or {})
-        self.first = learners[0]
-        self._experience = {name: Experience() for name in names}
+            self._given = dict(zip(self._entries, (s.levels for s in plan.stages), strict=True))
+        planners: list[Planner] = []
+        for name, levels in self._given.items():
+            # A later stage's bytes and new layers are known only once the earlier ones have run.
+            budgets = (
+                replace(self._budgets(name), max_bytes=None) if planners else self._budgets(name)
+            )
+            planners.append(self._planner(name, subject, budgets, execution))
+            known = not any(getattr(each, "adds_layers", False) for each in planners[:-1])
+            planners[-1].check(levels if levels and known else {})
+        self.first = planners[0]
+        self._experience = {name: Experience() for name in self._entries}
         self.agents: dict[str, SavedAgent] = {}
-        """By learner, as each was after its first search."""
-        if job.settings.agent and plan is None and job.settings.search == "ddpg":
-            self._restore(Path(job.settings.agent).expanduser(), learners)
+        """This holds each learner's agent as it was after its first search."""
+        if settings.agent and plan is None and settings.search == "ddpg":
+            self._restore(Path(settings.agent).expanduser(), planners)
 
-    def _learner(self, job: Job) -> Learner:
-        return find_learner(str(job.settings.learner)).load()(job, self._cost)
+    def _budgets(self, name: str) -> Budgets:
+        """A budget that two of the chain's learners take is for the later one."""
+        if name not in self._entries:
+            return self.first.handed_on()
+        owners = {flag: each for each, entry in self._entries.items() for flag in entry.budgets}
+        own = {flag: getattr(self._settings, flag) for flag in owners if owners[flag] == name}
+        return Budgets(**own, levels_given=self._given[name] is not None)
 
-    def _restore(self, path: Path, learners: Sequence[Learner]) -> None:
+    def _planner(
+        self, name: str, subject: Subject, budgets: Budgets, execution: Execution
+    ) -> Planner:
+        kind, rollouts = learner_class(name), self.rollouts(subject)
+        options = self._settings.pick(kind.Options, finetune_steps=self.steps, rollouts=rollouts)
+        return kind(name, subject, budgets, options, self.deployment, execution)
+
+    def rollouts(self, subject: Subject) -> int:
+        return self._settings.rollouts or default_rollouts(subject)
+
+    def _restore(self, path: Path, planners: Sequence[Planner]) -> None:
         saved, found = read_agents(path), False
-        for name, learner in zip(self._experience, learners, strict=True):
-            if name in saved and saved[name].units == [unit.name for unit in learner.units]:
-                self._experience[name], found = saved[name].experience(self.job.settings), True
+        for planner in planners:
+            if (agent := saved.get(planner.name)) and agent.units == [
+                u.name for u in planner.units
+            ]:
+                self._experience[planner.name] = agent.experience(path, self._search.ddpg.hidden)
+                found = True
         if not found:
             raise KerfError(
                 f"The agent in {path} searched for {', '.join(saved)} on other layers than this "
                 "run has. Give the same model, learner and --deploy, or leave --agent out."
             )
 
-    def search(
-        self, learner: Learner, budget: float | None = None, rollouts: int | None = None
-    ) -> tuple[dict[str, float], list[Trial]]:
-        assert isinstance(learner, SearchingLearner)
-        name = str(learner.job.settings.learner)
-        experience = self._experience[name]
-        if budget is not None:  # No later stage may trim the result to the user's own.
-            self.job = self.job.changed(max_bytes=None)
-        with self.job.console.timed("search"):
-            found = search(learner, experience, budget, rollouts)
+    def plan(
+        self, planner: Planner, budget: float | None = None, rollouts: int | None = None
+    ) -> tuple[Levels, Sequence[Trial]]:
+        """Return the saved levels, the fixed ones, or a search's, with its trials."""
+        if (levels := self._given[planner.name]) is not None:
+            return levels, ()
+        if not self._entries[planner.name].searching(planner.budgets):
+            return planner.fixed_levels(), ()
+        experience, rollouts = (
+            self._experience[planner.name],
+            rollouts or self.rollouts(planner.subject),
+        )
+        # Fine-tuning wins more from a second than the search does.
+        time_share = 0.3 if self.steps else 0.6
+        with self.execution.console.timed("search"):
+            found = search(planner, self._search, rollouts, experience, time_share, budget)
         if experience.actor:
-            units = [unit.name for unit in learner.units]
-            self.agents.setdefault(name, SavedAgent(units, experience.actor, experience.critic))
+            agent = SavedAgent([u.name for u in planner.units], experience.actor, experience.critic)
+            self.agents.setdefault(planner.name, agent)
         return found
 
     def run(self) -> Compression:
-        return self._through(self.first, self._given, self.job.finetune_steps, "")
+        return self.realise(*self.plan(self.first), self.steps)
 
-    def realise(self, levels: Levels, steps: int, section: str) -> Compression:
-        """For levels that the one learner's search found. `section` is of the checkpoint."""
-        if not isinstance(self.first, Auto):
-            return self._through(self.first, dict.fromkeys(self._given, levels), steps, section)
-        stages = self.first.stages(levels)
-        first: Learner | None = self.first.channels
-        if first is None or CHANNELS not in stages:
-            name = next(iter(stages))
-            first = self._learner(self.job.planned_for(name).changed(name))
-        return self._through(first, stages, steps, section)
-
-    def _through(
-        self, learner: Learner, given: Mapping[str, Levels | None], steps: int, section: str
+    def realise(
+        self, levels: Levels, trials: Sequence[Trial], steps: int, section: str = ""
     ) -> Compression:
-        console, stages, entries = self.job.console, [], []
+        """Carry out the first planner's levels and any later stages, in a checkpoint section."""
+        first, method = self.first, self._search.search
+        stages: dict[str, Levels | None] = {**first.stages(levels)}
+        stages |= {name: given for name, given in self._given.items() if name != first.name}
+        delegated = first.name not in stages
+        compression = self._through(stages, steps, section or ("try0" if delegated else ""))
+        entry = describe_stage(first, levels, method, trials)
+        if delegated:  # The stages that follow list the units.
+            compression.stages.insert(0, entry | {"units": [], "tries": []})
+        else:
+            compression.stages[0] |= entry
+        return compression
+
+    def _through(self, given: Mapping[str, Levels | None], steps: int, section: str) -> Compression:
+        console, stages, entries = self.execution.console, [], []
+        name = next(iter(given))
+        learner = self.first.first_learner(name) or self._learner(name, self.subject, name)
         compressed: Compressed | None = None
-        recovery: Figures | None = None
+        earlier: RecoveryReport | None = None
         for index, (name, levels) in enumerate(given.items()):
             entry, part = find_learner(name), f"{section}stage{index}"
             if compressed is not None:
                 if entry.place == LAST:
                     early = int(_BEFORE_ROUNDING * steps)
-                    job, steps = learner.source.changed(part, finetune_steps=early), steps - early
-                    with console.timed("recover"):
-                        recovery = recover(job, compressed, time_share=0.5)
-                learner = self._learner(self._later_job(name, part, compressed))
-            if isinstance(learner, SearchingLearner):
-                _ = learner.statistics  # All workers calibrate together.
-            trials: Sequence[Trial] = ()
-            if levels is None and entry.searching(learner.job.settings):
-                levels, trials = self.search(learner)
-            levels = learner.fixed_levels() if levels is None else levels
+                    earlier, steps = (
+                        self._recover(learner, compressed, early, part, 0.0, 0.5),
+                        steps - early,
+                    )
+                learner = self._learner(name, self.subject.with_net(compressed.net), part)
+            levels, trials = self.plan(learner) if levels is None else (levels, ())
+            learner.check(levels if self._given.get(name) else {})
             with console.timed("apply"):
                 compressed = _on_top_of(compressed, learner.apply(levels))
-            options = {option: getattr(self.job.settings, option) for option in entry.options}
+            options = {option: getattr(self._settings, option) for option in entry.options}
             stages.append(Stage(name, options, levels))
-            entries.append((describe_stage(learner, levels, trials), compressed.figures))
+            entries.append(
+                (describe_stage(learner, levels, self._search.search, trials), compressed.figures)
+            )
         assert compressed is not None
-        if not (entry.fine_tunes or self.job.settings.finetune_steps):
-            steps = 0
-        with console.timed("recover"):
-            job = learner.source.changed(section, finetune_steps=steps)
-            recovery = recover(job, compressed, recovery)
-            if compressed.finish is not None:
+        steps = steps if entry.fine_tunes or self._recovery.finetune_steps else 0
+        settled = (earlier or {}).get("divergence_after", 0.0)
+        recovery = joined(
+            earlier, self._recover(learner, compressed, steps, section, settled, 0.95)
+        )
+        if compressed.finish is not None:
+            with console.timed("recover"):
                 compressed.finish()
-        return Compression(compressed, Plan(tuple(stages)), [a | b for a, b in entries], recovery)
+        reports = [cast(StageReport, {**report, **figures}) for report, figures in entries]
+        return Compression(compressed, Plan(tuple(stages)), reports, recovery)
 
-    def _later_job(self, name: str, section: str, earlier: Compressed) -> Job:
-        if isinstance(self.first, Auto):
-            return self.job.planned_for(name, earlier.net).changed(section)
-        return self.job.changed(section, earlier.net, learner=name)
+    def _learner(self, name: str, subject: Subject, section: str) -> Learner:
+        learner = self._planner(name, subject, self._budgets(name), self.execution.section(section))
+        assert isinstance(learner, Learner)
+        return learner
+
+    def _recover(
+        self, learner: Learner, compressed: Compressed, steps: int, section: str, *timing: float
+    ) -> RecoveryReport:
+        execution = learner.execution.section(section)
+        with execution.console.timed("recover"):
+            return recover(learner.source, compressed, steps, self._recovery, execution, *timing)
 
 
 def _on_top_of(earlier: Compressed | None, later: Compressed) -> Compressed:
     """Only the earlier stage knows which of the original's channels are left."""
     if earlier is None or not later.hints:
         return later
-    return replace(
-        later, hints=earlier.hints, rate_factor=(earlier.rate_factor + later.rate_factor) / 2
-    )
+    factor = (earlier.rate_factor + later.rate_factor) / 2
+    return replace(later, hints=earlier.hints, rate_factor=factor)

@@ -1,85 +1,69 @@
-"""`--learner auto`: a joint search, and for --max_drop alone, a search for the budget too."""
+"""--max_drop is judged on validation samples. With no other budget, the size is searched too."""
 
 import math
 import time
-from dataclasses import replace
 
 import numpy as np
 
+from kerf.core.report import DropReport
 from kerf.evaluation.drop import Drop, judge_drop
-from kerf.learners.joint.learner import Auto
-from kerf.run.report import describe_stage
+from kerf.nets.tree import hooked
 from kerf.stages.chain import Chain, Compression
 
 _TRIES = 4
+"""Each is a whole run. Four narrow the size to about a fifth."""
 _SMALLEST = 1 / 16
-"""The harshest budget that --max_drop tries, as a share of the 8-bit file."""
+"""The harshest try has this share of the 8-bit file, which is half a bit a weight."""
 
 
-def run_auto(chain: Chain) -> Compression:
-    job, settings = chain.job, chain.job.settings
-    _ = _auto(chain).statistics  # All workers calibrate together.
-    if settings.max_drop is not None and job.data.validation.from_training:
-        job.console.warn(
+def run_within_drop(chain: Chain) -> Compression:
+    budgets = chain.first.budgets
+    if chain.subject.data.validation.from_training:
+        chain.execution.console.warn(
             "The validation samples were cut from x_train, which the model may have learned, so "
             "--max_drop leans on agreement with the original where it can. Give x_val for a "
             "direct measure."
         )
-    if settings.max_bytes or settings.keep_latency:
-        made, drop = _attempt(chain, None, 0)
-        tries = [drop.figures()] if drop else []
+    if budgets.max_bytes or budgets.keep_latency:
+        tries = [_judged(chain, compression := chain.run()).figures()]
     else:
-        made, tries = _smallest_within_drop(chain, float(settings.max_drop or 0))
-    made.stages[0]["tries"] = tries
-    return made
+        compression, tries = _smallest_within(chain, float(budgets.max_drop or 0))
+    compression.stages[0]["tries"] = tries
+    return compression
 
 
-def _auto(chain: Chain) -> Auto:
-    assert isinstance(chain.first, Auto)
-    return chain.first
+def _judged(chain: Chain, compression: Compression) -> Drop:
+    compressed, execution = compression.compressed, chain.execution
+    hooks = compressed.hooks() if chain.deployment.target.integer_kernels else ()
+    with hooked(hooks), execution.console.timed("evaluate"):
+        drop = Drop(*execution.devices.share(judge_drop(chain.subject, compressed.net)))
+    execution.console.say(f"On the validation samples that loses {drop}.")
+    return drop
 
 
-def _attempt(chain: Chain, budget: float | None, number: int) -> tuple[Compression, Drop | None]:
-    job = chain.job
-    rollouts = None if budget is None else job.rollouts // 2
-    levels, trials = chain.search(chain.first, budget, rollouts)
-    made = chain.realise(levels, job.finetune_steps, f"try{number}")
-    entry = describe_stage(chain.first, levels, trials)
-    entry["units"] = []  # The stages that follow list them.
-    made = replace(made, stages=[entry, *made.stages])
-    if job.settings.max_drop is None:
-        return made, None
-    drop = Drop(*job.devices.share(judge_drop(job, made.compressed)))
-    job.console.say(f"On the validation samples that loses {drop}.")
-    return made, drop
-
-
-def _smallest_within_drop(
-    chain: Chain, allowed: float
-) -> tuple[Compression, list[dict[str, object]]]:
-    """Narrows a bracket of sizes. Each try is a whole run, since only fine-tuning tells."""
-    job, space = chain.job, _auto(chain).space
+def _smallest_within(chain: Chain, allowed: float) -> tuple[Compression, list[DropReport]]:
+    """Narrow a bracket of sizes. Each try is a whole run, since only fine-tuning tells."""
+    execution, space = chain.execution, chain.first.space
     low, high = math.log(max(float(space.cost(space.harshest)), _SMALLEST)), 0.0
     seen: list[tuple[float, float]] = []
-    best, tries = None, []
+    best, tries, rollouts = None, list[DropReport](), chain.rollouts(chain.subject) // 2
     for number in range(_TRIES + 1):
         start = time.perf_counter()
         place = _next_place(low, high, seen, allowed) if number < _TRIES else 0.0
-        made, drop = _attempt(chain, job.devices.share(math.exp(place)), number)
-        assert drop is not None
+        found = chain.plan(chain.first, execution.devices.share(math.exp(place)), rollouts)
+        drop = _judged(chain, latest := chain.realise(*found, chain.steps, f"try{number}"))
         seen.append((place, drop.bound))
         tries.append({"share_of_8_bits": math.exp(place), **drop.figures()})
         if drop.bound <= allowed:
-            best, high = made, place
+            best, high = latest, place
         else:
             low = place
         if (high - low < 0.05 and (best or not place)) or (best and number + 1 >= _TRIES):
             break
-        late = job.clock.interrupted or job.clock.left() < time.perf_counter() - start
-        if job.devices.share(late):
-            job.clock.shorten("search")
+        if execution.must_stop(time.perf_counter() - start):
+            execution.clock.shorten("search")
             break
-    return best or made, tries
+    return best or latest, tries
 
 
 def _next_place(low: float, high: float, seen: list[tuple[float, float]], allowed: float) -> float:

@@ -1,4 +1,4 @@
-"""From the user's model and data to a checked `Job`."""
+"""The user's model and data become a checked `Subject`."""
 
 import dataclasses
 from pathlib import Path
@@ -7,42 +7,44 @@ from typing import Any
 import keras
 import numpy as np
 
+from kerf.config import targets
 from kerf.config.checks import UserObjects
 from kerf.config.settings import Settings
 from kerf.core.data import Data
 from kerf.core.devices import Devices
 from kerf.core.errors import KerfError
+from kerf.core.execution import Execution
 from kerf.core.user_code import call_function, is_function, objects_in
 from kerf.data_sources.binding import bind
 from kerf.data_sources.loading import Wanted, load_data
+from kerf.data_sources.options import DataOptions
 from kerf.data_sources.splits import fingerprints
 from kerf.evaluation.chance import warn_near_chance
-from kerf.evaluation.inference import infer_task
-from kerf.evaluation.subject import Job
+from kerf.evaluation.inference import TaskOptions, infer_task
+from kerf.evaluation.subject import Subject, SubjectOptions
 from kerf.nets import builtin
 from kerf.nets.keras2.translation import is_keras2, translate
 from kerf.nets.loading import load_model
 from kerf.nets.net import Net
 from kerf.nets.tree import is_graph, layers_by_path
 from kerf.recovery.fine_tuning import can_augment
-from kerf.targets.packed.container import is_packed
-from kerf.targets.packed.exporter import load as load_packed
+from kerf.targets.deployment import Deployment, TimingOptions
+from kerf.targets.registry import restore_model
 from kerf.utils.bundles import digest
 from kerf.utils.console import Console
 from kerf.utils.text import gist, suggestion
 
 
-def is_builtin(settings: Settings) -> bool:
-    return settings.model in builtin.NAMES
-
-
-def make_job(given: UserObjects, settings: Settings, console: Console) -> Job:
+def load_inputs(
+    given: UserObjects, settings: Settings, console: Console
+) -> tuple[Settings, Subject, Execution]:
+    """The settings come back with the default model and dataset filled in."""
     if keras.backend.backend() != "tensorflow":
         raise KerfError("Kerf needs Keras's TensorFlow backend. Set KERAS_BACKEND=tensorflow.")
     devices = Devices.of(given.strategy or settings.strategy)  # A cluster must come before any op.
     if given.model is None:
         settings = dataclasses.replace(settings, model=settings.model or "lenet")
-    model = None if is_builtin(settings) else _own_model(given, settings)
+    model = None if settings.model in builtin.NAMES else _own_model(given, settings)
     source = given.data
     if source is None:
         if settings.dataset is None and model is not None:
@@ -51,26 +53,31 @@ def make_job(given: UserObjects, settings: Settings, console: Console) -> Job:
         source = settings.dataset
     if model is not None and settings.train_steps:
         console.warn("--train_steps has no effect: only built-in nets are trained from scratch.")
-    data = load_data(source, settings, console, _wanted(model))
+    data = load_data(source, settings.pick(DataOptions), console, _wanted(model))
     if model is None:
         model = builtin.build(str(settings.model), data.train, settings.seed)
     net, data, outputs = _try_on_data(model, data, settings)
-    task, data = infer_task(outputs, data, settings)
-    job = Job(net, task, data, settings, console, devices, given.clock)
-    can_augment(job)
-    _ = job.left_alone
+    task, data = infer_task(outputs, data, settings.pick(TaskOptions))
+    subject = Subject(net, net, task, data, settings.pick(SubjectOptions))
+    can_augment(net, settings.augment)
+    _ = subject.left_alone
     if min(settings.batch_size, len(data.train)) < devices.replicas:
         raise KerfError(f"--batch_size must give each of the {devices.replicas} devices a sample.")
-    if not is_builtin(settings):
-        warn_near_chance(job)
-    return job
+    if settings.model not in builtin.NAMES:
+        warn_near_chance(subject, console)
+    return settings, subject, Execution(console, devices, given.clock)
 
 
-def digests(job: Job) -> dict[str, str]:
+def deployment_for(settings: Settings, subject: Subject, execution: Execution) -> Deployment:
+    target, options = targets.deployed(settings), settings.pick(TimingOptions)
+    return Deployment(target, bool(settings.deploy), subject, options, execution)
+
+
+def digests(subject: Subject) -> dict[str, str]:
     """These tell whether a resumed run has the same inputs. Some samples stand for the data."""
-    splits = vars(job.data).values()
+    splits = vars(subject.data).values()
     samples = [(len(s), fingerprints(s.draw(256, 0, "digest"), with_labels=True)) for s in splits]
-    return {"model": job.net.digest(), "dataset": digest(samples)}
+    return {"model": subject.net.digest(), "dataset": digest(samples)}
 
 
 def _own_model(given: UserObjects, settings: Settings) -> Any:
@@ -103,9 +110,8 @@ def _load(settings: Settings, objects: dict[str, Any]) -> Any:
             f"{', '.join(builtin.NAMES)}; there is no file {name!r}."
             + ("" if path.suffix else suggestion(name, builtin.NAMES))
         )
-    if is_packed(path):
-        return load_packed(path, custom_objects=objects, allow_code=settings.allow_code)
-    return load_model(path, objects, settings.allow_code)
+    model = restore_model(path, objects, settings.allow_code)
+    return load_model(path, objects, settings.allow_code) if model is None else model
 
 
 def _wanted(model: Any) -> Wanted:
@@ -117,7 +123,7 @@ def _wanted(model: Any) -> Wanted:
 def _try_on_data(model: Any, data: Data, settings: Settings) -> tuple[Net, Data, dict[str, Any]]:
     try:
         net = Net.of(model, data.train)
-        data = bind(data, net.inputs, net.outputs, settings)
+        data = bind(data, net.inputs, net.outputs, settings.pick(DataOptions))
         _check_tokens(net, data)
         columns = data.train.inputs
         shaped = (dataclasses.replace(p, example=columns[p.name].shape) for p in net.inputs)

@@ -1,12 +1,15 @@
-"""Runs a search: within its time, from a checkpoint, and with every worker scoring."""
+"""A search runs within its time, from a checkpoint, and with every worker scoring."""
 
 import time
 from functools import cache, partial
 
+from kerf.config.settings import Settings
 from kerf.core.space import Choice, Score
-from kerf.learners.base import SearchingLearner
+from kerf.evaluation.subject import Subject
+from kerf.learners.base import Planner
+from kerf.rl_agents.ddpg.agent import AgentOptions
 from kerf.rl_agents.experience import Experience
-from kerf.rl_agents.problem import Problem, Trial
+from kerf.rl_agents.problem import Problem, SearchOptions, Trial
 from kerf.rl_agents.rl_helper import RLHelper
 from kerf.rl_agents.searches import SEARCHES
 from kerf.utils.arrays import Array
@@ -16,55 +19,68 @@ class _OutOfTime(Exception):
     pass
 
 
-def search(
-    learner: SearchingLearner,
-    experience: Experience,
-    budget: float | None = None,
-    rollouts: int | None = None,
-) -> tuple[dict[str, float], list[Trial]]:
-    """The best plan's levels, and every plan that was scored.
+def search_options(settings: Settings) -> SearchOptions:
+    return settings.pick(SearchOptions, ddpg=settings.pick(AgentOptions, "ddpg_"))
 
-    `budget` stands in for the user's, as a share on the scale of the learner's space.
+
+def default_rollouts(subject: Subject) -> int:
+    """Return as many as about two minutes of a CPU pay for."""
+    return subject.affordable(8e12 / len(subject.score_samples), 30, 200)
+
+
+def search(
+    planner: Planner,
+    options: SearchOptions,
+    rollouts: int,
+    experience: Experience,
+    time_share: float = 1.0,
+    budget: float | None = None,
+) -> tuple[dict[str, float], list[Trial]]:
+    """Return the best plan's levels, and every plan that was scored.
+
+    `budget` stands in for the user's, as a share on the scale of the planner's space.
     """
-    job, devices = learner.job, learner.job.devices
+    execution = planner.execution
+    devices, clock, remember = execution.devices, execution.clock, execution.checkpoint.remember
+    planner.calibration.hold_all()  # All workers calibrate together.
     if budget is not None:
-        learner.aim_at(budget)
+        planner.aim_at(budget)
     if devices.worker:
         # The chief alone decides, so workers on other CPUs can't drift apart.
         while (asked := devices.share(None)) is not None:
-            learner.divergence(tuple(asked[0]), asked[1])
+            planner.divergence(tuple(asked[0]), asked[1])
         return devices.share({}), []
-    deadline = job.clock.deadline(0.3 if job.finetune_steps else 0.6)
+    deadline = clock.deadline(time_share)
 
     def check_time() -> None:
-        if problem.trials and (job.clock.interrupted or time.perf_counter() > deadline):
+        if problem.trials and (clock.interrupted or time.perf_counter() > deadline):
             raise _OutOfTime
 
     def score(choice: Choice, limit: float) -> Score:
         check_time()
         devices.share([choice, limit])
-        return learner.divergence(choice, limit)
+        return planner.divergence(choice, limit)
 
     def own_errors(unit: int) -> Array:
         check_time()
         if unit not in experience.errors:
-            experience.errors[unit] = learner.errors(unit)
+            experience.errors[unit] = planner.errors(unit)
         return experience.errors[unit]
 
     problem: Problem = Problem(
-        RLHelper(learner.space),
-        lambda *asked: Score(*job.checkpoint.remember(("score", asked), partial(score, *asked))),
-        cache(lambda unit: job.checkpoint.remember(("errors", unit), partial(own_errors, unit))),
-        learner.rankings,
-        rollouts or job.rollouts,
-        job.settings,
-        job.console,
+        RLHelper(planner.space),
+        lambda *asked: Score(*remember(("score", asked), partial(score, *asked))),
+        cache(lambda unit: remember(("errors", unit), partial(own_errors, unit))),
+        planner.rankings,
+        rollouts,
+        options,
+        execution.console,
         experience,
     )
     try:
-        SEARCHES[job.settings.search](problem)
+        SEARCHES[options.search](problem)
     except _OutOfTime:
-        job.clock.shorten("search")
+        clock.shorten("search")
     devices.share(None)
-    levels = (learner.levels if budget is None else learner.space.levels)(problem.best.choice)
+    levels = (planner.final_levels if budget is None else planner.space.levels)(problem.best.choice)
     return devices.share(levels), list(problem.trials.values())

@@ -1,1 +1,1 @@
-"""`channel-pruned`: remove whole channels, so that the model is smaller and faster."""
+"""`channel-pruned` removes whole channels, so that the model is smaller and faster."""

@@ -1,4 +1,4 @@
-"""FLOPs, parameters and time as functions of how many channels each group keeps."""
+"""FLOPs, parameters and time are functions of how many channels each group keeps."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,22 +6,24 @@ from functools import cached_property
 
 import numpy as np
 
-from kerf.core.workload import Cost, Workload
-from kerf.evaluation.subject import Job
+from kerf.core.workload import Workload
+from kerf.evaluation.subject import Subject
 from kerf.nets.channels.coupling import Coupling
 from kerf.nets.kernels import Kernel
+from kerf.targets.deployment import Deployment
 from kerf.utils.arrays import Array
 
 Share = Callable[[Array], Array]
 """From the channels kept in each group (..., groups) to a share of the original cost (...)."""
 
 _TIMED_WIDTHS = 16
+"""This many widths of a kernel are timed, which is enough to find the stairs of its tiles."""
 _TILE = 16
-"""The outputs that LiteRT's x86 kernels compute at once. With AVX-512, wider layers go by two."""
+"""x86 kernels compute this many outputs at once. With AVX-512, wider layers go by two tiles."""
 
 
 class Widths:
-    """The share of each tracked axis that is left. It is linear in the groups' counts."""
+    """This gives the share of each tracked axis that is left. It is linear in the counts."""
 
     def __init__(self, coupling: Coupling, axes: Sequence[Array]) -> None:
         self._full = np.array([len(group.channels) for group in coupling.groups])
@@ -35,7 +37,7 @@ class Widths:
 
 
 def _shares(coupling: Coupling, terms: Sequence[Sequence[Array]]) -> Callable[[Array], Array]:
-    """For each term, the product of its axes' widths."""
+    """Return, for each term, the product of its axes' widths."""
     depth = max(1, *map(len, terms))
     nothing = np.zeros(0, dtype=int)
     widths = Widths(coupling, [a for axes in terms for a in (*axes, *[nothing] * depth)[:depth]])
@@ -43,7 +45,7 @@ def _shares(coupling: Coupling, terms: Sequence[Sequence[Array]]) -> Callable[[A
 
 
 def _products(coupling: Coupling, terms: Sequence[tuple[float, Sequence[Array]]]) -> Share:
-    """A sum of amounts, each of which shrinks with the product of its axes' widths."""
+    """Return a sum of amounts, each of which shrinks with the product of its axes' widths."""
     shares = _shares(coupling, [axes for _, axes in terms])
     amounts = np.array([amount for amount, _ in terms], dtype=float)
     return lambda counts: shares(counts) @ amounts / amounts.sum()
@@ -60,31 +62,31 @@ def _output_axes(coupling: Coupling, path: str) -> list[Array]:
 def kernel_shares(
     coupling: Coupling, kernels: Sequence[Kernel]
 ) -> Callable[[Array], tuple[Array, Array]]:
-    """What is left of each kernel's weights, and of its outputs."""
+    """Return what is left of each kernel's weights, and of its outputs."""
     weights = _shares(coupling, [_axes(coupling, k.path) for k in kernels])
     outputs = _shares(coupling, [_output_axes(coupling, k.path) for k in kernels])
     return lambda counts: (weights(counts), outputs(counts))
 
 
-def parameters(job: Job, coupling: Coupling) -> Share:
-    weights = job.net.weights.items()
+def parameters(subject: Subject, coupling: Coupling) -> Share:
+    weights = subject.net.weights.items()
     return _products(coupling, [(math.prod(w.shape), _axes(coupling, p)) for p, w in weights])
 
 
-def flops(job: Job, coupling: Coupling) -> Share:
-    positions, heads = job.profile.positions, coupling.trace.heads
+def flops(subject: Subject, coupling: Coupling) -> Share:
+    positions, heads = subject.profile.positions, coupling.trace.heads
     terms = [
-        (2.0 * positions.get(k.path, 0) * k.size, _axes(coupling, k.path)) for k in job.kernels
+        (2.0 * positions.get(k.path, 0) * k.size, _axes(coupling, k.path)) for k in subject.kernels
     ]
-    for path, amount in job.profile.attention_flops.items():
+    for path, amount in subject.profile.attention_flops.items():
         terms.append((amount, [heads[path]] if path in heads else []))
     return _products(coupling, terms)
 
 
-def workload(job: Job, kernel: Kernel) -> tuple[Workload, int]:
-    """The kernel as a plain convolution, and how many times that runs."""
+def workload(subject: Subject, kernel: Kernel) -> tuple[Workload, int]:
+    """Return the kernel as a plain convolution, and how many times that runs."""
     groups, inputs, outputs = kernel.layout.shape
-    positions = job.profile.positions[kernel.path]
+    positions = subject.profile.positions[kernel.path]
     spatial = kernel.kind in ("convolution", "depthwise", "transposed")
     taps = math.prod(kernel.variable.shape[:-2]) if spatial else 1
     if groups > 1 and inputs == taps:
@@ -93,11 +95,13 @@ def workload(job: Job, kernel: Kernel) -> tuple[Workload, int]:
 
 
 class KernelWidths:
-    """The input and output channels that each kernel's workload is left with."""
+    """This gives the input and output channels that each kernel's workload is left with."""
 
-    def __init__(self, job: Job, coupling: Coupling) -> None:
-        self.kernels = [kernel for kernel in job.kernels if job.profile.positions.get(kernel.path)]
-        self.loads = [workload(job, kernel) for kernel in self.kernels]
+    def __init__(self, subject: Subject, coupling: Coupling) -> None:
+        self.kernels = [
+            kernel for kernel in subject.kernels if subject.profile.positions.get(kernel.path)
+        ]
+        self.loads = [workload(subject, kernel) for kernel in self.kernels]
         axes = []
         for kernel in self.kernels:
             parts = coupling.slices.get(kernel.path, [])
@@ -108,24 +112,24 @@ class KernelWidths:
         self.outputs = np.array([load.outputs for load, _ in self.loads])
 
     def __call__(self, counts: Array) -> tuple[Array, Array]:
-        """Each kernel's share of its inputs, and its number of outputs."""
+        """Return each kernel's share of its inputs, and its number of outputs."""
         shares = self._widths(counts)
         return shares[..., 0::2], np.rint(shares[..., 1::2] * self.outputs).astype(int)
 
 
-def has_tiles_to_give(job: Job) -> bool:
-    """Whether most of the arithmetic is in layers that are more than one tile wide."""
+def has_tiles_to_give(subject: Subject) -> bool:
+    """Say whether most of the arithmetic is in layers that are more than one tile wide."""
     wide = sum(
-        job.profile.positions[kernel.path] * kernel.size
-        for kernel in job.kernels
-        if kernel.path in job.profile.positions and workload(job, kernel)[0].outputs > _TILE
+        subject.profile.positions[kernel.path] * kernel.size
+        for kernel in subject.kernels
+        if kernel.path in subject.profile.positions and workload(subject, kernel)[0].outputs > _TILE
     )
-    return 2 * wide > job.profile.flops / 2
+    return 2 * wide > subject.profile.flops / 2
 
 
-def tiled_flops(job: Job, coupling: Coupling) -> Share:
-    """FLOPs as a CPU spends them: it computes outputs a tile at a time, needed or not."""
-    widths = KernelWidths(job, coupling)
+def tiled_flops(subject: Subject, coupling: Coupling) -> Share:
+    """Count FLOPs as a CPU spends them: it computes outputs a tile at a time, needed or not."""
+    widths = KernelWidths(subject, coupling)
     each = np.array(
         [
             n * load.positions * load.taps * (1 if load.depthwise else load.inputs)
@@ -147,7 +151,7 @@ def tiled_flops(job: Job, coupling: Coupling) -> Share:
 
 
 def timed_workloads(load: Workload) -> list[Workload]:
-    """The grid that is timed for one kernel: every few output widths, at two input widths."""
+    """Return the grid to time for a kernel: every few output widths, at two input widths."""
     step = max(4, 2 ** math.ceil(math.log2(load.outputs / _TIMED_WIDTHS)))
     outputs = sorted({1, *range(step, load.outputs, step), load.outputs})
     inputs = (max(load.inputs // 4, 1), load.inputs)
@@ -157,18 +161,20 @@ def timed_workloads(load: Workload) -> list[Workload]:
 
 
 class Timings:
-    """An estimate: each kernel from the table, and the rest in proportion to the activations.
+    """This estimates each kernel from the table, and the rest in proportion to the activations.
 
     A runtime computes outputs in tiles, so time climbs in stairs with them, and is close to
     linear in the inputs.
     """
 
-    def __init__(self, job: Job, coupling: Coupling, cost: Cost, bits: int) -> None:
-        self._widths = widths = KernelWidths(job, coupling)
-        self._cost, self.kernels = cost, widths.kernels
+    def __init__(
+        self, subject: Subject, coupling: Coupling, deployment: Deployment, bits: int
+    ) -> None:
+        self._widths = widths = KernelWidths(subject, coupling)
+        self._deployment, self.kernels = deployment, widths.kernels
         grids = [timed_workloads(load._replace(bits=bits)) for load, _ in widths.loads]
         wanted = list(dict.fromkeys(load for grid in grids for load in grid))
-        times = dict(zip(wanted, cost.milliseconds(wanted), strict=True))
+        times = dict(zip(wanted, deployment.milliseconds(wanted), strict=True))
         self._bases, self._slopes = np.zeros((2, len(grids), widths.outputs.max() + 1))
         for index, (grid, (load, repeats)) in enumerate(zip(grids, widths.loads, strict=True)):
             measured = np.array([times[each] for each in grid]).reshape(2, -1) * repeats
@@ -185,23 +191,23 @@ class Timings:
         self._activations = _products(
             coupling,
             [
-                (job.profile.positions[k.path] * load.outputs, _output_axes(coupling, k.path))
+                (subject.profile.positions[k.path] * load.outputs, _output_axes(coupling, k.path))
                 for k, (load, _) in zip(widths.kernels, widths.loads, strict=True)
             ],
         )
         self._full = float(self.each(np.array([len(g.channels) for g in coupling.groups])).sum())
 
     def each(self, counts: Array) -> Array:
-        """The milliseconds of each kernel."""
+        """Return the milliseconds of each kernel."""
         (inputs, outputs), rows = self._widths(counts), np.arange(len(self.kernels))
         return self._bases[rows, outputs] + self._slopes[rows, outputs] * inputs
 
     @cached_property
     def _rest(self) -> float:
-        return max(self._cost.original_milliseconds() - self._full, 0.0)
+        return max(self._deployment.original_milliseconds() - self._full, 0.0)
 
     def share(self, counts: Array, each: Array | None = None) -> Array:
-        """Of the original's time, with these kernels' timings or others."""
+        """Return the share of the original's time, with these kernels' timings or others."""
         each = self.each(counts) if each is None else each
         return (each.sum(axis=-1) + self._rest * self._activations(counts)) / (
             self._full + self._rest

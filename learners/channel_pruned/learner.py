@@ -1,54 +1,72 @@
-"""The learner: one unit for each group of coupled channels, whose level is how many it keeps."""
+"""Each group of coupled channels is a unit, whose level is how many of them it keeps."""
 
 import math
 from collections.abc import Container, Mapping
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from kerf.core.errors import KerfError
-from kerf.core.space import Choice, Score, Unit
-from kerf.core.workload import Cost
-from kerf.evaluation.subject import Job
-from kerf.learners.base import Compressed, SearchingLearner
-from kerf.learners.channel_pruned.budgets import Budgets
+from kerf.core.execution import resumable
+from kerf.core.report import LearnerFigures
+from kerf.core.space import Choice, Score, Space, Unit
+from kerf.evaluation.divergence import closest
+from kerf.learners.base import Learner, Levels
 from kerf.learners.channel_pruned.ranking import Ranking, producers
-from kerf.learners.scorer import Scorer, closest
+from kerf.learners.channel_pruned.space import ChannelSpace
+from kerf.learners.scorer import Scorer
 from kerf.nets.channels.coupling import Coupling, Group
 from kerf.nets.channels.silencing import Silencer
 from kerf.nets.kernels import find_kernels
 from kerf.nets.net import Net
 from kerf.nets.tree import Hook
+from kerf.recovery.compressed import Compressed
 from kerf.recovery.hints import Hint, stage_ends
-from kerf.refit.elimination import refit
-from kerf.refit.walker import refit_in_order
+from kerf.refit.elimination import without_rows
+from kerf.refit.walker import Fit, Walker
 from kerf.utils.arrays import Array
 
 _RATE_FACTOR = 0.7
+"""The refit has already moved every weight that stays, so they need less than under a mask."""
 
 
-class ChannelPruned(SearchingLearner):
-    level_title = "channels"
+class ChannelPruned(Learner):
+    @dataclass(frozen=True)
+    class Options(Learner.Options):
+        channel_criterion: str
+        channel_multiple: int | None
+        rollouts: int
 
-    def __init__(self, job: Job, cost: Cost, for_integer_time: bool = False) -> None:
-        super().__init__(job, cost)
-        self._for_integer_time = for_integer_time
-        if job.net.graph is None:
+    level_name = "channels"
+    for_integer_kernels = False
+    """Widths are then multiples of what integer kernels take at once."""
+
+    def prepare(self) -> None:
+        subject = self.subject
+        if subject.net.graph is None:
             raise KerfError(
                 "channel-pruned reads a model's graph, and a subclassed model has none. Rebuild it "
                 "as a Functional model, or use a learner that takes it: weight-sparse, "
                 "uniform-quant, mixed-quant, non-uniform-quant or full-prec."
             )
-        self.coupling = coupling = Coupling(job.net, job.left_alone)
-        self.skipped = {**find_kernels(job.net)[1], **coupling.pinned}
-        if not coupling.groups or not job.profile.flops:
-            reasons = "".join(f" {name}: {why}." for name, why in list(self.skipped.items())[:3])
-            raise KerfError(f"The model has no channels that can be removed.{reasons}")
-        units = [self._unit(group) for group in coupling.groups]
-        self._budgets = Budgets(job, coupling, units, cost)
-        self.space = self._budgets.space
+        self.coupling = Coupling(subject.net, subject.left_alone)
+        self.skipped = {**find_kernels(subject.net)[1], **self.coupling.pinned}
+        if not self.coupling.groups or not subject.profile.flops:
+            raise self.refusal("channels that can be removed")
+        self._refits = self.options.channel_criterion != "l1"
         self._alone: dict[tuple[int, int], Score] = {}
+
+    @cached_property
+    def _channels(self) -> ChannelSpace:
+        units, tiles = [*map(self._unit, self.coupling.groups)], not self.options.channel_multiple
+        return ChannelSpace(
+            self.subject, self.coupling, units, self.budgets, self.deployment, tiles
+        )
+
+    def make_space(self) -> Space:
+        return self._channels.space
 
     def _unit(self, group: Group) -> Unit:
         size = len(group.channels)
@@ -57,52 +75,61 @@ class ChannelPruned(SearchingLearner):
         # Rounding applies to a layer's real width, of which one tied channel may be several.
         each = min(repeats for _, repeats in kernels)
         heads = group.name.endswith("/heads")
-        fast = _fast_multiple(size * each, self._for_integer_time)
-        multiple = 1 if heads else self.job.settings.channel_multiple or fast
+        fast = _fast_multiple(size * each, self.for_integer_kernels)
+        multiple = 1 if heads else self.options.channel_multiple or fast
         step = multiple // math.gcd(multiple, each)
         levels = sorted({size, *range(step, size, step)}, reverse=True)
         kept = tuple(level / size for level in levels)
-        stride = next((k.stride for k in self.job.kernels if k.variable is weights[0]), 1)
+        stride = next((k.stride for k in self.subject.kernels if k.variable is weights[0]), 1)
         return Unit(
             group.name, "heads" if heads else "channels", weights, tuple(levels), kept, stride
         )
 
-    def check(self, levels: Mapping[str, float]) -> None:
-        super().check(levels)
-        for unit in self.space.units:
-            if levels.get(unit.name, 1) not in range(1, int(unit.levels[0]) + 1):
-                raise KerfError(
-                    f"In the plan, {unit.name!r} keeps a whole number of channels from 1 to "
-                    f"{unit.levels[0]}; got {levels[unit.name]}."
-                )
+    def broken_rule(self, unit: Unit, level: float) -> str | None:
+        rule = f"{unit.name!r} keeps a whole number of channels from 1 to {unit.levels[0]}"
+        return None if level in range(1, int(unit.levels[0]) + 1) else rule
 
     @cached_property
     def scorer(self) -> Scorer:
         """Lost channels shift each output's mean, and the refit in order always puts that back."""
-        return Scorer(self.job, self.statistics, self._refits)
-
-    @property
-    def _refits(self) -> bool:
-        return self.job.settings.channel_criterion != "l1"
+        return Scorer(
+            self.subject, self.calibration.hold_all(), self.execution.devices, self._refits
+        )
 
     @cached_property
     def _ranking(self) -> Ranking:
-        with self.job.console.timed("rank"):
-            return Ranking(self.job, self.coupling, self.statistics)
+        return Ranking(self.subject.kernels, self.coupling)
+
+    @cached_property
+    def _ranked(self) -> list[tuple[Array, Array]]:
+        self.calibration.hold_all()  # A group's readers may lie anywhere in the model.
+        with self.execution.console.timed("rank"):
+            groups = self.execution.console.track(self.coupling.groups, "rank")
+            return [self._rank(group.name) for group in groups]
+
+    @resumable("rank")
+    def _rank(self, name: str) -> tuple[Array, Array]:
+        group = next(group for group in self.coupling.groups if group.name == name)
+        return self._ranking.rank(group, self.calibration, self.options.channel_criterion)
 
     @cached_property
     def _silencer(self) -> Silencer:
         return Silencer(self.coupling, self.scorer.net, handled=self._ranking.rows)
 
-    def _counts(self, levels: Mapping[str, float]) -> Array:
-        return np.array([int(levels.get(u.name, u.levels[0])) for u in self.space.units])
+    def _counts(self, levels: Levels) -> Array:
+        return np.array([int(levels.get(u.name, u.levels[0])) for u in self.units])
 
     def keep(self, counts: Array) -> Array:
-        """A flag for each channel of the model, where each group keeps this many."""
-        return self._ranking.keep(counts)
+        """Return a flag for each channel of the model, where each group keeps this many."""
+        keep = np.ones(self.coupling.size, dtype=bool)
+        for group, (order, _), count in zip(
+            self.coupling.groups, self._ranked, counts, strict=True
+        ):
+            keep[group.channels[order[: len(order) - count]]] = False
+        return keep
 
     def load_kept(self, keep: Array, but: Container[str] = ()) -> dict[str, list[int]]:
-        """Returns the rows that each kernel loses. Those in `but` are left to the caller."""
+        """Return the rows that each kernel loses. Those in `but` are left to the caller."""
         rows = {path: np.flatnonzero(~keep[each]) for path, each in self._ranking.rows.items()}
         for path, removed in rows.items():
             if path not in but:
@@ -113,30 +140,30 @@ class ChannelPruned(SearchingLearner):
     def _without(self, path: str, removed: Array) -> Array:
         matrix = self.scorer.originals[path]
         if self._refits:
-            return refit(matrix, self.statistics[path], removed)
+            return without_rows(matrix, self.calibration[path], removed)
         return matrix * ~np.isin(np.arange(matrix.shape[1]), removed)[:, None]
 
     def load(self, choice: Choice) -> None:
-        self.load_kept(self.keep(self._counts(self.space.levels(self._budgets.filled(choice)))))
+        self.load_kept(self.keep(self._counts(self.space.levels(self._channels.filled(choice)))))
 
     def divergence(self, choice: Choice, limit: float = math.inf) -> Score:
-        """The geometric mean of the plan's divergence, and of the sum of its groups' own.
+        """Return the geometric mean of the plan's divergence and the sum of its groups' own.
 
         The first overrates early errors, which compound in a roll-out but not under the refit in
         order. The second needs a pass for each level, so it is left out where there are many.
         """
-        if not self._refits or 2 * self.space.harshest.sum() > self.job.rollouts:
+        if not self._refits or 2 * self.space.harshest.sum() > self.options.rollouts:
             return super().divergence(choice, limit)
-        cuts = [(unit, level) for unit, level in enumerate(self._budgets.filled(choice)) if level]
+        cuts = [(unit, level) for unit, level in enumerate(self._channels.filled(choice)) if level]
         if len(cuts) == 1:
             return self._score_alone(*cuts[0])
-        summed = max(sum(self._score_alone(*cut).whole for cut in cuts), 1e-12)
+        summed = max(sum(self._score_alone(*cut).full for cut in cuts), 1e-12)
         together = super().divergence(choice, limit**2 / summed)
         return Score(*(math.sqrt(max(value, 0) * summed) for value in together))
 
     def _score_alone(self, unit: int, level: int) -> Score:
         if (unit, level) not in self._alone:
-            group = self.space.units[unit]
+            group = self.units[unit]
             self.load_kept(self.keep(self._counts({group.name: group.levels[level]})))
             self._alone[unit, level] = self.scorer.divergence(self.scoring_hooks())
         return self._alone[unit, level]
@@ -145,12 +172,13 @@ class ChannelPruned(SearchingLearner):
         return self._silencer.hooks
 
     def errors(self, unit: int) -> Array:
-        levels = np.array(self.space.units[unit].levels)
-        return self._ranking.errors[unit][levels[0] - levels]
+        levels = np.array(self.units[unit].levels)
+        return self._ranked[unit][1][levels[0] - levels]
 
     def rankings(self) -> Mapping[str, list[Array]]:
         magnitudes = []
-        for unit, norms in zip(self.space.units, self._ranking.norms, strict=True):
+        for unit, group in zip(self.units, self.coupling.groups, strict=True):
+            norms = self._ranking.norms[group.channels]
             last = np.maximum(len(norms) - np.array(unit.levels) - 1, 0)
             magnitudes.append(np.sort(norms / (norms.mean() + 1e-30))[last])
         errors = [np.diff(self.errors(unit), prepend=0) for unit in range(len(magnitudes))]
@@ -158,47 +186,46 @@ class ChannelPruned(SearchingLearner):
 
     def aim_at(self, budget: float) -> None:
         super().aim_at(budget)
-        self._budgets.fills = False
+        self._channels.fills = False
 
-    def levels(self, choice: Choice) -> dict[str, float]:
+    def final_levels(self, choice: Choice) -> dict[str, float]:
         def measure(counts: Array) -> float | None:
             keep = self.keep(counts)
-            return self.cost.measured_share(self.coupling.cut(self.job.net, keep))
+            return self.deployment.measured_share(self.coupling.cut(self.subject.net, keep))
 
-        return self.space.levels(self._budgets.finish(choice, measure))
+        return self.space.levels(self._channels.finish(choice, measure))
 
-    def apply(self, levels: Mapping[str, float]) -> Compressed:
+    def apply(self, levels: Levels) -> Compressed:
         counts = self._counts(levels)
         keep = self.keep(counts)
         self.load_kept(keep)
-        net = self.coupling.cut(self.job.net, keep, weights_from=self.scorer.net)
+        net = self.coupling.cut(self.subject.net, keep, weights_from=self.scorer.net)
         if self._refits and not keep.all():
-            net = closest(self.job, [net, self._refitted_in_order(net, keep)])
-        figures = {"budgets": self._budgets.gaps(counts)}
+            net = closest(self.subject, [net, self._refitted_in_order(net, keep)])
+        figures: LearnerFigures = {"budgets": self._channels.gaps(counts)}
         return Compressed(net, figures=figures, rate_factor=_RATE_FACTOR, hints=self._hints(keep))
 
     def _hints(self, keep: Array) -> dict[str, Hint]:
-        assert self.job.net.graph is not None
+        assert self.subject.net.graph is not None
         coupling = self.coupling
         return {
             step.path: Hint(found.axis, np.flatnonzero(keep[coupling.label[found.numbers]]))
-            for step in stage_ends(self.job.net.graph)
+            for step in stage_ends(self.subject.net.graph)
             if (found := coupling.trace.tensors.get(step.outputs[0]))
         }
 
     def _refitted_in_order(self, start: Net, keep: Array) -> Net:
         columns = {}
         net = start.copy()
-        for old, new in zip(self.job.kernels, find_kernels(net)[0], strict=True):
+        for old, new in zip(self.subject.kernels, find_kernels(net)[0], strict=True):
             groups, _, outputs = old.layout.shape
             places = np.arange(groups * outputs, dtype=np.int32).reshape(groups, 1, outputs)
             spread = old.from_matrix(np.broadcast_to(places, old.layout.shape))
-            columns[old.path] = new.to_matrix(self.coupling.narrowed(old.path, spread, keep))[
-                :, 0
-            ].ravel()
-        free = [k.path for k in self.job.kernels if k.layer_path not in self.job.left_alone]
-        as_found = dict.fromkeys(free, lambda kernel, matrix, statistics: (matrix, None))
-        refit_in_order(self.job, net, self.statistics, as_found, columns)
+            narrowed = new.to_matrix(self.coupling.narrowed(old.path, spread, keep))
+            columns[old.path] = narrowed[:, 0].ravel()
+        free = [k.path for k in self.subject.kernels if k.layer_path not in self.subject.left_alone]
+        walker = Walker(self.subject, self.calibration, self.execution)
+        walker.in_order(net, free, lambda effort, kernel, matrix, statistics: Fit(matrix), columns)
         return net
 
 

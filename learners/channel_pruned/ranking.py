@@ -1,20 +1,19 @@
-"""For each group, the order in which its channels go. A level keeps the last ones."""
+"""Each group's channels go in a fixed order, and a level keeps the last ones."""
 
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from kerf.evaluation.subject import Job
 from kerf.nets.channels.coupling import Coupling, Group
+from kerf.nets.kernels import Kernel
+from kerf.refit.calibration import Calibration
 from kerf.refit.elimination import Reader, eliminate, lasso_order
-from kerf.refit.statistics import Statistics
 from kerf.utils.arrays import Array
 
 
 def producers(coupling: Coupling, group: Group) -> list[tuple[Any, int]]:
-    """The weights that make a group's channels, each with how often one channel occurs in it."""
+    """Return the weights that make a group's channels, and how often one occurs in each."""
     found = [
         (part.weight, repeats)
         for parts in coupling.slices.values()
@@ -26,50 +25,31 @@ def producers(coupling: Coupling, group: Group) -> list[tuple[Any, int]]:
 
 
 class Ranking:
-    def __init__(self, job: Job, coupling: Coupling, statistics: Mapping[str, Statistics]) -> None:
-        self._coupling = coupling
+    def __init__(self, kernels: Sequence[Kernel], coupling: Coupling) -> None:
+        self._kernels = {kernel.path: kernel for kernel in kernels}
         self.rows: dict[str, Array] = {}
-        """For each kernel that sums over channels, the channel of each row of its matrix."""
-        kernels = {kernel.path: kernel for kernel in job.kernels}
-        for path, kernel in kernels.items():
+        """Each kernel that sums over channels has here the channel of each row of its matrix."""
+        for path, kernel in self._kernels.items():
             for part in coupling.slices.get(path, []):
                 if part.summed:
                     spread = coupling.along(part, np.arange(coupling.size, dtype=np.int32))
                     self.rows[path] = kernel.to_matrix(spread)[0, :, 0].copy()
-        everyone = _l1_norms(coupling)
-        self.norms = [everyone[group.channels] for group in coupling.groups]
-        self.errors: list[Array] = []
-        self._orders: list[Array] = []
-        criterion = job.settings.channel_criterion
-        for group, norms in zip(
-            job.console.track(coupling.groups, "rank"), self.norms, strict=True
-        ):
-            readers = [
-                Reader(kernels[path].matrix(), statistics[path], _rows_of(channels, group))
-                for path, channels in self.rows.items()
-                if group.channels[0] in channels
-            ]
-            rank = partial(_ranked, readers, norms, criterion)
-            order, errors = job.checkpoint.remember(("rank", group.name), rank)
-            self._orders.append(group.channels[order])
-            self.errors.append(errors if readers else np.cumsum([0, *np.sort(norms) ** 2]))
+        self.norms = _l1_norms(coupling)
 
-    def keep(self, counts: Array) -> Array:
-        """A flag for each channel of the model."""
-        keep = np.ones(self._coupling.size, dtype=bool)
-        for order, count in zip(self._orders, counts, strict=True):
-            keep[order[: len(order) - count]] = False
-        return keep
-
-
-def _ranked(readers: list[Reader], norms: Array, criterion: str) -> tuple[Array, Array]:
-    order = None
-    # Only a user's own layer, which has no statistics, reads a group without readers.
-    if criterion == "l1" or not readers:
-        order = np.argsort(norms, kind="stable")
-    elif criterion == "lasso":
-        order = lasso_order(readers, len(norms))
-    return eliminate(readers, len(norms), order)
+    def rank(self, group: Group, calibration: Calibration, criterion: str) -> tuple[Array, Array]:
+        """Return the order in which the group's channels go, and the error after each count."""
+        readers = [
+            Reader(self._kernels[path].matrix(), calibration[path], _rows_of(channels, group))
+            for path, channels in self.rows.items()
+            if group.channels[0] in channels
+        ]
+        norms = self.norms[group.channels]
+        by_norm = np.argsort(norms, kind="stable")
+        if not readers:  # Only a user's own layer, which has no statistics, reads this group.
+            return by_norm, np.cumsum([0, *np.sort(norms) ** 2])
+        if criterion == "lasso":
+            return eliminate(readers, len(norms), lasso_order(readers, len(norms)))
+        return eliminate(readers, len(norms), by_norm if criterion == "l1" else None)
 
 
 def _rows_of(channels: Array, group: Group) -> Array:
@@ -77,7 +57,7 @@ def _rows_of(channels: Array, group: Group) -> Array:
 
 
 def _l1_norms(coupling: Coupling) -> Array:
-    """For each channel, the L1 norm of the filters that make it (Li et al., 2017)."""
+    """Return, for each channel, the L1 norm of the filters that make it (Li et al., 2017)."""
     norms = np.zeros(coupling.size)
     for parts in coupling.slices.values():
         for part in parts:

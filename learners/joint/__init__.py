@@ -1,1 +1,1 @@
-"""`auto`: widths, sparsities and bits, chosen together."""
+"""`auto` chooses widths, sparsities and bits together."""

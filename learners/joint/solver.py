@@ -1,4 +1,4 @@
-"""All three methods on one kernel, quickly enough for a roll-out."""
+"""All three methods are applied to one kernel, quickly enough for a roll-out."""
 
 from functools import cached_property
 
@@ -6,21 +6,22 @@ import numpy as np
 
 from kerf.learners.quantization.grids import fit_grid
 from kerf.refit.admm import Pruner
-from kerf.refit.elimination import refit
+from kerf.refit.elimination import without_rows
 from kerf.refit.gptq import GPTQ
 from kerf.refit.patterns import Unstructured, zeros_for
 from kerf.refit.statistics import Statistics
 from kerf.utils.arrays import Array
 
 _ITERATIONS = 12
+"""These of ADMM are fewer than weight-sparse's, as new widths make most solves new."""
 
 
-class Solver:
-    """Prunes and rounds one kernel that has lost these inputs."""
+class JointSolver:
+    """This prunes and rounds one kernel that has lost these inputs."""
 
     def __init__(self, matrix: Array, statistics: Statistics, removed: Array) -> None:
         self._shape, self._kept = matrix.shape, np.delete(np.arange(matrix.shape[1]), removed)
-        self._matrix = refit(matrix, statistics, removed)[:, self._kept]
+        self._matrix = without_rows(matrix, statistics, removed)[:, self._kept]
         self._statistics = statistics.of_inputs(self._kept)
 
     @cached_property
@@ -28,7 +29,7 @@ class Solver:
         return Pruner(self._matrix, self._statistics, Unstructured())
 
     @cached_property
-    def _feedback(self) -> GPTQ:
+    def _gptq(self) -> GPTQ:
         return GPTQ(self._statistics)
 
     def solve(self, sparsity: float, bits: int) -> Array:
@@ -37,7 +38,7 @@ class Solver:
             matrix, keep = self._pruner.prune(zeros_for(sparsity, matrix.size), _ITERATIONS)
         if bits < 8:  # At 8 bits the rounding changes no plan's rank.
             run = matrix.shape[1]
-            found = fit_grid(matrix, self._statistics, self._feedback, bits, run, False, keep)
+            found = fit_grid(matrix, self._statistics, self._gptq, bits, run, False, keep)
             matrix = found.matrix()
         whole = np.zeros(self._shape, np.float32)
         whole[:, self._kept] = matrix

@@ -1,1 +1,1 @@
-"""`uniform-quant`, `mixed-quant` and `non-uniform-quant`: weights as small integers."""
+"""`uniform-quant`, `mixed-quant` and `non-uniform-quant` store weights as small integers."""

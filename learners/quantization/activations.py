@@ -1,4 +1,4 @@
-"""Finds the tensors that an integer runtime rounds to 8 bits, and measures their ranges."""
+"""An integer runtime rounds some tensors to 8 bits, and their ranges are calibrated here."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,15 +9,17 @@ from keras import layers
 
 from kerf.core.constraint import ActivationRange
 from kerf.core.ranges import Histogram
-from kerf.evaluation.subject import Job
+from kerf.evaluation.subject import Subject
 from kerf.nets.graph import Graph, Step
 from kerf.nets.kernels import find_kernels, is_stock
 from kerf.nets.net import Net
 from kerf.nets.tree import hooked
 
 
-def activation_ranges(job: Job, net: Net, kernel_paths: set[str]) -> dict[str, ActivationRange]:
-    """By layer path. The exporter calibrates what is left: the insides of layers, mostly."""
+def activation_ranges(
+    subject: Subject, net: Net, kernel_paths: set[str]
+) -> dict[str, ActivationRange]:
+    """Return them by layer path. The exporter calibrates the rest, mostly inside layers."""
     steps = _rounded_steps(net, kernel_paths)
     histograms = {step.path: Histogram() for step in steps}
 
@@ -27,7 +29,7 @@ def activation_ranges(job: Job, net: Net, kernel_paths: set[str]) -> dict[str, A
         return output
 
     with hooked((step.operation, partial(record, step.path)) for step in steps):
-        for batch in job.range_samples.batches(job.profile.batch_size(64)):
+        for batch in subject.range_samples.batches(subject.profile.batch_size(64)):
             net(batch.inputs)
     return {
         path: ActivationRange(*found.best_range())
@@ -37,7 +39,7 @@ def activation_ranges(job: Job, net: Net, kernel_paths: set[str]) -> dict[str, A
 
 
 def _rounded_steps(net: Net, kernel_paths: set[str]) -> list[Step]:
-    """The ends of the runs that become one op: a product or a sum, a BatchNorm, a ReLU."""
+    """Return the ends of the runs that become one op: a product or a sum, a BatchNorm, a ReLU."""
     graph = net.graph
     if graph is None:
         return []

@@ -1,85 +1,69 @@
-"""--average_bits and --max_bytes as one space to search."""
+"""--average_bits and --max_bytes become one space to search."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from kerf.config.settings import Settings
+from kerf.core.budgets import Budgets
 from kerf.core.errors import KerfError
 from kerf.core.space import Space, Unit, additive_cost
+from kerf.nets.kernels import Kernel
+from kerf.targets.base import Target
+from kerf.targets.registry import ANY_WIDTH
 from kerf.utils.arrays import Array
 
-WIDTHS = {"litert": (8, 4), "serving": (8, 4), "packed": (8, 7, 6, 5, 4, 3, 2)}
 _DEFAULT_AVERAGE = 4.0
 
 
-class Budgets:
-    def __init__(
-        self, settings: Settings, codebooks: bool, weights: int, levels_given: bool
-    ) -> None:
-        self.file = settings.deploy or "packed"
-        self.widths = WIDTHS[self.file]
-        self.max_bytes = settings.max_bytes
-        self._average = settings.average_bits or (None if self.max_bytes else _DEFAULT_AVERAGE)
-        if levels_given or not (settings.average_bits or settings.max_bytes):
-            return
-        if codebooks and self.file != "packed":
+def check_budgets(
+    budgets: Budgets, target: Target, kernels: Sequence[Kernel], codebooks: bool
+) -> None:
+    """Refuse what the target's widths rule out. An entropy-coded size waits for `bit_space`."""
+    average, most, narrowest = budgets.average_bits, budgets.max_bytes, target.widths[-1]
+    if budgets.levels_given or target.entropy_coded or not (average or most):
+        return
+    if codebooks:
+        raise KerfError(
+            f"The {target.name} file stores a codebook's weights at 8 bits each, whatever its "
+            f"size. For a budget with non-uniform-quant, give --deploy {ANY_WIDTH}."
+        )
+    if average and average < narrowest:
+        raise KerfError(
+            f"--average_bits {average:g} is out of reach: the {target.name} file stores weights "
+            f"at {' or '.join(map(str, sorted(target.widths)))} bits. Give {narrowest} or more, or "
+            f"--deploy {ANY_WIDTH}."
+        )
+    least = sum(target.kernel_bytes(kernel, narrowest, kernel.matrix) for kernel in kernels)
+    if most and most < least:
+        raise KerfError(
+            f"--max_bytes {most:,} is out of reach: at {narrowest} bits the weights alone take "
+            f"{int(least):,} in the {target.name} file. Give more, or --deploy {ANY_WIDTH}."
+        )
+
+
+def bit_space(
+    units: Sequence[Unit],
+    budgets: Budgets,
+    target: Target,
+    prices: Callable[[], tuple[list[Array], int]],
+) -> Space:
+    """`prices` gives each unit's bytes at each level, and those of the rest of the file."""
+    shares, most = [], budgets.max_bytes
+    if average := budgets.average_bits or (None if most else _DEFAULT_AVERAGE):
+        bits = [unit.parameters * np.array(unit.levels) for unit in units]
+        shares.append(additive_cost(bits, 0, average * sum(unit.parameters for unit in units)))
+    if most:
+        costs, fixed = prices()
+        if (least := int(np.ceil(fixed + sum(cost[-1] for cost in costs)))) > most:
+            other = "" if target.name == ANY_WIDTH else f", or --deploy {ANY_WIDTH}"
             raise KerfError(
-                f"The {self.file} file stores a codebook's weights at 8 bits each, whatever its "
-                "size. For a budget with non-uniform-quant, give --deploy packed."
+                f"--max_bytes {most:,} is out of reach: at {target.widths[-1]} bits throughout, "
+                f"the {target.name} file needs about {least:,}. Give that many{other}."
             )
-        if self._average and self._average < self.widths[-1]:
-            raise KerfError(
-                f"--average_bits {self._average:g} is out of reach: the {self.file} file stores "
-                f"weights at 4 or 8 bits. Give 4 or more, or --deploy packed."
-            )
-        # The packed file's size depends on the weights' values, so only `space` can check it.
-        if self.max_bytes and self.file != "packed" and self.max_bytes < weights / 2:
-            raise KerfError(
-                f"--max_bytes {self.max_bytes:,} is out of reach: at 4 bits the weights alone take "
-                f"{weights // 2:,} in the {self.file} file. Give more, or --deploy packed."
-            )
+        shares.append(additive_cost(costs, fixed, most))
 
-    def space(self, units: Sequence[Unit], prices: Callable[[], tuple[list[Array], int]]) -> Space:
-        """`prices` gives each unit's bytes at each level, and those of the rest of the file."""
-        shares = []
-        if self._average:
-            bits = [unit.parameters * np.array(unit.levels) for unit in units]
-            weights = sum(unit.parameters for unit in units)
-            shares.append(additive_cost(bits, 0, self._average * weights))
-        if self.max_bytes:
-            costs, fixed = prices()
-            least = int(np.ceil(fixed + sum(cost[-1] for cost in costs)))
-            if least > self.max_bytes:
-                other = "" if self.file == "packed" else ", or --deploy packed"
-                raise KerfError(
-                    f"--max_bytes {self.max_bytes:,} is out of reach: at {self.widths[-1]} bits "
-                    f"throughout, the {self.file} file needs about {least:,}. Give that "
-                    f"many{other}."
-                )
-            shares.append(additive_cost(costs, fixed, self.max_bytes))
+    def worst(choices: Array) -> Array:
+        return np.max([share(choices) for share in shares], axis=0)
 
-        def worst(choices: Array) -> Array:
-            return np.max([share(choices) for share in shares], axis=0)
-
-        gentlest = float(worst(np.zeros(len(units), int)))
-        return Space(units, lambda choices: worst(choices) / gentlest, 1 / gentlest)
-
-
-def figures(
-    settings: Settings, sizes: Mapping[str, int], bits: Mapping[str, int]
-) -> dict[str, Any]:
-    """For the report. The written file supplies the figure for --max_bytes."""
-    weights = sum(sizes[name] for name in bits)
-    average = sum(sizes[name] * width for name, width in bits.items()) / max(weights, 1)
-    budgets = {}
-    if budget := settings.average_bits:
-        gap = budget - average
-        budgets["average_bits"] = {
-            "budget": budget,
-            "reached": average,
-            "gap": gap,
-            "estimate": False,
-        }
-    return {"average_bits": average, "budgets": budgets}
+    gentlest = float(worst(np.zeros(len(units), int)))
+    return Space(units, lambda choices: worst(choices) / gentlest, 1 / gentlest)

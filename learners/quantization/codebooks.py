@@ -1,4 +1,4 @@
-"""Fits a codebook to a kernel: 2^bits values of its own choice, for the whole layer.
+"""A codebook gives a whole layer 2^bits values of its own choice.
 
 The values lie on an 8-bit grid, so that every runtime can hold the result as int8 unchanged.
 """
@@ -6,18 +6,21 @@ The values lie on an 8-bit grid, so that every runtime can hold the result as in
 import numpy as np
 
 from kerf.refit.gptq import GPTQ, Rounded, snap_to
-from kerf.refit.statistics import Statistics
+from kerf.refit.statistics import Statistics, block_product
 from kerf.utils.arrays import Array
 
 _LLOYD_ROUNDS = 40
+"""The centres start near their optimum, and a round costs only a binary search."""
 _STRETCHES = (1.0, 1.1, 1.2, 1.35)
+"""GPTQ widens the weights, so wider codebooks than that of k-means are tried too."""
 _REFIT_WORK = 1e10
+"""A kernel that would take more multiplications than this keeps its first codebook."""
 
 
 def fit_codebook(
     matrix: Array,
     statistics: Statistics,
-    feedback: GPTQ,
+    gptq: GPTQ,
     bits: int,
     thorough: bool,
     keep: Array | None = None,
@@ -28,16 +31,16 @@ def fit_codebook(
     centres = weighted_k_means(matrix[free], weights[free], 2**bits - (keep is not None))
 
     def rounded(values: Array) -> Rounded:
-        step = np.float32(max(np.abs(values).max() / 127, 1e-12))
-        table = np.unique(np.rint(values / step)).astype(np.float32)
-        found = feedback.round(matrix, np.full((1, 1, 1), step), snap_to(table), 2 * thorough, keep)
-        return Rounded(found.integers, found.steps, found.unrounded, table)
+        scale = np.float32(max(np.abs(values).max() / 127, 1e-12))
+        table = np.unique(np.rint(values / scale)).astype(np.float32)
+        found = gptq.round(matrix, np.full((1, 1, 1), scale), snap_to(table), 2 * thorough, keep)
+        return Rounded(found.integers, found.scales, found.unrounded, table)
 
     def error(candidate: Rounded) -> float:
         return statistics.error(candidate.matrix(), matrix)
 
     rounds = _REFIT_WORK / (matrix.size * matrix.shape[1] * len(centres))
-    if not thorough or not statistics.is_full or rounds < 1:
+    if not thorough or statistics.is_diagonal or rounds < 1:
         return rounded(centres)
     best = min((rounded(centres * stretch) for stretch in _STRETCHES), key=error)
     for _ in range(2 if bits <= 5 else 0):
@@ -47,7 +50,7 @@ def fit_codebook(
 
 
 def weighted_k_means(values: Array, weights: Array, count: int) -> Array:
-    """Lloyd's algorithm in one dimension, where a cluster is a run of the sorted values."""
+    """Run Lloyd's algorithm in one dimension, where a cluster is a run of the sorted values."""
     order = np.argsort(values)
     values, weights = values[order].astype(float), weights[order].astype(float) + 1e-30
     distinct = np.unique(values)
@@ -67,11 +70,14 @@ def weighted_k_means(values: Array, weights: Array, count: int) -> Array:
 
 
 def _least_squares(integers: Array, free: Array, matrix: Array, statistics: Statistics) -> Array:
-    """The values that, for this assignment of weights to them, give the least output error."""
+    """Return the values that, with the weights assigned so, give the least output error."""
     members = [(integers == value) & free for value in np.unique(integers[free])]
     gram, target = [], []
     for member in members:
-        pull = statistics.gram @ member.astype(np.float32) * statistics.importance[:, None, :]
+        pull = (
+            block_product(statistics.hessian, member.astype(np.float32))
+            * statistics.importance[:, None, :]
+        )
         gram.append([pull.sum(where=other, dtype=float) for other in members])
         target.append((pull * matrix).sum(dtype=float))
     return np.linalg.lstsq(np.array(gram), np.array(target), rcond=None)[0]

@@ -1,225 +1,178 @@
-"""The learners: one unit for each kernel, whose level is its number of bits."""
+"""Each kernel is a unit, whose level is its number of bits."""
 
-import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
 
 import numpy as np
 
+from kerf.core.budgets import budget_report
 from kerf.core.constraint import Constraint, Mask
-from kerf.core.errors import KerfError
-from kerf.core.quantized import FLOAT_BITS, entropy_bits
-from kerf.core.space import Choice, Space, Unit
-from kerf.core.workload import Cost
-from kerf.evaluation.subject import Job
-from kerf.learners.base import Compressed, SearchingLearner
-from kerf.learners.quantization import budgets
+from kerf.core.execution import resumable
+from kerf.core.quantized import FLOAT_BITS
+from kerf.core.report import LearnerFigures
+from kerf.core.space import Space, Unit
+from kerf.evaluation.subject import Subject
+from kerf.learners.base import Levels
+from kerf.learners.kernel_learner import KernelLearner, Solver
 from kerf.learners.quantization.activations import activation_ranges
+from kerf.learners.quantization.budgets import bit_space, check_budgets
 from kerf.learners.quantization.codebooks import fit_codebook
 from kerf.learners.quantization.constraints import Codebook, Grid
 from kerf.learners.quantization.grids import Sharing, fit_grid, nearest_grid
 from kerf.learners.quantization.trimming import shorten_floats, trim
-from kerf.learners.scorer import closest
 from kerf.nets.folding import fold_batch_norms
 from kerf.nets.kernels import Kernel
 from kerf.nets.net import Net
+from kerf.recovery.compressed import Compressed
 from kerf.recovery.trainer import project
 from kerf.refit.gptq import GPTQ, Rounded
 from kerf.refit.statistics import Statistics
-from kerf.refit.walker import refit_in_order
+from kerf.refit.walker import Effort, Fit
 from kerf.utils.arrays import Array
 
 _ENTROPY_MARGIN = 0.1
-"""Bits a weight by which a roll-out's entropy may yet rise. A grid is trimmed instead."""
+"""A codebook's entropy may rise by this many bits a weight after a roll-out. A grid is trimmed."""
 _RATE_FACTOR = 0.5
 """Each weight that changes level adds noise, so large steps cost more here than in pruning."""
 _TRAINING_ROOM = 0.005
-"""The share of --max_bytes that is kept free for what fine-tuning adds to model.kerf."""
+"""This share of --max_bytes is kept free for the entropy that fine-tuning adds."""
 _ROLLOUT_WORK = 3e7
+"""A roll-out can afford the final rounding for a kernel that takes fewer multiplications."""
 _PADDING = 16
-"""The bytes that aligning a tensor may add."""
+"""Aligning a tensor may add this many bytes."""
 
 
-class UniformQuant(SearchingLearner):
-    """Evenly spaced levels: `uniform-quant` at one width, `mixed-quant` at searched ones."""
+class UniformQuant(KernelLearner):
+    """Levels are evenly spaced: `uniform-quant` has one width, and `mixed-quant` searched ones."""
 
-    level_title = "bits"
+    @dataclass(frozen=True)
+    class Options(KernelLearner.Options):
+        activation_bits: int | None
+        granularity: str
+        bucket_size: int
+        finetune_steps: int
+
+    level_name = "bits"
     _codebooks = False
     _default_bits = 8
 
-    def __init__(self, job: Job, cost: Cost) -> None:
-        super().__init__(job, cost)
-        purpose = f"{job.settings.learner} can quantize"
-        self._kernels = self.choose_kernels(purpose, self.not_float32)
-        weights = sum(kernel.size for kernel in self._kernels)
-        self._budgets = budgets.Budgets(job.settings, self._codebooks, weights, job.levels_given)
-        self._feedbacks: dict[str, GPTQ] = {}
+    def prepare(self) -> None:
+        super().prepare()
+        self._target = self.deployment.target
+        check_budgets(self.budgets, self._target, self.kernels, self._codebooks)
+        self._for_entropy = self.deployment.requested and self._target.entropy_coded
         self._folded: list[str] = []
-        self._for_packed_size = job.settings.deploy == "packed"
-        self._trim_to = job.settings.max_bytes if self._for_packed_size else None
 
     @cached_property
-    def units(self) -> list[Unit]:
-        widths = self._budgets.widths
-        kept = tuple(bits / FLOAT_BITS for bits in widths)
-        return [
-            Unit(k.name, k.kind, [k.variable], widths, kept, k.stride, FLOAT_BITS)
-            for k in self._kernels
-        ]
+    def units(self) -> Sequence[Unit]:
+        """A size in bytes depends on the weights, so the space waits until a search asks for it."""
+        kept = [bits / FLOAT_BITS for bits in self._target.widths]
+        return [self.unit(k, self._target.widths, kept, FLOAT_BITS) for k in self.kernels]
+
+    def make_space(self) -> Space:
+        return bit_space(self.units, self.budgets, self._target, self._prices)
 
     @cached_property
-    def space(self) -> Space:  # type: ignore[override]
-        """A size in bytes depends on the weights, so this waits until a search asks for it."""
-        return self._budgets.space(
-            self.units, partial(self.job.checkpoint.remember, "prices", self._prices)
-        )
-
-    @cached_property
-    def source(self) -> Job:
-        if self.job.net.graph is None or self._codebooks:
-            return self.job
-        net, self._folded = fold_batch_norms(self.job.net, {k.path for k in self._kernels})
-        return dataclasses.replace(self.job, net=net)
+    def source(self) -> Subject:
+        subject = self.subject
+        if subject.net.graph is None or self._codebooks:
+            return subject
+        net, self._folded = fold_batch_norms(subject.net, {k.path for k in self.kernels})
+        # Folded, the original gives the same outputs in less time.
+        teacher = net if subject.teacher is subject.net else subject.teacher
+        return replace(subject, net=net, teacher=teacher) if self._folded else subject
 
     def fixed_levels(self) -> dict[str, float]:
-        bits = self.job.settings.weight_bits or self._default_bits
-        return {kernel.name: bits for kernel in self._kernels}
+        return {k.name: self.budgets.weight_bits or self._default_bits for k in self.kernels}
 
-    def check(self, levels: Mapping[str, float]) -> None:
-        super().check(levels)
-        for name, level in levels.items():
-            if level not in (*range(2, 9), FLOAT_BITS):
-                raise KerfError(
-                    f"In the plan, the bits of {name!r} are a whole number from 2 to 8, or "
-                    f"{FLOAT_BITS} for float; got {level}."
-                )
+    def broken_rule(self, unit: Unit, level: float) -> str | None:
+        rule = (
+            f"the bits of {unit.name!r} are a whole number from 2 to 8, or {FLOAT_BITS} for float"
+        )
+        return None if level in (*range(2, 9), FLOAT_BITS) else rule
+
+    def solver(self, kernel: Kernel, matrix: Array, statistics: Statistics) -> Solver:
+        given, run = (matrix, statistics, GPTQ(statistics)), self._sharing(kernel).run
+        keep = kernel.to_matrix(self.nonzero[kernel.path]) if kernel.path in self.nonzero else None
+        fit = fit_codebook if self._codebooks else partial(fit_grid, run=run)
+
+        def solve(level: float, effort: Effort) -> Fit:
+            thorough = effort is not Effort.ROLLOUT or matrix.size * matrix.shape[1] < _ROLLOUT_WORK
+            found = fit(*given, int(level), thorough=thorough, keep=keep)
+            # These are held for every kernel at once, and only fine-tuning needs the unrounded.
+            details = vars(found) | {"integers": found.integers.astype(np.int8)}
+            details |= {} if self.options.finetune_steps else {"unrounded": None}
+            return Fit(found.matrix(), details)
+
+        return solve
 
     def _sharing(self, kernel: Kernel) -> Sharing:
-        settings = self.job.settings
-        return Sharing.of(kernel.layout, settings.granularity, settings.bucket_size)
-
-    def _fit(
-        self, kernel: Kernel, matrix: Array, statistics: Statistics, bits: int, thorough: bool
-    ) -> Rounded:
-        feedback, run = self._feedback(kernel, statistics), self._sharing(kernel).run
-        return fit_grid(matrix, statistics, feedback, bits, run, thorough, self._keep(kernel))
-
-    def _keep(self, kernel: Kernel) -> Array | None:
-        return kernel.to_matrix(self.nonzero[kernel.path]) if kernel.path in self.nonzero else None
+        return Sharing.of(kernel.layout, self.options.granularity, self.options.bucket_size)
 
     def _constraint(self, kernel: Kernel, rounded: Rounded, bits: int) -> Constraint:
-        steps = kernel.from_matrix(np.broadcast_to(rounded.steps, kernel.layout.shape))
+        scales = kernel.from_matrix(np.broadcast_to(rounded.scales, kernel.layout.shape))
         sharing = self._sharing(kernel)
-        return Grid(sharing.shape, sharing.compact(steps), bits)
-
-    def _feedback(self, kernel: Kernel, statistics: Statistics) -> GPTQ:
-        if statistics is not self.statistics[kernel.path]:
-            return GPTQ(statistics)
-        if kernel.path not in self._feedbacks:
-            self._feedbacks[kernel.path] = GPTQ(statistics)
-        return self._feedbacks[kernel.path]
-
-    def _alone(self, kernel: Kernel, bits: int, thorough: bool = False) -> Rounded:
-        matrix, statistics = self.scorer.originals[kernel.path], self.statistics[kernel.path]
-        # A roll-out judges best by the rounding that will be applied, where it can afford that.
-        thorough = thorough or matrix.size * matrix.shape[1] < _ROLLOUT_WORK
-        return self._fit(kernel, matrix, statistics, bits, thorough)
-
-    def _final(self, kernel: Kernel, bits: int) -> Rounded:
-        def fit() -> dict[str, Any]:
-            return vars(self._alone(kernel, bits, thorough=True))
-
-        return Rounded(**self.job.checkpoint.remember(("round", kernel.path, bits), fit))
-
-    def _quick(self, kernel: Kernel, bits: int) -> Array:
-        return self.scorer.cache.get(
-            (kernel.path, "rounded", bits), lambda: self._alone(kernel, bits).matrix()
-        )
-
-    def load(self, choice: Choice) -> None:
-        for kernel, level in zip(self._kernels, choice, strict=True):
-            bits = self._budgets.widths[level]
-            self.scorer.load(kernel.path, bits, partial(self._quick, kernel, bits))
-
-    def errors(self, unit: int) -> Array:
-        kernel = self._kernels[unit]
-        statistics, original = self.statistics[kernel.path], self.scorer.originals[kernel.path]
-        widths = self._budgets.widths
-        return np.array([statistics.error(self._quick(kernel, b), original) for b in widths])
+        return Grid(sharing.shape, sharing.compact(scales), bits)
 
     def rankings(self) -> Mapping[str, list[Array]]:
-        """One step size for the whole model: halving a kernel's levels doubles its step."""
-        widths = np.array(self._budgets.widths)
-        spreads = [self.scorer.originals[kernel.path].std() for kernel in self._kernels]
+        """Aim at one scale for the whole model: halving a kernel's levels doubles its scale."""
+        widths = np.array(self._target.widths)
+        spreads = [self.scorer.originals[kernel.path].std() for kernel in self.kernels]
         return {
             "global step": [spread / 2.0**widths for spread in spreads],
             # The same error from each kernel, the analogue of LAMP.
-            "global size": [1 / (kernel.size * 4.0**widths) for kernel in self._kernels],
+            "global size": [1 / (kernel.size * 4.0**widths) for kernel in self.kernels],
         }
 
+    @resumable("prices")
     def _prices(self) -> tuple[list[Array], int]:
-        """Each kernel's bytes at each width, and the rest of the file, from a trial export."""
-        file, widths = self._budgets.file, self._budgets.widths
-        fits = {kernel.path: self._alone(kernel, widths[-1]) for kernel in self._kernels}
-        trial = self._compressed(self._loaded(fits), fits, dict.fromkeys(fits, widths[-1]))
-        costs, fixed = [], self.cost.file_bytes(file, trial.net, trial.quantized(self.job))
-        for kernel in self._kernels:
-            if file == "packed":
-                bits = [entropy_bits(self._alone(kernel, b).integers) for b in widths]
-                sizes = np.maximum.accumulate(np.array(bits)[::-1])[::-1] / 8
-                # The coder's table has a byte for each level.
-                sizes += 2.0 ** np.array(widths)
-                margin = _ENTROPY_MARGIN * kernel.size / 8 if self._codebooks else 0
-            else:
-                narrow = file == "serving" or kernel.kind != "transposed"
-                sizes = np.array([kernel.size * (b if narrow else 8) / 8 for b in widths])
-                margin = _PADDING
+        """Return each kernel's bytes at each width, and the other bytes of a trial export."""
+        target, fits = self._target, {}
+        for kernel in self.kernels:
+            matrix, details = self.quick_fit(kernel, target.widths[-1])
+            self.scorer.assign(kernel.path, matrix)
+            fits[kernel.path] = Rounded(**details)
+        trial = self._compressed(
+            self.scorer.net.copy(), fits, dict.fromkeys(fits, target.widths[-1])
+        )
+        costs, fixed = [], self.deployment.file_bytes(trial.net, trial.quantized(self.subject))
+        for kernel in self.kernels:
+            each = [
+                target.kernel_bytes(kernel, b, partial(self._integers, kernel, b))
+                for b in target.widths
+            ]
+            sizes = np.maximum.accumulate(each[::-1])[::-1]
+            margin = _ENTROPY_MARGIN * kernel.size / 8 * self._codebooks
             fixed -= int(sizes[-1])
-            costs.append(sizes + margin)
+            costs.append(sizes + (margin if target.entropy_coded else _PADDING))
         return costs, fixed
 
-    def apply(self, levels: Mapping[str, float]) -> Compressed:
-        """The better of rounding each kernel alone and rounding them in order."""
-        chosen = [k for k in self._kernels if levels.get(k.name, FLOAT_BITS) != FLOAT_BITS]
-        bits = {kernel.path: int(levels[kernel.name]) for kernel in chosen}
-        tracked = self.job.console.track(chosen, "round")
-        fits = {kernel.path: self._final(kernel, bits[kernel.path]) for kernel in tracked}
-        net = self._loaded(fits)
-        if net.graph is not None and fits:
+    def _integers(self, kernel: Kernel, bits: int) -> Array:
+        return self.quick_fit(kernel, bits).details["integers"]
 
-            def compress(
-                kernel: Kernel, matrix: Array, statistics: Statistics
-            ) -> tuple[Array, Any]:
-                found = self._fit(kernel, matrix, statistics, bits[kernel.path], thorough=True)
-                return found.matrix(), vars(found)
-
-            in_order = net.copy()
-            each = dict.fromkeys(bits, compress)
-            later = refit_in_order(self.source, in_order, self.statistics, each)
-            if closest(self.source, [net, in_order]) is in_order:
-                net, fits = in_order, fits | {path: Rounded(**f) for path, f in later.items()}
+    def apply(self, levels: Levels) -> Compressed:
+        net, details = self.refit({name: x for name, x in levels.items() if x != FLOAT_BITS})
+        # By place, since the first release's checkpoints have other names for these fields.
+        fits = {path: Rounded(*fields.values()) for path, fields in details.items()}
+        bits = {k.path: int(levels[k.name]) for k in self.kernels if k.path in fits}
         compressed = self._compressed(net, fits, bits)
-        if not self._for_packed_size:
+        if not self._for_entropy:
             return compressed
-        self._fit_into_bytes(compressed, _TRAINING_ROOM if self.job.finetune_steps else 0.0)
-        return dataclasses.replace(compressed, finish=partial(self._fit_into_bytes, compressed, 0))
-
-    def aim_at(self, budget: float) -> None:
-        super().aim_at(budget)
-        self._trim_to = None
+        self._fit_into_bytes(compressed, _TRAINING_ROOM if self.options.finetune_steps else 0.0)
+        return replace(compressed, finish=partial(self._fit_into_bytes, compressed, 0))
 
     def _fit_into_bytes(self, compressed: Compressed, room: float) -> None:
         def measure() -> int:
-            return self.cost.file_bytes("packed", compressed.net, compressed.quantized(self.job))
+            return self.deployment.file_bytes(compressed.net, compressed.quantized(self.subject))
 
         shorten_floats(compressed)
-        if limit := self._trim_to:
-            gone = trim(compressed, self.statistics, measure, (1 - room) * limit)
+        if limit := self.budgets.max_bytes:
+            gone = trim(compressed, self.calibration.diagonals, measure, (1 - room) * limit)
             compressed.figures["trimmed"] = compressed.figures.get("trimmed", 0) + gone
 
-    def roughly(self, bits: Mapping[str, int]) -> Compressed:
-        """Plain rounding, by kernel path, with no calibration: for a trial of size and speed."""
+    def round_to_nearest(self, bits: Mapping[str, int]) -> Compressed:
+        """Round these kernels, by path, with no calibration: for a trial of size and speed."""
         net, fits = self.source.net.copy(), {}
         for kernel in self.source.kernels:
             if bits.get(kernel.path, FLOAT_BITS) != FLOAT_BITS:
@@ -228,62 +181,49 @@ class UniformQuant(SearchingLearner):
                 fits[kernel.path] = found
         return self._compressed(net, fits, bits)
 
-    def _loaded(self, fits: Mapping[str, Rounded]) -> Net:
-        """A copy of the model with these kernels, and biases that keep each output's mean."""
-        for kernel in self._kernels:
-            found = fits.get(kernel.path)
-            matrix = found.matrix() if found else self.scorer.originals[kernel.path]
-            self.scorer.assign(kernel.path, matrix)
-        return self.scorer.net.copy()
-
     def _compressed(
         self, net: Net, fits: Mapping[str, Rounded], bits: Mapping[str, int]
     ) -> Compressed:
-        settings, kernels = self.job.settings, [k for k in self._kernels if k.path in fits]
+        kernels, masks = [k for k in self.kernels if k.path in fits], dict(self.nonzero)
         constraints = {k.path: [self._constraint(k, fits[k.path], bits[k.path])] for k in kernels}
-        masks = dict(self.nonzero)
-        if self._trim_to and not self._codebooks:
+        if self._for_entropy and self.budgets.max_bytes and not self._codebooks:  # For trimming.
             masks = {k.path: np.ones(k.variable.shape, bool) for k in kernels} | masks
         for path, keep in masks.items():
             constraints.setdefault(path, []).append(Mask(keep))
         project(net, constraints)
         activations = None
-        if settings.activation_bits == 8 and fits:
-            activations = activation_ranges(self.job, net, set(fits))
+        if self.options.activation_bits == 8 and fits:
+            activations = activation_ranges(self.subject, net, set(fits))
 
         def unround() -> None:
             # From the middle of its cell, a weight would need many steps to reach another level.
             for kernel in kernels:
                 found = fits[kernel.path]
-                start = np.clip(found.unrounded - found.matrix(), *_reach(found))
+                gap = 1.0 if found.table is None else np.diff(found.table).max(initial=1.0)
+                reach = 0.49 * gap * found.scales
+                start = np.clip(found.unrounded - found.matrix(), -reach, reach)
                 net.weights[kernel.path].assign(kernel.from_matrix(found.matrix() + start))
 
-        figures = budgets.figures(settings, {k.path: k.size for k in kernels}, bits)
-        figures |= {"activation_bits": settings.activation_bits, "folded": self._folded}
+        average = sum(k.size * bits[k.path] for k in kernels) / max(sum(k.size for k in kernels), 1)
+        asked = self.budgets.average_bits
+        figures: LearnerFigures = {
+            "average_bits": average,
+            "budgets": {"average_bits": budget_report(asked, average)} if asked else {},
+            "activation_bits": self.options.activation_bits,
+            "folded": self._folded,
+        }
         compressed = Compressed(net, constraints, figures, unround, activations, _RATE_FACTOR)
-        if self._for_packed_size:
+        if self._for_entropy:
             shorten_floats(compressed)
         return compressed
 
 
 class NonUniformQuant(UniformQuant):
-    """A codebook for each layer. BatchNorm stays, since folding it would scale each channel."""
+    """Each layer has a codebook. BatchNorm stays, since folding it would scale each channel."""
 
     _codebooks = True
     _default_bits = 4
 
-    def _fit(
-        self, kernel: Kernel, matrix: Array, statistics: Statistics, bits: int, thorough: bool
-    ) -> Rounded:
-        feedback = self._feedback(kernel, statistics)
-        return fit_codebook(matrix, statistics, feedback, bits, thorough, self._keep(kernel))
-
     def _constraint(self, kernel: Kernel, rounded: Rounded, bits: int) -> Constraint:
         assert rounded.table is not None
-        return Codebook(rounded.table, float(rounded.steps.item()), kernel.path in self.nonzero)
-
-
-def _reach(found: Rounded) -> tuple[Array, Array]:
-    """How far a weight may lie from its level, downwards and upwards."""
-    gap = 1.0 if found.table is None else np.diff(found.table).max(initial=1.0)
-    return -0.49 * gap * found.steps, 0.49 * gap * found.steps
+        return Codebook(rounded.table, float(rounded.scales.item()), kernel.path in self.nonzero)

@@ -1,4 +1,4 @@
-"""Brings model.kerf down to --max_bytes. Its size depends on the weights' final values."""
+"""Trimming brings an entropy-coded file, whose size follows its values, down to --max_bytes."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -6,20 +6,20 @@ import ml_dtypes
 import numpy as np
 
 from kerf.core.constraint import Mask
-from kerf.learners.base import Compressed
 from kerf.learners.quantization.constraints import Grid
 from kerf.nets.kernels import Kernel, find_kernels
+from kerf.recovery.compressed import Compressed
 from kerf.refit.statistics import Statistics
 from kerf.utils.arrays import Array
 
 _BITS_SAVED = 3.0
-"""About what the entropy coder saves when a small weight becomes zero."""
+"""The entropy coder saves about this many when a small weight becomes zero."""
 _MOST_TRIMMED = 0.25
-"""Of the weights that are not zero. Beyond it the plan was wrong, and the run says so."""
+"""Beyond this share of the nonzero weights the plan was wrong, and the run says so."""
 
 
 def shorten_floats(compressed: Compressed) -> None:
-    """Round the steps and the biases to 16 bits. The coder then spends nothing on the others."""
+    """Round the scales and the biases to 16 bits. The coder then spends nothing on the others."""
 
     def short(values: Array) -> Array:
         return values.astype(ml_dtypes.bfloat16).astype(values.dtype)
@@ -27,7 +27,7 @@ def shorten_floats(compressed: Compressed) -> None:
     for kernel in find_kernels(compressed.net)[0]:
         for constraint in compressed.constraints.get(kernel.path, ()):
             if isinstance(constraint, Grid) and constraint.bits < 8:
-                constraint.change_steps(short, kernel.variable)
+                constraint.change_scales(short, kernel.variable)
                 if kernel.bias is not None:
                     kernel.bias.assign(short(kernel.bias.numpy()))
 
@@ -62,7 +62,7 @@ def trim(
 
 
 def _ranks(kernel: Kernel, statistics: Statistics) -> Array:
-    """For each weight, the share of the nonzero ones that matter less. Zeros get 1."""
+    """Return, for each weight, the share of the nonzero ones that matter less. Zeros get 1."""
     saliency = np.square(kernel.matrix()) * statistics.diagonal[..., None]
     saliency = kernel.from_matrix(saliency * statistics.importance[:, None, :])
     ranks, live = np.ones(saliency.shape), kernel.variable.numpy() != 0

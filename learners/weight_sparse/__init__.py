@@ -1,1 +1,1 @@
-"""`weight-sparse`: set single weights, N of every M, or whole blocks to zero."""
+"""`weight-sparse` sets single weights, N of every M, or whole blocks to zero."""

@@ -1,23 +1,22 @@
-"""Masks that tighten in stages during fine-tuning.
+"""These masks tighten in stages during fine-tuning.
 
 tfmot's polynomial schedule (Zhu and Gupta, 2017) says how far. Each stage prunes and refits on
 fresh statistics of the net as it then is, and may bring back weights that an earlier one removed.
 """
 
-import dataclasses
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from kerf.core.checkpoint import Checkpoint
 from kerf.core.constraint import Mask
-from kerf.evaluation.subject import Job
+from kerf.core.execution import Execution
+from kerf.evaluation.subject import Subject
 from kerf.nets.kernels import Kernel
-from kerf.nets.net import Net
 from kerf.refit.admm import Pruner
-from kerf.refit.calibration import calibrate
+from kerf.refit.calibration import Calibration
 from kerf.refit.patterns import Pattern
 from kerf.refit.statistics import Statistics
 from kerf.utils.arrays import Array
@@ -27,12 +26,14 @@ _PRUNING_SHARE = 0.7
 """The rest of the steps train the final mask."""
 _STEPS_A_STAGE = 50
 _MOST_STAGES = 12
+"""A net needs some steps to recover from a stage, and each stage costs a calibration."""
 _ITERATIONS = 30
+"""Training goes on after each stage, so ADMM need not converge."""
 
 
 @lru_cache(maxsize=8)
 def schedule(steps: int) -> dict[int, float]:
-    """For each step at which masks change, the share of the way to the final sparsity."""
+    """Return, for each step at which masks change, the share of the way to the final sparsity."""
     end = max(int(_PRUNING_SHARE * steps), 1)
     count = int(np.clip(end // _STEPS_A_STAGE, 1, _MOST_STAGES))
     # tfmot takes sparsities below 1, so ask for half the way and double it.
@@ -42,32 +43,36 @@ def schedule(steps: int) -> dict[int, float]:
 
 
 class Stages:
-    """What the masks of one net share: its statistics at each stage."""
+    """The masks of one net share its statistics at each stage."""
 
-    def __init__(self, job: Job, net: Net, pattern: Pattern, first: dict[str, Statistics]) -> None:
-        samples = max(len(job.calibration_samples) // 4, min(len(job.calibration_samples), 128))
-        settings = dataclasses.replace(job.settings, calibration_samples=samples)
-        self._job = dataclasses.replace(job, net=net, settings=settings, checkpoint=Checkpoint())
+    def __init__(
+        self, student: Subject, pattern: Pattern, first: Calibration, execution: Execution
+    ) -> None:
+        # There are a dozen calibrations, so each gets a quarter of the samples.
+        count = max(
+            len(student.calibration_samples) // 4, min(len(student.calibration_samples), 128)
+        )
+        self._student = replace(
+            student, options=replace(student.options, calibration_samples=count)
+        )
+        self._execution = Execution(devices=execution.devices, clock=execution.clock)
         self.pattern = pattern
         self.masks: dict[str, GradualMask] = {}
-        self._share, self._statistics = 0.0, first
+        self._share, self._calibration, self._late = 0.0, first, False
 
-    def statistics(self, share: float) -> dict[str, Statistics]:
-        job = self._job
-        if share == self._share:
-            return self._statistics
-        self._share = share
-        if job.devices.share(job.clock.interrupted or job.clock.left() < 0):
-            # With the diagonal alone, pruning takes no time and refits nothing.
-            self._statistics = {
-                path: Statistics(each.diagonal, each.mean, each.importance)
-                for path, each in self._statistics.items()
-            }
-            return self._statistics
+    def statistics(self, share: float, path: str) -> Statistics:
+        if share != self._share:
+            self._share, self._late = share, self._execution.must_stop()
+            if not self._late:
+                self._recalibrate()
+        # With the diagonal alone, pruning takes no time and refits nothing.
+        return self._calibration.diagonals[path] if self._late else self._calibration[path]
+
+    def _recalibrate(self) -> None:
+        weights = self._student.net.weights
         for path, mask in self.masks.items():  # Weights drift behind their masks.
-            job.net.weights[path].assign(mask.project(job.net.weights[path].numpy()))
-        self._statistics = calibrate(job, quietly=True)
-        return self._statistics
+            weights[path].assign(mask.project(weights[path].numpy()))
+        self._calibration = Calibration(self._student, self._execution)
 
 
 class GradualMask(Mask):
@@ -93,9 +98,9 @@ class GradualMask(Mask):
         if self._first == self._last or share <= self._reached.numpy():
             return
         self._reached.assign(share)
-        kernel, statistics = self._kernel, self._stages.statistics(share)
+        kernel, statistics = self._kernel, self._stages.statistics(share, self._kernel.path)
         matrix = np.nan_to_num(kernel.to_matrix(self.project(weight.numpy())))
-        pruner = Pruner(matrix, statistics[kernel.path], self._stages.pattern)
+        pruner = Pruner(matrix, statistics, self._stages.pattern)
         zeros = round(self._first + share * (self._last - self._first))
         matrix, mask = pruner.prune(zeros, _ITERATIONS)
         self.keep.assign(kernel.from_matrix(mask))

@@ -13,7 +13,7 @@ from kerf.utils.arrays import Array, generator
 
 
 @dataclass(frozen=True)
-class AgentSettings:
+class AgentOptions:
     """The --ddpg_* flags of the same names."""
 
     hidden: tuple[int, ...]
@@ -30,21 +30,21 @@ class AgentSettings:
 
 
 class Agent:
-    def __init__(self, states: int, actions: int, settings: AgentSettings, seed: int) -> None:
-        self._settings = settings
+    def __init__(self, states: int, actions: int, options: AgentOptions, seed: int) -> None:
+        self._options = options
         self._rng = generator(seed, "agent")
-        self.actor = initial_weights([states, *settings.hidden, actions], self._rng)
+        self.actor = initial_weights([states, *options.hidden, actions], self._rng)
         self.critic = initial_weights(
-            [states + (1 + states) * actions, *settings.hidden, 1], self._rng
+            [states + (1 + states) * actions, *options.hidden, 1], self._rng
         )
         self.target_actor = [tf.Variable(weight) for weight in self.actor]
         self.target_critic = [tf.Variable(weight) for weight in self.critic]
         self._explorer = [weight.numpy() for weight in self.actor]
         self._taught = tf.Variable(tf.zeros((states, actions)))
         """From a state to the actions that pre-training taught, less a half."""
-        self._actor_optimizer = Adam(self.actor, settings.actor_rate)
-        self._critic_optimizer = Adam(self.critic, settings.critic_rate)
-        self.replay = ReplayBuffer(settings.buffer_size)
+        self._actor_optimizer = Adam(self.actor, options.actor_rate)
+        self._critic_optimizer = Adam(self.critic, options.critic_rate)
+        self.replay = ReplayBuffer(options.buffer_size)
 
         rows = tf.TensorSpec((None, states)), tf.TensorSpec((None, actions))
         self._judge = _traced(lambda s, a: self._value(self.critic, s, a), rows)
@@ -57,7 +57,7 @@ class Agent:
         self._explorer = [w + self._rng.normal(0, spread * w.std(), w.shape) for w in weights]
 
     def act(self, states: Array) -> Array:
-        return (1 + np.tanh(infer(self._explorer, states, self._settings.layer_norm) / 2)) / 2
+        return (1 + np.tanh(infer(self._explorer, states, self._options.layer_norm) / 2)) / 2
 
     def weights(self) -> tuple[list[Array], list[Array]]:
         """The actor's and the critic's."""
@@ -75,7 +75,7 @@ class Agent:
         """Store one whole episode."""
         returns = rewards.astype(float)
         for step in reversed(range(len(returns) - 1)):
-            returns[step] += self._settings.gamma * returns[step + 1]
+            returns[step] += self._options.gamma * returns[step + 1]
         done = np.arange(len(states)) == len(states) - 1
         following = np.roll(states, -1, axis=0)
         self.replay.add(Transitions(states, actions, rewards, following, done, returns))
@@ -98,7 +98,7 @@ class Agent:
         `baseline` comes off each episode's last reward, and rewards are divided by `scale`. The
         actor is held near the `example` (states, actions), if there is one.
         """
-        batches = self.replay.sample(steps, self._settings.batch_size, self._rng)
+        batches = self.replay.sample(steps, self._options.batch_size, self._rng)
         batches = batches._replace(
             rewards=((batches.rewards - baseline * batches.done) / scale).astype(np.float32),
             returns=((batches.returns - baseline) / scale).astype(np.float32),
@@ -107,7 +107,7 @@ class Agent:
         self._update(batches, seeds, example and [part.astype(np.float32) for part in example])
 
     def _policy(self, weights: list[Any], states: Any, seed: Any = None) -> Any:
-        options = self._settings
+        options = self._options
         return tf.sigmoid(perceptron(weights, states, options.layer_norm, options.dropout, seed))
 
     def _value(self, weights: list[Any], states: Any, actions: Any, seed: Any = None) -> Any:
@@ -115,7 +115,7 @@ class Agent:
         moves = _MOVE_SCALE * (actions - 0.5 - tf.matmul(states, self._taught))
         products = [states * move[:, None] for move in tf.unstack(moves, axis=1)]
         x = tf.concat([states, moves, *products], axis=-1)
-        return perceptron(weights, x, self._settings.layer_norm, self._settings.dropout, seed)[:, 0]
+        return perceptron(weights, x, self._options.layer_norm, self._options.dropout, seed)[:, 0]
 
     def _step(self, batch: Transitions, seed: Any, example: Any) -> None:
         """One update.
@@ -126,7 +126,7 @@ class Agent:
 
         Through the mean, the steps of an episode share out the credit for its return.
         """
-        options, episodes = self._settings, batch.returns.shape
+        options, episodes = self._options, batch.returns.shape
         batch = Transitions(*(tf.reshape(part, (-1, *part.shape[2:])) for part in batch))
         ahead = self._policy(self.target_actor, batch.next_states)
         future = (1 - batch.done) * self._value(self.target_critic, batch.next_states, ahead)
@@ -155,8 +155,8 @@ class Agent:
         weights = optimizer.weights
         with tf.GradientTape() as tape:
             total = loss()
-            if self._settings.l2:
-                total += self._settings.l2 * tf.add_n([tf.nn.l2_loss(w) for w in weights[::2]])
+            if self._options.l2:
+                total += self._options.l2 * tf.add_n([tf.nn.l2_loss(w) for w in weights[::2]])
         optimizer.apply(tape.gradient(total, weights))
 
     def _updates(self, batches: Transitions, seeds: Any, example: Any) -> None:

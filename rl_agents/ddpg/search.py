@@ -1,16 +1,14 @@
 """The agent's search: start from the best cheap plan, then reinforce."""
 
-import dataclasses
 import math
 from dataclasses import dataclass
 
 import numpy as np
 
-from kerf.config.settings import Settings
 from kerf.core.errors import KerfError
 from kerf.core.space import Choice
 from kerf.rl_agents.baselines import starting_plans
-from kerf.rl_agents.ddpg.agent import Agent, AgentSettings
+from kerf.rl_agents.ddpg.agent import Agent
 from kerf.rl_agents.problem import Problem, Trial
 from kerf.rl_agents.rl_helper import RLHelper
 from kerf.utils.arrays import Array, generator
@@ -31,12 +29,7 @@ class Tactics:
     candidates: int = 16
     """Plans that the critic ranks for each one that is scored."""
     tolerance: float = 0.04
-    """A plan is dropped if, at a glance, it is worse than the best by more than this share."""
-
-
-def agent_settings(settings: Settings) -> AgentSettings:
-    names = [field.name for field in dataclasses.fields(AgentSettings)]
-    return AgentSettings(**{name: getattr(settings, f"ddpg_{name}") for name in names})
+    """A plan is dropped if, on the subset, it is worse than the best by more than this share."""
 
 
 def ddpg(problem: Problem, tactics: Tactics | None = None) -> None:
@@ -50,14 +43,14 @@ def ddpg(problem: Problem, tactics: Tactics | None = None) -> None:
 
 
 def _prepared_agent(problem: Problem, tactics: Tactics) -> Agent:
-    helper, settings, earlier = problem.helper, problem.settings, problem.experience
-    agent = earlier.agent or Agent(helper.state_size, 1, agent_settings(settings), settings.seed)
+    helper, options, earlier = problem.helper, problem.options, problem.experience
+    agent = earlier.agent or Agent(helper.state_size, 1, options.ddpg, options.seed)
     earlier.agent = agent
     agent.replay.clear()  # Rewards at another budget don't compare with those at this one.
     if earlier.actor:
         own, saved = [*agent.actor, *agent.critic], earlier.actor + earlier.critic
         if [tuple(weights.shape) for weights in own] != [weights.shape for weights in saved]:
-            raise KerfError(f"The agent in {settings.agent} is for another model. Leave it out.")
+            raise KerfError(f"The agent in {options.agent} is for another model. Leave it out.")
         agent.restore(earlier.actor, earlier.critic)
         agent.perturb(0)
         problem.score("saved agent", helper.plan(_own_actions(helper, agent)))
@@ -69,18 +62,18 @@ def _prepared_agent(problem: Problem, tactics: Tactics) -> Agent:
 
 
 def _reinforce(problem: Problem, agent: Agent, tactics: Tactics) -> None:
-    helper, settings = problem.helper, problem.settings
+    helper, options = problem.helper, problem.options
     baseline, scale = problem.best.reward, 0.05
     record, record_at = math.inf, 0
     for rollout, _ in enumerate(problem.attempts()):
         if problem.best.divergence < (1 - _GAIN) * record:
             record, record_at = problem.best.divergence, rollout
-        if rollout - record_at >= settings.ddpg_patience:
+        if rollout - record_at >= options.ddpg_patience:
             break
         fade = 0.3 ** (problem.spent / problem.rollouts)
-        agent.perturb(fade * settings.ddpg_parameter_noise)
-        rng = generator(settings.seed, "rollout", rollout)
-        noise = fade * settings.ddpg_action_noise * 2 ** rng.uniform(-1, 1)
+        agent.perturb(fade * options.ddpg_parameter_noise)
+        rng = generator(options.seed, "rollout", rollout)
+        noise = fade * options.ddpg_action_noise * 2 ** rng.uniform(-1, 1)
         choice = _propose(problem, agent, noise, tactics.candidates, rng)
         if choice is None:
             break

@@ -3,20 +3,21 @@
 import shutil
 import tempfile
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import keras
 
 from kerf.core.quantized import Quantized
 from kerf.evaluation.task import Predict
+from kerf.nets.loading import load_model
 from kerf.nets.net import Net
 from kerf.nets.rewrite import custom_objects
 from kerf.targets.exporter import Exporter, ExportNotes
 
 
-class KerasFile(Exporter):
-    filename = "model.keras"
-
+class KerasExporter(Exporter):
     def write(self, net: Net, path: Path, quantized: Quantized) -> ExportNotes:
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
             stored = Path(folder) / path.name
@@ -43,3 +44,9 @@ class KerasFile(Exporter):
             path, custom_objects(net.model), compile=False, safe_mode=False
         )
         return net.with_model(model).predict
+
+    def restore(self, path: Path, objects: Mapping[str, Any], allow_code: bool) -> Any:
+        return load_model(path, dict(objects), allow_code) if path.suffix == ".keras" else None
+
+
+EXPORTER = KerasExporter

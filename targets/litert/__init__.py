@@ -1,1 +1,26 @@
-""""""
+"""model.tflite has builtin ops only, for the stock LiteRT interpreter."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from kerf.targets.base import Target
+from kerf.targets.litert.converter import CONVERTER
+from kerf.utils.arrays import Array
+
+
+class LiteRT(Target):
+    @dataclass(frozen=True)
+    class Options(Target.Options):
+        integer_io: bool = False
+
+    name, filename = "litert", "model.tflite"
+    channel_bytes = 12.0  # The bias has a scale of its own.
+    integer_kernels = timed = True
+
+    def kernel_bytes(self, kernel: Any, bits: int, integers: Callable[[], Array]) -> float:
+        # LiteRT has no 4-bit transposed convolution.
+        return kernel.size * (max(bits, 8) if kernel.kind == "transposed" else bits) / 8
+
+    def start(self) -> None:
+        CONVERTER.start()

@@ -13,6 +13,8 @@ from ai_edge_litert.interpreter import Interpreter
 
 from kerf.core.errors import ExportError
 from kerf.core.quantized import Quantized
+from kerf.core.report import FileReport
+from kerf.core.workload import Workload
 from kerf.evaluation.task import Predict
 from kerf.nets.kernels import find_kernels
 from kerf.nets.net import Net
@@ -23,6 +25,7 @@ from kerf.targets.litert.converter import CONVERTER
 from kerf.targets.litert.integer.calibration import calibrate
 from kerf.targets.litert.integer.model import to_integers
 from kerf.targets.litert.integer.rewrite import FOLLOWS
+from kerf.targets.litert.workloads import in_litert
 from kerf.targets.serving.exporter import SIGNATURE, write_saved_model
 from kerf.utils.arrays import Array
 from kerf.utils.text import gist
@@ -32,10 +35,7 @@ _WORTH_ENCODING = 0.3
 _LONGEST_UNROLLED = 256
 
 
-class LiteRT(Exporter):
-    filename = "model.tflite"
-    timed = True
-
+class LiteRTExporter(Exporter):
     def write(self, net: Net, path: Path, quantized: Quantized) -> ExportNotes:
         CONVERTER.start()
         kernels = [] if quantized.weights else find_kernels(net)[0]
@@ -53,7 +53,9 @@ class LiteRT(Exporter):
                     note = f"it is dense, because the sparse encoding failed: {gist(error)}"
                     return ExportNotes([note])
             CONVERTER.convert(folder, path, sparse=False)
-        return _make_integer(net, path, quantized) if quantized.weights else ExportNotes()
+        if not quantized.weights:
+            return ExportNotes()
+        return _make_integer(net, path, quantized, self.options.integer_io)
 
     def load(self, net: Net, path: Path, threads: int | None = None) -> Predict:
         interpreter = Interpreter(model_content=path.read_bytes(), num_threads=threads or _cores())
@@ -66,6 +68,9 @@ class LiteRT(Exporter):
         interpreter = Interpreter(model_content=path.read_bytes(), num_threads=threads)
         self._predictor(net, interpreter)(inputs)
         return interpreter.invoke
+
+    def workload_runner(self, load: Workload, batch: int, threads: int) -> Callable[[], object]:
+        return in_litert(load, batch, threads)
 
     @staticmethod
     def _predictor(net: Net, interpreter: Interpreter) -> Predict:
@@ -93,6 +98,9 @@ class LiteRT(Exporter):
         return predict
 
 
+EXPORTER = LiteRTExporter
+
+
 def _cores() -> int:
     """Those that this process may use. Threads beyond them spin, and slow the others down."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -107,10 +115,10 @@ def _decoded(values: Array, step: float, zero: int) -> Array:
     return (values.astype(np.float32) - zero) * step if step else values
 
 
-def _make_integer(net: Net, path: Path, quantized: Quantized) -> ExportNotes:
+def _make_integer(net: Net, path: Path, quantized: Quantized, integer_io: bool) -> ExportNotes:
     content = path.read_bytes()
     calibration = calibrate(content, net, quantized) if quantized.calibration else None
-    model = to_integers(content, quantized, calibration)
+    model = to_integers(content, quantized, calibration, integer_io)
     path.write_bytes(model.content)
     left = [{"op": op, "count": n, "reason": why} for (op, why), n in model.left_float.items()]
     notes = []
@@ -124,8 +132,8 @@ def _make_integer(net: Net, path: Path, quantized: Quantized) -> ExportNotes:
         notes.append(f"{count} kernel(s) are stored as floats, for lack of one step per channel")
     twin = None
     if "int4" in model.kernel_types:
-        twin = to_integers(content, quantized, calibration, nibbles=False).content
-    figures = {"kernel_types": model.kernel_types, "float_ops": left}
+        twin = to_integers(content, quantized, calibration, integer_io, nibbles=False).content
+    figures: FileReport = {"kernel_types": model.kernel_types, "float_ops": left}
     return ExportNotes(notes, figures, calibration is not None, twin)
 
 

@@ -18,14 +18,12 @@ from kerf.nets.net import Net
 from kerf.nets.rewrite import custom_objects as objects_of
 from kerf.nets.tree import is_graph, layers_by_path, weights_by_path
 from kerf.targets.exporter import Exporter, ExportNotes
-from kerf.targets.packed import container
+from kerf.targets.packed import Packed, container
 from kerf.targets.packed.tensors import DTYPES
 from kerf.utils.text import gist
 
 
-class Packed(Exporter):
-    filename = "model.kerf"
-
+class PackedExporter(Exporter):
     def write(self, net: Net, path: Path, quantized: Quantized) -> ExportNotes:
         weights = {name: np.asarray(weight.numpy()) for name, weight in net.weights.items()}
         for name, weight in weights.items():
@@ -50,6 +48,13 @@ class Packed(Exporter):
         # Any code in this file came from the model that is already running in this process.
         model = load(path, custom_objects=objects_of(net.model), allow_code=True, max_memory=2**62)
         return net.with_model(model).predict
+
+    def restore(self, path: Path, objects: Mapping[str, Any], allow_code: bool) -> Any:
+        own = container.is_packed(path)
+        return load(path, custom_objects=objects, allow_code=allow_code) if own else None
+
+
+EXPORTER = PackedExporter
 
 
 def load(

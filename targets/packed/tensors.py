@@ -64,7 +64,11 @@ def _split(tensor: Array, form: Integers | None) -> tuple[list[Any], Array | Non
     bits = _bits(tensor)
     if form is not None and np.array_equal(_bits(form.floats()), bits):
         symbols = form.values.ravel().view(np.uint8) ^ np.uint8(128)
-        return ["grid", list(form.values.shape), list(form.steps.shape)], symbols, _bits(form.steps)
+        return (
+            ["grid", list(form.values.shape), list(form.scales.shape)],
+            symbols,
+            _bits(form.scales),
+        )
     if len(bits) >= 16 and len(np.unique(bits[:1024])) <= 256:
         distinct = np.unique(bits)
         if len(distinct) <= min(256, len(bits) // 2):

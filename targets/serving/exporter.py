@@ -12,12 +12,15 @@ import numpy as np
 import tensorflow as tf
 
 from kerf.core.quantized import Integers, Quantized
+from kerf.core.workload import Workload
 from kerf.evaluation.task import Predict
 from kerf.nets.net import Net
 from kerf.nets.portable import portable
 from kerf.targets.exporter import Exporter, ExportNotes
+from kerf.targets.serving.publishing import REQUEST, sample_request
 from kerf.targets.serving.stock_kernels import Runner, on_stock_kernels
 from kerf.targets.serving.warm_up import write_warm_up
+from kerf.targets.serving.workloads import in_tensorflow, session_config
 from kerf.utils.arrays import Array
 
 SIGNATURE = "serving_default"
@@ -34,14 +37,14 @@ class _StoredIntegers(tf.Module):
             high, low = np.resize(values, (2, -(-values.size // 2))).astype(np.int16)
             values = (high * 16 + low + 8).astype(np.int8)
         self.values = tf.Variable(values, trainable=False)
-        self.steps = tf.Variable(form.steps, trainable=False)
+        self.scales = tf.Variable(form.scales, trainable=False)
 
     def floats(self) -> Any:
         values = tf.cast(self.values, tf.float32)
         if self._packed:
             high = tf.floor(values / 16)
             values = tf.concat([high, values - 16 * high - 8], 0)[: self._shape.num_elements()]
-        return tf.reshape(values, self._shape) * self.steps
+        return tf.reshape(values, self._shape) * self.scales
 
 
 def write_saved_model(net: Net, folder: Path, integers: Mapping[str, Integers]) -> Any:
@@ -75,21 +78,11 @@ def unportable_ops(graph: Any) -> list[str]:
     return sorted(found)
 
 
-def session_config(threads: int | None) -> Any:
-    config = tf.compat.v1.ConfigProto()
-    if threads:
-        config.intra_op_parallelism_threads = threads
-        config.inter_op_parallelism_threads = -1  # Run on the caller's thread.
-    return config
-
-
-class SavedModel(Exporter):
-    filename = "serving"
-    timed = True
-
+class ServingExporter(Exporter):
     def write(self, net: Net, path: Path, quantized: Quantized) -> ExportNotes:
         graph = write_saved_model(net, path / "1", quantized.weights)
         write_warm_up(path / "1", SIGNATURE, net.inputs)
+        path.with_name(REQUEST).write_text(sample_request(net.inputs), "utf-8")
         return ExportNotes([f"not every server can run {op}" for op in unportable_ops(graph)])
 
     def load(self, net: Net, path: Path, threads: int | None = None) -> Predict:
@@ -97,6 +90,12 @@ class SavedModel(Exporter):
 
     def runner(self, net: Net, path: Path, threads: int, inputs: Sequence[Array]) -> Runner:
         return on_stock_kernels(_runner, inputs, path.absolute(), *_names(net), threads)
+
+    def workload_runner(self, load: Workload, batch: int, threads: int) -> Runner:
+        return on_stock_kernels(in_tensorflow, load, batch, threads)
+
+
+EXPORTER = ServingExporter
 
 
 def _names(net: Net) -> tuple[list[str], list[str]]:

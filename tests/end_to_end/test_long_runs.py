@@ -71,7 +71,7 @@ def test_ctrl_c_gives_the_best_so_far_and_resuming_repeats_nothing(
     whole = quick(convnet, digits, **RUN)
     scores = counted(monkeypatch, Scorer, "divergence", ctrl_c, at=2)
     steps = counted(monkeypatch, trainer, "_schedule", ctrl_c, at=20)
-    monkeypatch.setattr("kerf.recovery.pace._COOL_DOWN", 0)
+    monkeypatch.setattr("kerf.recovery.progress._COOL_DOWN", 0)
     first = quick(convnet, digits, output_dir=tmp_path, **RUN)
     assert first.report["shortened"] == ["search", "fine-tune"]
     assert zero_share(kerf.load(tmp_path)) >= 0.95

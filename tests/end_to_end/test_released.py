@@ -13,6 +13,7 @@ from kerf.config import flags
 from kerf.config.settings import DEFAULTS
 from kerf.learners.scorer import Scorer
 from kerf.recovery import trainer
+from kerf.rl_agents.ddpg.agent import Agent
 from tests.helpers import ROOT, same_weights
 
 RELEASE = ROOT / "tests/stored/release-1"
@@ -45,7 +46,8 @@ def test_a_finished_run_opens_whole(original, digits, tmp_path):
     assert {key: result.report[key] for key in stored} == stored
     assert same_weights(result.model, kerf.load(folder))
     words = result.summary().split()
-    assert [w for w in (RELEASE / "summary.txt").read_text().split() if w not in words] == []
+    released = (RELEASE / "summary.txt").read_text().split()
+    assert [word for word in released if word.strip("-") and word not in words] == []
     assert "The plan: bits" in result._repr_html_()
     copy = result.export(tmp_path / "copy")
     assert {p.relative_to(copy) for p in copy.rglob("*")} >= {
@@ -61,14 +63,16 @@ def test_a_finished_run_can_be_overwritten(original, digits, tmp_path):
     assert not (folder / "model.kerf").exists() and not (folder / "serving").exists()
 
 
-def test_stored_flags_agents_and_timings_serve_a_new_run(original, digits):
+def test_stored_flags_agents_and_timings_serve_a_new_run(original, digits, monkeypatch):
+    restored, restore = [], Agent.restore
+    monkeypatch.setattr(Agent, "restore", lambda *given: restored.append(1) or restore(*given))
     folder = RELEASE / "finished"
     given = dict(vars(flags.parse([f"--flagfile={folder / 'flags.txt'}"])))
     del given["model"]
     given |= {"agent": folder, "latency_table": folder / "latency.json", "finetune_steps": 0}
     stages = kerf.compress(original, digits, **given | {"quiet": True}).report["stages"]
     assert "keep_latency" in stages[0]["budgets"]
-    assert any(t["source"] == "saved agent" for stage in stages for t in stage["trials"])
+    assert len(restored) == len(json.loads((folder / "agent.json").read_text())["agents"])
 
 
 def test_a_stored_plan_applies(original, digits):

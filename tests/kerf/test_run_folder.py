@@ -11,7 +11,8 @@ from tensorflow.python.tools.saved_model_utils import get_meta_graph_def
 
 import kerf
 from kerf.config import flags
-from kerf.targets.checking import EXPORTERS
+from kerf.targets.keras.exporter import KerasExporter
+from kerf.targets.litert.exporter import LiteRTExporter
 from tests.helpers import ROOT, quick, same_weights
 
 
@@ -96,9 +97,7 @@ def test_a_file_that_differs_from_the_model_fails_the_run_and_loses_nothing(
 ):
     folder = shutil.copytree(run[0], tmp_path / "run")
     result = quick(convnet, digits, exports="keras")
-    monkeypatch.setattr(
-        EXPORTERS["keras"], "load", lambda *_: lambda x: [np.zeros((len(x[0]), 10))]
-    )
+    monkeypatch.setattr(KerasExporter, "load", lambda *_: lambda x: [np.zeros((len(x[0]), 10))])
     with pytest.raises(kerf.KerfError, match="differs from the model"):
         result.export(folder, overwrite=True)
     assert (folder / "model.keras").read_bytes() == (run[0] / "model.keras").read_bytes()
@@ -111,7 +110,7 @@ def test_a_format_that_cannot_hold_the_model_is_skipped_with_the_reason(
     def refuse(*_):
         raise ValueError("no such op")
 
-    monkeypatch.setattr(EXPORTERS["litert"], "write", refuse)
+    monkeypatch.setattr(LiteRTExporter, "write", refuse)
     files = quick(convnet, digits, output_dir=tmp_path).report["files"]
     assert files["litert"] == {"skipped": "no such op"}
     assert (tmp_path / "serving/1/saved_model.pb").is_file()

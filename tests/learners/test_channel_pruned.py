@@ -9,18 +9,18 @@ from keras import layers
 
 import kerf
 from benchmarks.zoo import build
+from kerf.config.settings import Settings
 from kerf.core.workload import Workload
-from kerf.costs import Costs
-from kerf.learners.channel_pruned.learner import ChannelPruned
 from kerf.nets.net import Net
 from kerf.nets.tree import hooked
 from kerf.recovery.hints import Hint, HintLoss
-from kerf.refit.elimination import Reader, eliminate, lasso_order, refit
+from kerf.refit.elimination import Reader, eliminate, lasso_order, without_rows
 from kerf.refit.statistics import Statistics
 from kerf.rl_agents.experience import Experience
-from kerf.stages.search import search
-from kerf.targets.workloads import RUNNERS
-from tests.helpers import ROOT, chain, job_for, noise, quick, randomised, same_weights
+from kerf.stages.search import search, search_options
+from kerf.targets.deployment import Deployment
+from kerf.targets.registry import TARGETS
+from tests.helpers import ROOT, chain, chain_for, noise, quick, randomised, same_weights
 from tests.learners.test_weight_sparse import Subclassed
 from tests.random_graphs import random_model
 
@@ -29,8 +29,17 @@ def prune(model, data, **settings):
     return quick(model, data, learner="channel-pruned", **settings)
 
 
+def learner_for(model, data, **settings):
+    return chain_for(model, data, learner="channel-pruned", **settings).first
+
+
+def searched(learner, method):
+    options = search_options(Settings(search=method))
+    return search(learner, options, learner.options.rollouts, Experience())
+
+
 def reader(x, weights):
-    statistics = Statistics((x.T @ x / len(x))[None], np.zeros((1, 12)), np.ones((1, 3)))
+    statistics = Statistics([(x.T @ x / len(x))[None]], np.zeros((1, 12)), np.ones((1, 3)))
     return Reader(weights[None], statistics, np.arange(12).reshape(2, 6).T)
 
 
@@ -53,7 +62,7 @@ def test_selection_and_refit_match_brute_force_least_squares():
         assert order[count - 1] == min(options, key=options.get)
         assert errors[count] == pytest.approx(options[order[count - 1]], rel=1e-3)
     kept, best, _ = solve(order[:2])
-    ours = refit(read.matrix, read.statistics, read.rows[order[:2]].ravel())
+    ours = without_rows(read.matrix, read.statistics, read.rows[order[:2]].ravel())
     np.testing.assert_allclose(ours[0, kept], best, atol=1e-3)
 
 
@@ -108,34 +117,32 @@ def test_the_predicted_costs_are_those_of_the_cut_model(seed):
 def test_a_shift_that_the_refit_would_undo_is_not_scored(convnet, digits):
     scores = []
     for criterion in ("reconstruction", "l1"):
-        learner = ChannelPruned(job_for(convnet, digits, channel_criterion=criterion), None)
+        learner = learner_for(convnet, digits, channel_criterion=criterion)
         learner.scorer.net.weights["digit/bias"].assign_add(np.arange(10, dtype=np.float32))
-        scores.append(learner.scorer.divergence().whole)
+        scores.append(learner.scorer.divergence().full)
     assert scores[0] < 1e-5 and scores[1] > 0.5
 
 
 def test_the_score_blends_a_plan_with_its_groups_alone_where_levels_are_few(convnet, digits):
     plain, blended = (
-        ChannelPruned(job_for(convnet, digits, rollouts=count, channel_multiple=2), None)
+        learner_for(convnet, digits, search="ddpg", rollouts=count, channel_multiple=2)
         for count in (2, 200)
     )
-    together, *alone = (plain.divergence(plan).whole for plan in ((1, 2), (1, 0), (0, 2)))
+    together, *alone = (plain.divergence(plan).full for plan in ((1, 2), (1, 0), (0, 2)))
     assert together != pytest.approx(sum(alone), rel=0.01)
     score = blended.divergence((1, 2))
-    assert score.whole == pytest.approx((together * sum(alone)) ** 0.5)
-    assert blended.divergence((1, 0)).whole == pytest.approx(alone[0])
-    assert blended.divergence((1, 2), 1.001 * score.glance) == score
-    assert np.isnan(blended.divergence((1, 2), 0.999 * score.glance).whole)
+    assert score.full == pytest.approx((together * sum(alone)) ** 0.5)
+    assert blended.divergence((1, 0)).full == pytest.approx(alone[0])
+    assert blended.divergence((1, 2), 1.001 * score.subset) == score
+    assert np.isnan(blended.divergence((1, 2), 0.999 * score.subset).full)
 
 
 def test_roll_outs_neither_rebuild_nor_retrace(convnet, digits, monkeypatch):
-    learner = ChannelPruned(
-        job_for(convnet, digits, search="ddpg", rollouts=12, channel_multiple=1), None
-    )
-    assert learner.divergence((0, 0)).whole < 1e-6
+    learner = learner_for(convnet, digits, search="ddpg", rollouts=12, channel_multiple=1)
+    assert learner.divergence((0, 0)).full < 1e-6
     for name in ("__call__", "copy"):
         monkeypatch.setattr(Net, name, lambda *_, **__: pytest.fail("a roll-out touched the model"))
-    assert len(search(learner, Experience())[1]) > 4
+    assert len(searched(learner, "ddpg")[1]) > 4
 
 
 def test_a_plan_repeats_the_result_and_skipped_layers_keep_their_shape(convnet, digits, tmp_path):
@@ -181,17 +188,19 @@ def test_other_architectures_are_cut_saved_and_converted(name, tmp_path):
     assert files["litert"]["bytes"] < files["litert"]["bytes_before"]
 
 
-@pytest.mark.parametrize("runtime", RUNNERS)
+@pytest.mark.parametrize("runtime", [name for name, target in TARGETS.items() if target.timed])
 @pytest.mark.parametrize("depthwise", [False, True])
 def test_a_workload_runs_in_each_runtime(runtime, depthwise):
-    output = RUNNERS[runtime](Workload(depthwise, 12, 9, 5, 5), 2, 1)()
+    output = TARGETS[runtime]().exporter.workload_runner(Workload(depthwise, 12, 9, 5, 5), 2, 1)()
     assert output == (None if runtime == "litert" else 9 if depthwise else 45)
 
 
 @pytest.mark.parametrize("bits", [8, 4])
 @pytest.mark.parametrize("depthwise", [False, True])
 def test_an_integer_workload_computes_in_integers(bits, depthwise):
-    invoke = RUNNERS["litert"](Workload(depthwise, 12, 9, 5, 5, bits), 2, 1)
+    invoke = TARGETS["litert"]().exporter.workload_runner(
+        Workload(depthwise, 12, 9, 5, 5, bits), 2, 1
+    )
     invoke()
     output = invoke.__self__.get_tensor(3)
     assert output.dtype == np.int8 and (output == (10 if depthwise else 46)).all()
@@ -247,43 +256,35 @@ def test_a_table_from_another_machine_decides_the_plan(files, convnet, digits, t
         prune(convnet, digits, keep_latency=0.5, latency_table=path, latency_batch=8)
 
 
-def test_a_plan_that_the_exported_file_shows_too_slow_is_tightened(convnet, digits):
-    class Machine:
-        def __init__(self):
-            self.shares = [0.7, 0.5]
+def test_a_plan_that_the_exported_file_shows_too_slow_is_tightened(convnet, digits, monkeypatch):
+    def milliseconds(_, loads):
+        return [load.positions * load.taps * load.inputs * load.outputs for load in loads]
 
-        def milliseconds(self, loads):
-            return [load.positions * load.taps * load.inputs * load.outputs for load in loads]
-
-        def original_milliseconds(self):
-            return 0
-
-        def measured_share(self, net):
-            return self.shares.pop(0)
-
-    learner = ChannelPruned(
-        job_for(convnet, digits, keep_latency=0.5, channel_multiple=1), Machine()
-    )
-    levels, (trial,) = search(learner, Experience())
+    shares = [0.7, 0.5]
+    monkeypatch.setattr(Deployment, "milliseconds", milliseconds)
+    monkeypatch.setattr(Deployment, "original_milliseconds", lambda _: 0)
+    monkeypatch.setattr(Deployment, "measured_share", lambda *_: shares.pop(0))
+    learner = learner_for(convnet, digits, keep_latency=0.5, channel_multiple=1)
+    levels, (trial,) = searched(learner, "uniform")
     assert sum(levels.values()) < sum(learner.space.levels(trial.choice).values())
-    assert learner.cost.shares == []
+    assert shares == []
 
 
 def test_hints_are_the_kept_channels_of_the_maps_that_everything_passes_through(convnet, digits):
-    job = job_for(convnet, digits, learner="channel-pruned", channel_criterion="l1")
-    compressed = ChannelPruned(job, Costs(job)).apply({"stem": 8})
-    kinds = [type(job.net.layers[path]) for path in compressed.hints]
+    learner = learner_for(convnet, digits, channel_criterion="l1")
+    subject, compressed = learner.subject, learner.apply({"stem": 8})
+    kinds = [type(subject.net.layers[path]) for path in compressed.hints]
     assert kinds == [layers.ReLU, layers.MaxPooling2D]
-    stems = [net.layers["stem"].kernel.numpy() for net in (job.net, compressed.net)]
+    stems = [net.layers["stem"].kernel.numpy() for net in (subject.net, compressed.net)]
     for hint in compressed.hints.values():
         np.testing.assert_array_equal(stems[0][..., hint.kept], stems[1])
     inputs = [digits[0][:8]]
     errors = []
     for student, hints in (
-        (job.net.copy(), {path: Hint(3, np.arange(16)) for path in compressed.hints}),
+        (subject.net.copy(), {path: Hint(3, np.arange(16)) for path in compressed.hints}),
         (compressed.net, compressed.hints),
     ):
-        loss = HintLoss(job.net, student, hints, inputs)
+        loss = HintLoss(subject.net, student, hints, inputs)
         with hooked(loss.hooks):
             student(inputs)
         errors.append(float(loss()))

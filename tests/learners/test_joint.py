@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 import kerf
-from kerf import cli, pipeline
+from kerf import cli
+from kerf.commands.inspect import inspection
 from kerf.config import flags
 from kerf.config.checks import UserObjects, resolve
 from kerf.evaluation.drop import judge_drop
-from kerf.learners.base import Compressed
 from kerf.utils.console import Console
-from tests.helpers import ROOT, Subclassed, job_for, noise, quick
+from tests.helpers import ROOT, Subclassed, noise, quick, subject_for
 
 
 @pytest.mark.parametrize(
@@ -56,8 +56,8 @@ def test_max_drop_keeps_the_smallest_try_that_passes_with_its_margin(convnet, di
         (each for each in stage["tries"] if each["drop"] + each["margin"] <= 4),
         key=lambda each: each["share_of_8_bits"],
     )
-    job = job_for(convnet, digits)
-    kept = judge_drop(job, Compressed(job.net.with_model(result.model)))
+    subject = subject_for(convnet, digits)
+    kept = judge_drop(subject, subject.net.with_model(result.model))
     assert kept.value == pytest.approx(smallest["drop"], abs=1e-3)
     assert any("cut from x_train" in warning for warning in result.report["warnings"])
     lost = 100 * (result.report["before"]["metric"] - result.report["after"]["metric"])
@@ -67,12 +67,12 @@ def test_max_drop_keeps_the_smallest_try_that_passes_with_its_margin(convnet, di
 
 def test_held_out_labels_judge_a_drop_directly(convnet, digits):
     x, y = digits
-    job = job_for(convnet, {"train": (x[:1000], y[:1000]), "val": (x[1000:], y[1000:])})
-    net = job.net.copy()
+    subject = subject_for(convnet, {"train": (x[:1000], y[:1000]), "val": (x[1000:], y[1000:])})
+    net = subject.net.copy()
     net.weights["digit/bias"].assign_add(np.eye(10, dtype=np.float32)[0] * 8)
-    right = [each.predict([x[1000:]])[0].argmax(-1) == y[1000:] for each in (job.net, net)]
+    right = [each.predict([x[1000:]])[0].argmax(-1) == y[1000:] for each in (subject.net, net)]
     losses = 100 * (right[0].astype(float) - right[1])
-    drop = judge_drop(job, Compressed(net))
+    drop = judge_drop(subject, net)
     assert not drop.by_agreement and drop.value == pytest.approx(losses.mean())
     assert drop.margin == pytest.approx(losses.std() / len(losses) ** 0.5, rel=0.5)
 
@@ -119,7 +119,7 @@ def test_a_stored_agent_still_starts_a_search(convnet, digits):
 def test_inspect_accounts_for_the_model_and_suggests_commands_that_parse(files):
     given = ["--inspect", f"--model={files}/model.keras", f"--dataset={files}/data.npz"]
     console = Console(quiet=True)
-    text = pipeline.inspect(resolve(flags.parse(given), console, UserObjects())[0], console)
+    text = inspection(resolve(flags.parse(given), console, UserObjects())[0], console)
     row = next(line.split() for line in text.splitlines() if line.startswith("inner"))
     # 2,304 of 7,418 weights, and 2,304 x 64 of 306,688 multiplications.
     assert row[:4] == ["inner", "3x3x16x16", "31.1%", "48.1%"] and float(row[5]) > 0

@@ -56,7 +56,7 @@ def test_a_package_can_name_its_learner(example, tmp_path, monkeypatch, convnet,
     (info / "entry_points.txt").write_text("[kerf.learners]\nshifts = shifts:PowersOfTwo\n")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.syspath_prepend(example.rpartition("/")[0])
-    assert registry.find_learner("shifts") is registry.PLUGGED
+    assert registry.find_learner("shifts") is registry.PLUGIN
     result = quick(convnet, digits, learner="shifts", keep_cost=0.4)
     assert set(result.plan.stages[0].levels.values()) == {2}
 

@@ -11,11 +11,11 @@ from tests.helpers import (
     Mystery,
     Subclassed,
     chain,
-    job_for,
     noise,
     quick,
     randomised,
     same_weights,
+    subject_for,
 )
 
 
@@ -47,8 +47,8 @@ def test_folding_keeps_the_function_and_only_folds_where_that_is_exact():
     read_twice = layers.Dense(4)(shared(x))
     x = layers.Dense(3)(read_twice + layers.BatchNormalization(name="branch")(read_twice))
     model = randomised(keras.Model(image, layers.BatchNormalization(name="output")(x)))
-    job = job_for(model, x := noise(16, 6, 6, 4))
-    net, folded = fold_batch_norms(job.net, {kernel.path for kernel in job.kernels})
+    subject = subject_for(model, x := noise(16, 6, 6, 4))
+    net, folded = fold_batch_norms(subject.net, {kernel.path for kernel in subject.kernels})
     assert folded == [f"{inner.name}/in", "depthwise", "separable", "transposed"]
     np.testing.assert_allclose(net.model(x), model(x), atol=1e-4)
 

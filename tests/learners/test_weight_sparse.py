@@ -4,18 +4,18 @@ import pytest
 from keras import layers
 
 import kerf
-from kerf.learners.base import Compressed
-from kerf.learners.weight_sparse.learner import WeightSparse
+from kerf.recovery.compressed import Compressed
 from kerf.recovery.fine_tuning import distill_weight
 from kerf.recovery.hints import whole_hints
 from tests.helpers import (
     Mystery,
     Subclassed,
     chain,
-    job_for,
+    chain_for,
     noise,
     quick,
     same_weights,
+    subject_for,
     zero_share,
 )
 
@@ -29,7 +29,7 @@ def test_the_zeros_reach_the_target_however_few_the_steps(convnet, digits, sched
 
 @pytest.mark.parametrize(("steps", "gradual"), [(199, False), (200, True)])
 def test_masks_tighten_by_default_only_in_runs_long_enough(convnet, digits, steps, gradual):
-    learner = WeightSparse(job_for(convnet, digits, finetune_steps=steps), None)
+    learner = chain_for(convnet, digits, finetune_steps=steps).first
     assert (learner.apply({"inner": 0.9}).gradual is not None) == gradual
 
 
@@ -55,11 +55,11 @@ def test_fine_tuning_that_does_harm_is_undone(convnet, digits):
 
 def test_labels_count_for_more_where_the_original_still_gets_them_wrong(convnet, digits):
     learned = convnet.predict(digits[0], verbose=0).argmax(-1)
-    jobs = [job_for(convnet, (digits[0], y)) for y in (learned, np.minimum(learned, 8))]
-    pruned = Compressed(jobs[0].net, hints=whole_hints(jobs[0].net))
-    assert [distill_weight(job, pruned) for job in jobs] == [0.5, 0.15]
-    assert distill_weight(jobs[1], Compressed(jobs[1].net)) == 0.5
-    assert distill_weight(jobs[1].changed(distill_weight=0.0), pruned) == 0
+    subjects = [subject_for(convnet, (digits[0], y)) for y in (learned, np.minimum(learned, 8))]
+    pruned = Compressed(subjects[0].net, hints=whole_hints(subjects[0].net))
+    assert [distill_weight(subject, pruned) for subject in subjects] == [0.5, 0.15]
+    assert distill_weight(subjects[1], Compressed(subjects[1].net)) == 0.5
+    assert distill_weight(subjects[1], pruned, asked=0.0) == 0
 
 
 def test_zero_sparsity_changes_nothing(convnet, digits):

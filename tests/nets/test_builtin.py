@@ -4,8 +4,8 @@ import pytest
 import kerf
 from kerf.core.column import Column
 from kerf.core.data import Samples
-from kerf.learners import full_prec
 from kerf.nets import builtin
+from kerf.stages import builtin_training
 from tests.helpers import noise, same_weights
 
 
@@ -22,8 +22,8 @@ def test_each_net_fits_the_data(name):
 
 
 def test_a_net_is_trained_once_for_its_data_and_settings(monkeypatch, digits, capsys):
-    calls, train = [], full_prec.train
-    monkeypatch.setattr(full_prec, "train", lambda *given: calls.append(1) or train(*given))
+    calls, train = [], builtin_training.train
+    monkeypatch.setattr(builtin_training, "train", lambda *given: calls.append(1) or train(*given))
 
     def run(data=digits, **settings):
         return kerf.compress(

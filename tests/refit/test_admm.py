@@ -1,13 +1,11 @@
 import numpy as np
 import pytest
-from keras import layers
 
 from kerf.learners.weight_sparse.gradual import schedule
 from kerf.refit.admm import Pruner
-from kerf.refit.calibration import calibrate
 from kerf.refit.patterns import Unstructured, parse_pattern
 from kerf.refit.statistics import Statistics
-from tests.helpers import chain, job_for, noise
+from tests.helpers import noise
 
 SCORES = np.array([[[1, 8], [7, 2], [3, 6], [9, 4]]], dtype=float)
 
@@ -28,7 +26,7 @@ def test_masks_match_those_written_by_hand(pattern, zeros, kept):
 
 def test_the_refit_is_the_least_squares_optimum_on_its_mask_and_beats_magnitude():
     x, weights = noise(500, 12) @ noise(12, 12, seed=1), noise(1, 12, 5, seed=2)
-    statistics = Statistics((x.T @ x / 500)[None], np.zeros((1, 12)), np.ones((1, 5)))
+    statistics = Statistics([(x.T @ x / 500)[None]], np.zeros((1, 12)), np.ones((1, 5)))
     pruned, mask = Pruner(weights, statistics, Unstructured()).prune(30, 90)
     assert (pruned == 0).sum() == 30
     for column, kept in enumerate(mask[0].T):
@@ -36,14 +34,6 @@ def test_the_refit_is_the_least_squares_optimum_on_its_mask_and_beats_magnitude(
         np.testing.assert_allclose(pruned[0, kept, column], best, atol=0.02)
     by_magnitude = weights * Unstructured().keep(np.abs(weights), 30)
     assert statistics.error(pruned, weights) < 0.6 * statistics.error(by_magnitude, weights)
-
-
-def test_calibration_gives_the_covariance_even_far_from_zero():
-    x = noise(400, 3) @ noise(3, 3, seed=1) + 1000
-    job = job_for(chain((3,), layers.Dense(2, name="only")), x, calibration_samples=400)
-    found, seen = calibrate(job)["only/kernel"], job.data.train.take(slice(None)).inputs[0]
-    np.testing.assert_allclose(found.mean[0], seen.mean(axis=0), rtol=1e-5)
-    np.testing.assert_allclose(found.gram[0], np.cov(seen.T), rtol=0.03, atol=0.01)
 
 
 def test_the_gradual_schedule_is_quadratic():

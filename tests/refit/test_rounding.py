@@ -14,9 +14,9 @@ from tests.helpers import noise
 
 def problem(inputs=80, outputs=12, groups=2):
     x = noise(groups, 600, inputs) @ (np.eye(inputs) + 0.4 * noise(inputs, inputs, seed=1))
-    gram = (x.transpose(0, 2, 1) @ x / 600 + 0.01 * np.eye(inputs)).astype(np.float32)
+    hessian = (x.transpose(0, 2, 1) @ x / 600 + 0.01 * np.eye(inputs)).astype(np.float32)
     ones = np.ones((groups, outputs), np.float32)
-    return noise(groups, inputs, outputs, seed=2), Statistics(gram, 0 * gram[:, 0], ones)
+    return noise(groups, inputs, outputs, seed=2), Statistics([hessian], 0 * hessian[:, 0], ones)
 
 
 def test_error_feedback_is_the_brain_surgeon_update_one_input_at_a_time():
@@ -24,7 +24,7 @@ def test_error_feedback_is_the_brain_surgeon_update_one_input_at_a_time():
     weights, wanted = matrix[0].astype(float), np.zeros(matrix.shape[1:])
     left = list(np.argsort(-statistics.diagonal[0]))
     while left:
-        inverse = np.linalg.inv(statistics.gram[0][np.ix_(left, left)].astype(float))
+        inverse = np.linalg.inv(statistics.hessian[0][0][np.ix_(left, left)].astype(float))
         row = left[0]
         wanted[row] = np.clip(np.rint(weights[row] / 0.5), -8, 7)
         weights[left] -= np.outer(inverse[0] / inverse[0, 0], weights[row] - 0.5 * wanted[row])
@@ -35,25 +35,25 @@ def test_error_feedback_is_the_brain_surgeon_update_one_input_at_a_time():
 
 def test_each_refinement_lowers_the_output_error():
     matrix, statistics = problem()
-    feedback, snap = GPTQ(statistics), snap_between(-4, 3)
-    steps = np.abs(matrix).max(axis=1, keepdims=True) / 3
+    gptq, snap = GPTQ(statistics), snap_between(-4, 3)
+    scales = np.abs(matrix).max(axis=1, keepdims=True) / 3
     candidates = [
-        snap(matrix / steps) * steps,
-        feedback.round(matrix, steps, snap).matrix(),
-        feedback.round(matrix, steps, snap, sweeps=3).matrix(),
-        fit_grid(matrix, statistics, feedback, 3, 80, thorough=True).matrix(),
+        snap(matrix / scales) * scales,
+        gptq.round(matrix, scales, snap).matrix(),
+        gptq.round(matrix, scales, snap, sweeps=3).matrix(),
+        fit_grid(matrix, statistics, gptq, 3, 80, thorough=True).matrix(),
     ]
     errors = [statistics.error(candidate, matrix) for candidate in candidates]
     assert all(later < earlier for earlier, later in itertools.pairwise(errors))
     assert errors[-1] < 0.5 * errors[0]
 
 
-def test_a_channel_of_zeros_gets_zeros_and_a_usable_step():
+def test_a_channel_of_zeros_gets_zeros_and_a_usable_scale():
     matrix, statistics = problem()
     matrix[:, :, 3] = 0
     found = fit_grid(matrix, statistics, GPTQ(statistics), 4, 80, thorough=True)
     assert not found.integers[:, :, 3].any()
-    assert np.isfinite(found.steps).all() and found.steps.min() > 1e-9
+    assert np.isfinite(found.scales).all() and found.scales.min() > 1e-9
 
 
 def test_k_means_finds_the_known_optimum_for_a_gaussian():
@@ -72,9 +72,9 @@ def test_a_codebook_stores_the_values_that_it_trained_with():
 
 def test_a_codebook_beats_one_grid_on_heavy_tails():
     matrix, statistics = problem()
-    matrix, feedback = matrix**3, GPTQ(statistics)
-    book = fit_codebook(matrix, statistics, feedback, 3, thorough=True).matrix()
-    grid = fit_grid(matrix, statistics, feedback, 3, 0, thorough=True).matrix()
+    matrix, gptq = matrix**3, GPTQ(statistics)
+    book = fit_codebook(matrix, statistics, gptq, 3, thorough=True).matrix()
+    grid = fit_grid(matrix, statistics, gptq, 3, 0, thorough=True).matrix()
     assert len(np.unique(book)) <= 8
     assert statistics.error(book, matrix) < 0.8 * statistics.error(grid, matrix)
 
@@ -84,8 +84,8 @@ def test_the_range_of_an_activation_is_near_the_best_by_brute_force(scale):
     values = scale * np.maximum(noise(100_000), 0) ** 2
 
     def error(high):
-        step = affine(0, high)[0]
-        return np.square(np.clip(np.rint(values / step), 0, 255) * step - values).sum()
+        scale = affine(0, high)[0]
+        return np.square(np.clip(np.rint(values / scale), 0, 255) * scale - values).sum()
 
     histogram = Histogram()
     for part in np.split(values, 4):

@@ -8,10 +8,10 @@ from kerf.config.settings import Settings
 from kerf.rl_agents.ddpg.agent import Agent
 from kerf.rl_agents.ddpg.networks import initial_weights, soft_update
 from kerf.rl_agents.ddpg.replay import ReplayBuffer, Transitions
-from kerf.rl_agents.ddpg.search import agent_settings
+from kerf.stages.search import search_options
 from tests.helpers import noise
 
-DEFAULTS = agent_settings(Settings())
+DEFAULTS = search_options(Settings()).ddpg
 
 
 def steer(agent, rng, spread):

@@ -12,6 +12,7 @@ from kerf.rl_agents.baselines import starting_plans
 from kerf.rl_agents.problem import Problem
 from kerf.rl_agents.rl_helper import RLHelper, padded_shape
 from kerf.rl_agents.searches import SEARCHES
+from kerf.stages.search import search_options
 from kerf.utils.console import Console
 
 
@@ -84,7 +85,7 @@ def bowl(rollouts, **settings):
         lambda unit: np.arange(31.0) ** 2,
         lambda: {"flat": [np.arange(31.0)] * 6},
         rollouts,
-        Settings(**settings),
+        search_options(Settings(**settings)),
         Console(quiet=True),
     )
 

@@ -7,29 +7,25 @@ from keras import layers
 
 import kerf
 from kerf.core.quantized import Quantized
-from kerf.learners.quantization.learner import NonUniformQuant, UniformQuant
-from kerf.recovery.fine_tuning import recover
-from kerf.targets.checking import EXPORTERS, write_checked
+from kerf.targets.checking import write_checked
+from kerf.targets.litert import LiteRT
 from kerf.targets.litert import exporter as litert
 from kerf.targets.litert.integer.calibration import Calibration
-from tests.helpers import chain, job_for, noise, quick, randomised, same_weights
+from tests.helpers import chain, chain_for, noise, quick, randomised, same_weights
 
 TYPES = schema.TensorType
 
 
-def compressed(model, data, learner=UniformQuant, **settings):
-    job = job_for(model, data, **{"activation_bits": 8, "weight_bits": 4, **settings})
-    method = learner(job, None)
-    result = method.apply(method.fixed_levels())
-    recover(method.source, result)
-    return job, result
+def compressed(model, data, learner="uniform-quant", **settings):
+    run = chain_for(model, data, **{"learner": learner, "weight_bits": 4, **settings})
+    return run.subject, run.run().compressed
 
 
-def exported(job, result, folder):
+def exported(subject, result, folder):
     """The file's figures, and its outputs' relative distance from the model's."""
-    inputs = job.data.test.take(slice(None)).inputs
+    inputs = subject.data.test.take(slice(None)).inputs
     predict, _, written = write_checked(
-        EXPORTERS["litert"], result.net, folder, inputs, result.quantized(job)
+        LiteRT(), result.net, folder, inputs, result.quantized(subject)
     )
     pairs = zip(predict(inputs), result.net.predict(inputs), strict=True)
     return written.figures, max(np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs)
@@ -42,18 +38,18 @@ def unpacked(model, tensor):
 
 
 def test_the_integers_and_steps_that_were_trained_are_those_that_ship(convnet, digits, tmp_path):
-    job, result = compressed(convnet, digits, finetune_steps=40, weight_bits=3)
-    figures, error = exported(job, result, tmp_path)
+    subject, result = compressed(convnet, digits, finetune_steps=40, weight_bits=3)
+    figures, error = exported(subject, result, tmp_path)
     assert error < 0.03 and figures == {"kernel_types": {"int4": 4}, "float_ops": []}
     model = schema.ModelT.InitFromPackedBuf((tmp_path / "model.tflite").read_bytes(), 0)
-    (graph,), trained = model.subgraphs, result.quantized(job)
+    (graph,), trained = model.subgraphs, result.quantized(subject)
     floats = [index for index, tensor in enumerate(graph.tensors) if tensor.type == TYPES.FLOAT32]
     assert floats == [*graph.inputs, *graph.outputs]
     kernels = [tensor for tensor in graph.tensors if tensor.type == TYPES.INT4]
     for tensor, form in zip(kernels, trained.weights.values(), strict=True):
-        values = form.values.reshape(-1, form.steps.size).T
+        values = form.values.reshape(-1, form.scales.size).T
         np.testing.assert_array_equal(unpacked(model, tensor), values.ravel())
-        np.testing.assert_array_equal(tensor.quantization.scale, form.steps.ravel())
+        np.testing.assert_array_equal(tensor.quantization.scale, form.scales.ravel())
     steps = {t.quantization.scale[0] for t in graph.tensors if t.type == TYPES.INT8}
     assert len(trained.ranges) == 4
     assert {np.float32((high - low) / 255) for low, high in trained.ranges.values()} <= steps
@@ -120,13 +116,13 @@ def test_ops_that_stay_float_are_reported_and_their_weights_are_still_integers(t
 
 def test_with_float_activations_the_file_computes_what_the_model_does(tmp_path):
     model = chain((4, 4, 4, 2), layers.Conv3D(5, 2), layers.Flatten(), layers.Dense(3))
-    job, result = compressed(model, noise(64, 4, 4, 4, 2), activation_bits=32)
-    figures, error = exported(job, result, tmp_path)
+    subject, result = compressed(model, noise(64, 4, 4, 4, 2), activation_bits=32)
+    figures, error = exported(subject, result, tmp_path)
     assert figures["kernel_types"] == {"int4": 2} and error < 1e-5
 
 
 def test_a_codebook_behind_a_batch_norm_ships_as_int8(convnet, digits, tmp_path):
-    figures, error = exported(*compressed(convnet, digits, NonUniformQuant), tmp_path)
+    figures, error = exported(*compressed(convnet, digits, "non-uniform-quant"), tmp_path)
     assert figures == {"kernel_types": {"int8": 4}, "float_ops": []} and error < 0.03
 
 
@@ -140,11 +136,11 @@ def test_small_features_and_dead_channels_survive(tmp_path):
 
 
 def test_a_regression_is_not_clipped_at_the_extremes_of_its_calibration(tmp_path):
-    job, result = compressed(chain((1,), layers.Dense(1)), noise(400, 1), weight_bits=8)
-    exported(job, result, tmp_path)
-    (seen,) = job.range_samples.take(slice(None)).inputs
+    subject, result = compressed(chain((1,), layers.Dense(1)), noise(400, 1), weight_bits=8)
+    exported(subject, result, tmp_path)
+    (seen,) = subject.range_samples.take(slice(None)).inputs
     beyond = [1.2 * np.float32([[seen.min()], [seen.max()]])]
-    predict = EXPORTERS["litert"].load(result.net, tmp_path / "model.tflite")
+    predict = LiteRT().exporter.load(result.net, tmp_path / "model.tflite")
     np.testing.assert_allclose(predict(beyond), result.net.predict(beyond), rtol=0.02)
 
 

@@ -20,7 +20,11 @@ class IntegerModel:
 
 
 def to_integers(
-    content: bytes, quantized: Quantized, calibration: Calibration | None, nibbles: bool = True
+    content: bytes,
+    quantized: Quantized,
+    calibration: Calibration | None,
+    integer_io: bool,
+    nibbles: bool = True,
 ) -> IntegerModel:
     """Without `nibbles`, 4-bit kernels are stored as int8."""
     file, recogniser = File(content), Recogniser(quantized.weights.values())
@@ -29,7 +33,7 @@ def to_integers(
     for index, graph in enumerate(file.model.subgraphs):
         # The other graphs are the bodies of loops, whose tensors calibration can't see.
         rewriter = Rewriter(file, graph, recogniser, None if index else calibration, nibbles)
-        rewriter.run(quantized.integer_io and not index)
+        rewriter.run(integer_io and not index)
         types += rewriter.kernel_types
         for (name, reason), count in rewriter.left_float.items():
             left[name, "it is inside a loop" if index else reason] += count

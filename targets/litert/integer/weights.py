@@ -23,7 +23,7 @@ class Found(NamedTuple):
 
 class Recogniser:
     def __init__(self, weights: Iterable[Integers]) -> None:
-        self._steps = np.unique(np.concatenate([form.steps.ravel() for form in weights]))
+        self._steps = np.unique(np.concatenate([form.scales.ravel() for form in weights]))
 
     def along(self, constant: Array, axis: int, rescaled: bool) -> Found | None:
         """`rescaled` also accepts channels that the converter has multiplied a factor into."""

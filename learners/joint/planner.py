@@ -1,79 +1,96 @@
-"""The joint search: a unit for each group of channels, and up to two for each kernel.
-
-It only plans. The plan that wins runs as a chain of the other learners.
-"""
+"""The joint search has a unit for each group of channels, and up to two for each kernel."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
 
+from kerf.core.budgets import Budgets
 from kerf.core.errors import KerfError
+from kerf.core.execution import decided_by_chief, resumable
 from kerf.core.quantized import FLOAT_BITS
 from kerf.core.space import Choice, Space, Unit
-from kerf.core.workload import Cost
-from kerf.evaluation.subject import Job
-from kerf.learners.base import Compressed, SearchingLearner
+from kerf.evaluation.subject import Subject
+from kerf.learners.base import Learner, Levels, Planner, error_curve
 from kerf.learners.channel_pruned.learner import ChannelPruned
-from kerf.learners.joint.prices import Bytes, Joint, Time
-from kerf.learners.joint.solver import Solver
-from kerf.learners.quantization.budgets import WIDTHS
+from kerf.learners.joint.prices import Bytes, JointPlan, Time
+from kerf.learners.joint.solver import JointSolver
 from kerf.learners.quantization.learner import UniformQuant
 from kerf.learners.scorer import Scorer
 from kerf.nets.kernels import Kernel
 from kerf.nets.tree import Hook
-from kerf.refit.statistics import Statistics
+from kerf.refit.calibration import Calibration
 from kerf.rl_agents.baselines import same_share
 from kerf.rl_agents.rl_helper import RLHelper
-from kerf.utils.arrays import Array
+from kerf.utils.arrays import Array, padded
 
 CHANNELS, SPARSITY, BITS = METHODS = ("channel-pruned", "weight-sparse", "mixed-quant")
 _SPARSITIES = (0.0, *(1 - 0.7 * 0.87 ** np.arange(24)).round(4).tolist())
+"""Below 30% zeros save next to no bytes. From there the density falls geometrically to 3%."""
 _CONFIRMATIONS = 4
+"""Each is a trial export, after which the estimate is exact for that plan."""
 _SLOWEST = 1.3
+"""Under a time budget, narrow weights are offered only if they take less than this much longer."""
 
 
-class Auto(SearchingLearner):
-    def __init__(self, job: Job, cost: Cost) -> None:
-        super().__init__(job, cost)
-        settings = job.settings
-        self._kernels = self.choose_kernels("auto can compress", self.not_float32)
+class JointPlanner(Planner):
+    """This only plans. The plan that wins runs as a chain of the other learners."""
+
+    @dataclass(frozen=True)
+    class Options(ChannelPruned.Options, UniformQuant.Options):
+        pass
+
+    loosest_budget = 1.0  # Its gentlest plan already has 8 bits.
+
+    def prepare(self) -> None:
+        target, timed = self.deployment.target, bool(self.budgets.keep_latency)
+        self._kernels = self.choose_kernels()
+        self._integer = target.integer_kernels and self.options.activation_bits == 8
         self.channels: ChannelPruned | None = None
-        integers = settings.deploy == "litert" and settings.activation_bits == 8
         try:
-            timed = integers and bool(settings.keep_latency)
-            self.channels = ChannelPruned(job.planned_for(CHANNELS), cost, timed)
+            self.channels = ChannelPruned(CHANNELS, *self._arguments(self.subject))
+            self.channels.for_integer_kernels = self._integer and timed
         except KerfError as error:
-            if settings.keep_latency and settings.deploy == "serving":
-                raise KerfError(
-                    f"Only removing channels makes a SavedModel faster. {error}"
-                ) from error
+            if timed and not target.integer_kernels:
+                lead = f"Only removing channels makes the {target.name} file faster."
+                raise KerfError(f"{lead} {error}") from error
             self.skipped["Channels"] = "the model has none that can be removed"
-        self._sparsities = _SPARSITIES if settings.deploy == "packed" else (0.0,)
-        self._widths: tuple[int, ...] = WIDTHS[str(settings.deploy)]
-        if settings.keep_latency and not settings.max_bytes:
-            self._widths = (8,) if settings.deploy == "litert" else (FLOAT_BITS,)
-        elif settings.keep_latency and self.channels:
-            self._widths = self._widths_worth_their_time()
+        self._sparsities = _SPARSITIES if target.entropy_coded else (0.0,)
+        self._widths = target.widths
+        if timed and not self.budgets.max_bytes:
+            self._widths = (8,) if target.integer_kernels else (FLOAT_BITS,)
+        elif timed and self.channels and not self._narrow_is_fast():
+            self._widths = (8,)
         # A few sets of kept inputs for each kernel, since a search stays near its best plan.
-        self._solvers = lru_cache(3 * len(self._kernels))(self._make_solvers)
+        self._solvers = lru_cache(3 * len(self._kernels))(self._make_solver)
 
-    def _widths_worth_their_time(self) -> tuple[int, ...]:
-        """A file with a time to keep gets 4-bit kernels only where they are nearly as fast."""
-        assert self.channels is not None
-        joint = Joint(np.array([u.levels[0] for u in self.channels.units], int), *np.zeros((2, 1)))
-        wide, narrow = (self._time_at((bits,))(joint) for bits in self._widths)
-        return self._widths if self.job.devices.share(bool(narrow < _SLOWEST * wide)) else (8,)
+    def _arguments(self, subject: Subject) -> tuple[Any, ...]:
+        return subject, self.handed_on(), self.options, self.deployment, self.execution
+
+    def handed_on(self) -> Budgets:
+        """Of the budgets, the learners get only that which trimming can keep."""
+        trims = self.deployment.target.entropy_coded
+        return Budgets(max_bytes=self.budgets.max_bytes if trims else None, levels_given=True)
+
+    def first_learner(self, name: str) -> Learner | None:
+        return self.channels if name == CHANNELS else None
+
+    @decided_by_chief
+    def _narrow_is_fast(self) -> bool:
+        joint = JointPlan(self._counts[:, 0], *np.zeros((2, 1)))
+        wide, narrow = (self._time_at((self._widths[i],))(joint) for i in (0, -1))
+        return bool(narrow < _SLOWEST * wide)
 
     def _time_at(self, widths: tuple[int, ...]) -> Time:
         assert self.channels is not None
-        return Time(self.job, self.channels.coupling, self.cost, self._kernels, widths)
+        given = (self.subject, self.channels.coupling, self.deployment, self._kernels)
+        return Time(*given, widths, self._integer)
 
     @cached_property
     def units(self) -> list[Unit]:
-        """By method: the groups, each kernel's sparsity, and each kernel's bits."""
+        """Return the groups, each kernel's sparsity, and each kernel's bits."""
         found = [replace(u, name=f"{CHANNELS} {u.name}") for u in self._groups]
         for method, levels, kept in (
             (SPARSITY, self._sparsities, [1 - share for share in self._sparsities]),
@@ -92,43 +109,43 @@ class Auto(SearchingLearner):
 
     @cached_property
     def _counts(self) -> Array:
-        longest = max((len(unit.levels) for unit in self._groups), default=1)
-        rows = [np.pad(u.levels, (0, longest - len(u.levels)), "edge") for u in self._groups]
-        return np.array(rows, int).reshape(-1, longest)
+        return padded([unit.levels for unit in self._groups]).astype(int)
 
     @cached_property
     def _places(self) -> dict[str, Array]:
-        """Where each method's units are."""
+        """Return where each method's units are."""
         names = [unit.name.partition(" ")[0] for unit in self.units]
         return {method: np.flatnonzero(np.array(names) == method) for method in METHODS}
 
-    def _joint(self, choices: Array | Choice) -> Joint:
+    def _joint(self, choices: Array | Choice) -> JointPlan:
         choices = np.asarray(choices)
         groups, *others = (choices[..., self._places[method]] for method in METHODS)
         none = np.zeros((*choices.shape[:-1], len(self._kernels)), int)
         counts = self._counts[np.arange(len(self._counts)), groups]
-        return Joint(counts, *(part if part.shape[-1] else none for part in others))
+        return JointPlan(counts, *(part if part.shape[-1] else none for part in others))
 
     @cached_property
     def _bytes(self) -> Bytes:
         coupling = self.channels.coupling if self.channels else None
-        return Bytes(self.job, coupling, self._kernels, self._sparsities, self._widths)
+        return Bytes(
+            self.deployment.target, coupling, self._kernels, self._sparsities, self._widths
+        )
 
     @cached_property
     def _time(self) -> Time | None:
-        timed = self.job.settings.keep_latency and self.channels
+        timed = self.budgets.keep_latency and self.channels
         return self._time_at(self._widths) if timed else None
 
     def _uncorrected_space(self) -> Space:
         """Budgets are shares of the gentlest plan's cost. Of two, the tighter counts."""
-        settings = self.job.settings
+        budgets = self.budgets
 
         def used(choices: Array) -> Array:
             joint, shares = self._joint(choices), []
-            if self._time and settings.keep_latency:
-                shares.append(self._time(joint) / settings.keep_latency)
-            if settings.max_bytes or not shares:
-                shares.append(self._bytes(joint) / (settings.max_bytes or np.float64(1e15)))
+            if self._time and budgets.keep_latency:
+                shares.append(self._time(joint) / budgets.keep_latency)
+            if budgets.max_bytes or not shares:
+                shares.append(self._bytes(joint) / (budgets.max_bytes or np.float64(1e15)))
             return np.max(shares, axis=0)
 
         gentlest = float(used(np.zeros(len(self.units), int)))
@@ -136,39 +153,40 @@ class Auto(SearchingLearner):
         # A budget that is out of reach gets the nearest plan.
         return replace(space, budget=max(space.budget, float(space.cost(space.harshest))))
 
-    @cached_property
-    def space(self) -> Space:  # type: ignore[override]
+    def make_space(self) -> Space:
         self._correct(same_share(RLHelper(self._uncorrected_space())))
         return self._uncorrected_space()
 
     def _correct(self, choice: Choice) -> bool:
-        """Make the estimates exact for this plan. Returns whether it is within the budgets."""
-        settings, joint = self.job.settings, self._joint(choice)
-        size, share = self.job.checkpoint.remember(("trial", choice), partial(self._tried, choice))
+        """Make the estimates exact for this plan, and say whether it is within the budgets."""
+        budgets, joint = self.budgets, self._joint(choice)
+        size, share = self._tried(choice)
         if size is not None:
             self._bytes.fixed += size - float(self._bytes(joint))
         if share is not None and self._time:
             self._time.factor *= share / float(self._time(joint))
-        small = size is None or size <= (settings.max_bytes or size)
-        return small and (share is None or share <= (settings.keep_latency or share))
+        small = size is None or size <= (budgets.max_bytes or size)
+        return small and (share is None or share <= (budgets.keep_latency or share))
 
+    @resumable("trial")
     def _tried(self, choice: Choice) -> tuple[int | None, float | None]:
-        """The bytes and the share of the time of a quick export."""
-        settings, joint = self.job.settings, self._joint(choice)
+        """Return the bytes and the share of the time of a quick export."""
+        joint, net = self._joint(choice), self.scorer.net
         self.load(choice)
-        net = self.scorer.net
         if self.channels:
-            net = self.channels.coupling.cut(self.job.net, self.channels.keep(joint.counts), net)
-        job = self.job.planned_for(BITS, net)
+            net = self.channels.coupling.cut(
+                self.subject.net, self.channels.keep(joint.counts), net
+            )
+        subject = self.subject.with_net(net)
         bits = {k.path: self._widths[i] for k, i in zip(self._kernels, joint.bits, strict=True)}
-        trial = UniformQuant(job, self.cost).roughly(bits)
-        quantized, sized = trial.quantized(job), settings.max_bytes or not self._time
+        trial = UniformQuant(BITS, *self._arguments(subject)).round_to_nearest(bits)
+        quantized, sized = trial.quantized(subject), self.budgets.max_bytes or not self._time
         return (
-            self.cost.file_bytes(str(settings.deploy), trial.net, quantized) if sized else None,
-            self.cost.measured_share(trial.net, quantized) if self._time else None,
+            self.deployment.file_bytes(trial.net, quantized) if sized else None,
+            self.deployment.measured_share(trial.net, quantized) if self._time else None,
         )
 
-    def levels(self, choice: Choice) -> dict[str, float]:
+    def final_levels(self, choice: Choice) -> dict[str, float]:
         """Try the winner, and move it until an export is within the budgets and close to them."""
         actions, fitting = RLHelper(self.space).actions(choice), None
         for _ in range(_CONFIRMATIONS):
@@ -178,8 +196,8 @@ class Auto(SearchingLearner):
                 break
         return self.space.levels(fitting or choice)
 
-    def stages(self, levels: Mapping[str, float]) -> dict[str, dict[str, float]]:
-        """By learner, its levels in a joint plan. One that would do nothing is left out."""
+    def stages(self, levels: Levels) -> dict[str, Levels]:
+        """A learner that would do nothing is left out."""
         found: dict[str, dict[str, float]] = {method: {} for method in METHODS}
         found[BITS] = {kernel.name: self._widths[0] for kernel in self._kernels}
         idle = {CHANNELS: True, SPARSITY: True, BITS: self._widths == (FLOAT_BITS,)}
@@ -187,12 +205,12 @@ class Auto(SearchingLearner):
             method, _, name = unit.name.partition(" ")
             found[method][name] = levels[unit.name]
             idle[method] &= levels[unit.name] == unit.levels[0]
-        busy = {method: found[method] for method in METHODS if not idle[method]}
+        busy: dict[str, Levels] = {method: found[method] for method in METHODS if not idle[method]}
         return busy or {CHANNELS: found[CHANNELS]}
 
     @cached_property
-    def statistics(self) -> dict[str, Statistics]:
-        return self.channels.statistics if self.channels else super().statistics
+    def calibration(self) -> Calibration:
+        return self.channels.calibration if self.channels else super().calibration
 
     @cached_property
     def scorer(self) -> Scorer:
@@ -210,9 +228,9 @@ class Auto(SearchingLearner):
             levels = (tuple(removed.get(kernel.path, ())), int(sparsity), int(bits))
             self.scorer.load(kernel.path, levels, partial(self._compressed, kernel, *levels))
 
-    def _make_solvers(self, kernel: Kernel, removed: tuple[int, ...]) -> Solver:
-        original, statistics = self.scorer.originals[kernel.path], self.statistics[kernel.path]
-        return Solver(original, statistics, np.array(removed, int))
+    def _make_solver(self, kernel: Kernel, removed: tuple[int, ...]) -> JointSolver:
+        original, statistics = self.scorer.originals[kernel.path], self.calibration[kernel.path]
+        return JointSolver(original, statistics, np.array(removed, int))
 
     def _compressed(
         self, kernel: Kernel, removed: tuple[int, ...], sparsity: int, bits: int
@@ -223,20 +241,16 @@ class Auto(SearchingLearner):
         if self.channels and unit < len(self._groups):
             return self.channels.errors(unit)
         kernel = self._kernels[(unit - len(self._groups)) % len(self._kernels)]
-        count, sparse = len(self.units[unit].levels), self.units[unit].kind == SPARSITY
-        measured = np.unique(np.rint(np.linspace(0, count - 1, 7)).astype(int))
-        errors = [
-            self.statistics[kernel.path].error(
-                self._compressed(kernel, (), *((i, 0) if sparse else (0, i))),
-                self.scorer.originals[kernel.path],
-            )
-            for i in measured.tolist()
-        ]
-        roots = np.sqrt(np.maximum.accumulate(np.maximum(errors, 0)))
-        return np.interp(np.arange(count), measured, roots) ** 2
+        original, statistics = self.scorer.originals[kernel.path], self.calibration[kernel.path]
+
+        def error(index: int) -> float:
+            levels = (index, 0) if self.units[unit].kind == SPARSITY else (0, index)
+            return statistics.error(self._compressed(kernel, (), *levels), original)
+
+        return error_curve(error, len(self.units[unit].levels), np.linspace(0, 1, 7))
 
     def rankings(self) -> Mapping[str, list[Array]]:
-        """One method first, and the others only if it isn't enough: a single learner's plans."""
+        """Take one method first, and others only if it falls short, as a single learner does."""
         found = {}
         for method in (method for method in METHODS if len(self._places[method])):
             found[f"{method} first"] = [
@@ -246,6 +260,3 @@ class Auto(SearchingLearner):
                 for i, unit in enumerate(self.units)
             ]
         return found
-
-    def apply(self, levels: Mapping[str, float]) -> Compressed:
-        raise NotImplementedError("The chain of `stages` applies a joint plan.")

@@ -1,58 +1,58 @@
-"""The user's budgets as one space to search, and the last adjustments to the plan that wins."""
+"""The user's budgets become one space to search, and the plan that wins is adjusted to them."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
-from kerf.core.errors import KerfError
+from kerf.core.budgets import Budgets, budget_report, require_reachable
 from kerf.core.quantized import FLOAT_BITS
+from kerf.core.report import BudgetReport
 from kerf.core.space import Choice, Space, Unit
-from kerf.core.workload import Cost
-from kerf.evaluation.subject import Job
+from kerf.evaluation.subject import Subject
 from kerf.learners.channel_pruned import costs
 from kerf.nets.channels.coupling import Coupling
 from kerf.rl_agents.rl_helper import RLHelper
-from kerf.utils.arrays import Array
+from kerf.targets.deployment import Deployment
+from kerf.utils.arrays import Array, padded
 
 _DEFAULT_FLOPS = 0.5
 _REAL_SAVING = 0.85
-"""The share of the FLOPs saved that the search must find in whole tiles, where they save time."""
+"""The search must find this share of its saving in whole tiles, since only those save time."""
 _WIDE_GAP = 0.03
+"""A plan that leaves more of the budget unspent is worth trying trades between groups for."""
 _CONFIRMATIONS = 4
+"""Each takes an export and a second of timing, and timings are too noisy to refine further."""
 
 
-class Budgets:
-    def __init__(self, job: Job, coupling: Coupling, units: Sequence[Unit], cost: Cost) -> None:
-        settings = job.settings
-        given = {name: getattr(settings, f"keep_{name}") for name in ("flops", "params", "latency")}
+class ChannelSpace:
+    def __init__(
+        self,
+        subject: Subject,
+        coupling: Coupling,
+        units: Sequence[Unit],
+        budgets: Budgets,
+        deployment: Deployment,
+        prefers_tiles: bool,
+    ) -> None:
+        given = {name: getattr(budgets, f"keep_{name}") for name in ("flops", "params", "latency")}
         self._asked: dict[str, float] = {n: v for n, v in given.items() if v is not None}
-        if not self._asked and not job.levels_given:
+        if not self._asked and not budgets.levels_given:
             self._asked = {"flops": _DEFAULT_FLOPS}
-        self._units = units
-        longest = max(len(unit.levels) for unit in units)
-        self._table = np.array(
-            [np.pad(u.levels, (0, longest - len(u.levels)), "edge") for u in units]
-        )
+        self._units, self._table = units, padded([unit.levels for unit in units])
         self._shares: dict[str, costs.Share] = {
-            "flops": costs.flops(job, coupling),
-            "params": costs.parameters(job, coupling),
-            "tiles": costs.tiled_flops(job, coupling),
+            "flops": costs.flops(subject, coupling),
+            "params": costs.parameters(subject, coupling),
+            "tiles": costs.tiled_flops(subject, coupling),
         }
         if "latency" in self._asked:
-            self._shares["latency"] = costs.Timings(job, coupling, cost, FLOAT_BITS).share
+            self._shares["latency"] = costs.Timings(subject, coupling, deployment, FLOAT_BITS).share
         for name, budget in self._asked.items():
-            if (least := self._least(name)) > budget:
-                raise KerfError(
-                    f"--keep_{name} {budget:g} is out of reach: with every group of channels at "
-                    "its narrowest, the least that is possible is "
-                    f"{math.ceil(least * 1e3) / 1e3:g}."
-                )
+            when = "with every group of channels at its narrowest"
+            require_reachable(f"keep_{name}", budget, self._least(name), when)
         searched = dict(self._asked)
-        if "flops" in searched and "latency" not in searched and not settings.channel_multiple:
+        if "flops" in searched and "latency" not in searched and prefers_tiles:
             goal = 1 - _REAL_SAVING * (1 - searched["flops"])
-            if costs.has_tiles_to_give(job) and self._least("tiles") < 0.6 * goal:
+            if costs.has_tiles_to_give(subject) and self._least("tiles") < 0.6 * goal:
                 searched["tiles"] = goal
         self.space, self.fills = self._space(searched), "tiles" in searched
 
@@ -88,16 +88,12 @@ class Budgets:
             choice = RLHelper(self._space(budgets)).plan(actions)
         return choice
 
-    def gaps(self, counts: Array) -> dict[str, Any]:
-        reached = {name: float(self._shares[name](counts)) for name in self._asked}
+    def gaps(self, counts: Array) -> dict[str, BudgetReport]:
         return {
-            f"keep_{name}": {
-                "budget": budget,
-                "reached": reached[name],
-                "gap": budget - reached[name],
-                "estimate": name == "latency",
-            }
-            for name, budget in self._asked.items()
+            f"keep_{name}": budget_report(
+                most, float(self._shares[name](counts)), name == "latency"
+            )
+            for name, most in self._asked.items()
         }
 
     def _least(self, name: str) -> float:
@@ -118,7 +114,7 @@ class Budgets:
 
 
 def _traded(space: Space, levels: Array, unit: int) -> Array:
-    """One more step for this unit, paid for by the others that are widest."""
+    """Give this unit one more step, paid for by the others that are widest."""
     levels, harshest = levels.copy(), space.harshest
     levels[unit] -= 1
     while not space.fits(levels):

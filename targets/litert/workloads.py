@@ -1,38 +1,20 @@
-"""Runs one convolution by itself in each runtime, so that it can be timed."""
+"""One convolution runs by itself in LiteRT, so that it can be timed."""
 
 import math
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
-import tensorflow as tf
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter
 
 from kerf.core.quantized import FLOAT_BITS
 from kerf.core.workload import Workload
 from kerf.targets.litert.integer.flatbuffer import Type, serialised, stored
-from kerf.targets.serving.exporter import session_config
-from kerf.targets.serving.stock_kernels import on_stock_kernels
-
-Shape = tuple[int, int, int, int]
-
-
-def _sides(area: int) -> tuple[int, int]:
-    height = max(side for side in range(1, math.isqrt(area) + 1) if area % side == 0)
-    return height, area // height
-
-
-def _shapes(load: Workload, batch: int) -> tuple[Shape, tuple[int, int], Shape]:
-    """The input, the window and the output of an unpadded convolution that does this work."""
-    (height, width), (tall, wide) = _sides(load.positions), _sides(load.taps)
-    given = (batch, height + tall - 1, width + wide - 1, load.inputs)
-    return given, (tall, wide), (batch, height, width, load.outputs)
 
 
 def in_litert(load: Workload, batch: int, threads: int) -> Callable[[], object]:
     """Writing the one-op file directly takes a millisecond; the converter takes seconds."""
-    given, window, made = _shapes(load, batch)
+    given, window, made = load.shapes(batch)
     kernel = (1, *window, load.outputs) if load.depthwise else (load.outputs, *window, load.inputs)
     model, graph = schema.ModelT(), schema.SubGraphT()
     model.version, model.subgraphs, model.buffers, graph.tensors = (
@@ -77,22 +59,3 @@ def in_litert(load: Workload, batch: int, threads: int) -> Callable[[], object]:
     interpreter.allocate_tensors()
     interpreter.set_tensor(0, np.ones(given, np.int8 if integer else np.float32))
     return interpreter.invoke
-
-
-def in_tensorflow(load: Workload, batch: int, threads: int) -> Callable[[], object]:
-    given, window, _ = _shapes(load, batch)
-    with tf.Graph().as_default() as graph:
-        # Variables, because the graph optimizer would work out a product of constants beforehand.
-        x = tf.Variable(tf.ones(given))
-        kernel = tf.Variable(tf.ones((*window, load.inputs, 1 if load.depthwise else load.outputs)))
-        convolve = tf.nn.depthwise_conv2d if load.depthwise else tf.nn.conv2d
-        output = convolve(x, kernel, [1, 1, 1, 1], "VALID")[0, 0, 0, 0]
-    session = tf.compat.v1.Session(graph=graph, config=session_config(threads))
-    session.run([x.initializer, kernel.initializer])
-    return partial(session.run, output)
-
-
-RUNNERS: dict[str, Callable[[Workload, int, int], Callable[[], object]]] = {
-    "litert": in_litert,
-    "serving": partial(on_stock_kernels, in_tensorflow),
-}

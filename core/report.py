@@ -1,0 +1,122 @@
+"""These types describe report.json and `Result.report`. docs/run-folder.md explains the keys."""
+
+from typing import Any, TypedDict
+
+
+class BudgetReport(TypedDict):
+    budget: float
+    reached: float
+    gap: float
+    estimate: bool
+
+
+class UnitReport(TypedDict):
+    name: str
+    kind: str
+    shape: list[int]
+    parameters: int
+    original_level: float
+    level: float
+
+
+class TrialReport(TypedDict):
+    source: str
+    divergence: float
+    dropped: bool
+
+
+class DropReport(TypedDict, total=False):
+    share_of_8_bits: float
+    drop: float
+    margin: float
+    by_agreement: bool
+
+
+class LearnerFigures(TypedDict, total=False):
+    budgets: dict[str, BudgetReport]
+    tries: list[DropReport]
+    average_bits: float
+    activation_bits: int | None
+    folded: list[str]
+    trimmed: int
+
+
+class StageReport(LearnerFigures):
+    learner: str
+    level: str
+    units: list[UnitReport]
+    skipped: dict[str, str]
+    search: str | None
+    trials: list[TrialReport]
+
+
+class RecoveryReport(TypedDict, total=False):
+    steps: int
+    kept: bool
+    distill_weight: float
+    crop: bool
+    flip: bool
+    divergence_before: float
+    divergence_after: float
+    loss_curve: list[float]
+
+
+class ModelReport(TypedDict, total=False):
+    metric: float
+    metric_with_8_bit_activations: float
+    parameters: int
+    nonzero_kernel_weights: int
+    sparsity: float
+    flops: int
+
+
+class FileReport(TypedDict, total=False):
+    skipped: str
+    path: str
+    metric: float
+    largest_output_error: float
+    bytes_before: int
+    bytes: int
+    activation_bits: int
+    latency_ms_before: float
+    latency_ms: float
+    latency_ms_at_8_bits: float
+    kernel_types: dict[str, int]
+    float_ops: list[dict[str, Any]]
+
+
+class SweepPoint(TypedDict, total=False):
+    plan: str
+    file: str
+    timed_file: str
+    metric: float
+    bytes: int
+    latency_ms: float
+
+
+class MetricReport(TypedDict):
+    name: str
+    higher_is_better: bool
+
+
+class Report(TypedDict):
+    format: str
+    version: int
+    software: dict[str, str]
+    model: str
+    metric: MetricReport
+    samples: dict[str, int]
+    precision: str
+    devices: int
+    timing: dict[str, int]
+    before: ModelReport
+    after: ModelReport
+    stages: list[StageReport]
+    recovery: RecoveryReport
+    shortened: list[str]
+    files: dict[str, FileReport]
+    unmet: dict[str, str]
+    warnings: list[str]
+    seconds: dict[str, float]
+    digests: dict[str, str]
+    sweep: list[SweepPoint]

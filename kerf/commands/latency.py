@@ -1,0 +1,28 @@
+"""--measure_latency times a model's layers on this machine, for a search on another."""
+
+from pathlib import Path
+
+from kerf.config.checks import UserObjects
+from kerf.config.settings import Settings
+from kerf.core.errors import KerfError
+from kerf.learners.channel_pruned.costs import Timings
+from kerf.nets.channels.coupling import Coupling
+from kerf.stages.chain import Chain
+from kerf.stages.inputs import deployment_for, load_inputs
+from kerf.utils.console import Console
+
+
+def measure_latency(settings: Settings, console: Console) -> None:
+    settings, subject, execution = load_inputs(UserObjects(), settings, console)
+    deployment = deployment_for(settings, subject, execution)
+    Chain(settings, None, subject, deployment, execution)  # Its check times the float kernels.
+    if deployment.target.integer_kernels:
+        coupling = Coupling(subject.net, subject.left_alone)
+        for bits in deployment.target.widths:
+            Timings(subject, coupling, deployment, bits)
+    table, path = deployment.used(), Path(str(settings.measure_latency)).expanduser()
+    assert table is not None
+    try:
+        table.write(path)
+    except OSError as error:
+        raise KerfError(f"Can't write {path}: {error.strerror}.") from error

@@ -1,0 +1,75 @@
+"""A built-in net is trained before it is compressed, and its weights are cached."""
+
+import hashlib
+import json
+import zipfile
+from pathlib import Path
+
+import numpy as np
+
+from kerf.config.settings import Settings
+from kerf.core.execution import Execution
+from kerf.data_sources.augment import Augmentation
+from kerf.data_sources.splits import fingerprints
+from kerf.evaluation.subject import Subject
+from kerf.nets import builtin
+from kerf.recovery.compressed import Compressed
+from kerf.recovery.fine_tuning import RecoveryOptions
+from kerf.recovery.step import Recipe
+from kerf.recovery.trainer import train
+from kerf.utils.console import Console
+from kerf.utils.files import atomic, cache_dir
+
+_CACHE_VERSION = 1
+_TRAINING_SHARE = 0.4
+"""Training gets this share of a time limit, since the rest must do for compressing."""
+
+
+def train_if_builtin(settings: Settings, subject: Subject, execution: Execution) -> None:
+    """Train the net in place, or give it the weights cached from the same training."""
+    if settings.model not in builtin.NAMES:
+        return
+    model, console, devices = subject.net.model, execution.console, execution.devices
+    steps = settings.train_steps or settings.pick(RecoveryOptions).steps_for(subject, epochs=30)
+    with console.timed("train"):
+        path = _cache_path(settings, subject, steps)
+        if devices.share(not devices.worker and _load_cached(subject, path, console)):
+            model.set_weights(devices.share(model.get_weights()))
+            return
+        augmentation = Augmentation(crop=bool(settings.augment), flip=bool(settings.augment))
+        recipe = Recipe("train", steps, settings.batch_size, 2e-3, 0.0, augmentation)
+        deadline = execution.clock.deadline(_TRAINING_SHARE)
+        losses = train(subject, Compressed(subject.net), recipe, execution, deadline)
+    if len(losses) == steps and not devices.worker:
+        try:
+            with atomic(path) as draft:
+                np.savez(draft, *model.get_weights())
+        except OSError as error:
+            console.warn(f"Can't cache the trained net in {path.parent}: {error.strerror}.")
+
+
+def _load_cached(subject: Subject, path: Path, console: Console) -> bool:
+    if not path.is_file():
+        return False
+    try:
+        with np.load(path) as cached:
+            subject.net.model.set_weights(list(cached.values()))
+    except (OSError, EOFError, ValueError, zipfile.BadZipFile):
+        console.warn(f"The cached net {path} is damaged, so it is trained again.")
+        return False
+    console.say(f"Using the {subject.net.model.name} that was trained earlier ({path}).")
+    return True
+
+
+def _cache_path(settings: Settings, subject: Subject, steps: int) -> Path:
+    recipe: list[object] = [steps, settings.batch_size, settings.seed, settings.loss]
+    recipe += [
+        bool(settings.augment),
+        settings.input_scale,
+        settings.input_offset,
+        subject.precision,
+    ]
+    digest = hashlib.sha256(json.dumps(recipe).encode())
+    digest.update(fingerprints(subject.data.train, with_labels=True).tobytes())
+    name = f"{subject.net.model.name}-{digest.hexdigest()[:16]}.npz"
+    return cache_dir() / f"nets-v{_CACHE_VERSION}" / name

@@ -1,0 +1,89 @@
+"""Most learners compress each kernel by itself, and only say what a kernel becomes at a level."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from kerf.core.space import Choice, Unit
+from kerf.learners.base import Learner, Levels, error_curve
+from kerf.nets.kernels import Kernel
+from kerf.nets.net import Net
+from kerf.refit.statistics import Statistics
+from kerf.refit.walker import Effort, Fit, Walker
+from kerf.utils.arrays import Array
+
+Solver = Callable[[float, Effort], Fit]
+"""A solver compresses one matrix at any level."""
+
+_MOST_PROBES = 10
+"""Each probe of a kernel's error is a solve, and the curve between them is smooth."""
+
+
+class KernelLearner(Learner):
+    """This supplies the roll-outs, the errors and the refit. Each kernel is one unit."""
+
+    def prepare(self) -> None:
+        self.kernels = self.choose_kernels()
+
+    @abstractmethod
+    def solver(self, kernel: Kernel, matrix: Array, statistics: Statistics) -> Solver:
+        """Do the work that all levels share, such as factoring the Hessian."""
+
+    @staticmethod
+    def unit(kernel: Kernel, levels: Sequence[float], kept: Any, original: Any = None) -> Unit:
+        facts = (tuple(levels), tuple(kept), kernel.stride, original)
+        return Unit(kernel.name, kernel.kind, [kernel.variable], *facts)
+
+    @cached_property
+    def nonzero(self) -> dict[str, Array]:
+        """Return, for each kernel that came with zeros, a mask of its other weights."""
+        masks = ((kernel.path, kernel.variable.numpy() != 0) for kernel in self.subject.kernels)
+        return {path: mask for path, mask in masks if not mask.all()}
+
+    @cached_property
+    def _solvers(self) -> dict[str, Solver]:
+        originals, statistics = self.scorer.originals, self.calibration
+        return {k.path: self.solver(k, originals[k.path], statistics[k.path]) for k in self.kernels}
+
+    def quick_fit(self, kernel: Kernel, level: float) -> Fit:
+        return self._solvers[kernel.path](level, Effort.ROLLOUT)
+
+    def _quick_matrix(self, kernel: Kernel, level: float) -> Array:
+        key = (kernel.path, level, "as solved")
+        return self.scorer.cached(key, lambda: self.quick_fit(kernel, level).matrix)
+
+    def load(self, choice: Choice) -> None:
+        for kernel, unit, index in zip(self.kernels, self.units, choice, strict=True):
+            level = unit.levels[index]
+            self.scorer.load(kernel.path, level, partial(self._quick_matrix, kernel, level))
+
+    def errors(self, unit: int) -> Array:
+        kernel, levels = self.kernels[unit], self.units[unit].levels
+        original, statistics = self.scorer.originals[kernel.path], self.calibration[kernel.path]
+
+        def error(index: int) -> float:
+            return statistics.error(self._quick_matrix(kernel, levels[index]), original)
+
+        places = np.linspace(0, 1, min(len(levels), _MOST_PROBES))
+        # Good plans lie among the gentler levels, so a long ladder is probed closer there.
+        return error_curve(
+            error, len(levels), places if len(places) == len(levels) else places**1.5
+        )
+
+    def rankings(self) -> Mapping[str, list[Array]]:
+        """Under this criterion, each kernel loses the same share of its output."""
+        pairs = ((self.calibration[k.path], self.scorer.originals[k.path]) for k in self.kernels)
+        whole = [statistics.error(0 * matrix, matrix) + 1e-30 for statistics, matrix in pairs]
+        return {"global error": [self.errors(unit) / each for unit, each in enumerate(whole)]}
+
+    def refit(self, levels: Levels) -> tuple[Net, dict[str, Any]]:
+        """Return a copy with the kernels that the plan names compressed, and their details."""
+        by_path = {k.path: levels[k.name] for k in self.kernels if k.name in levels}
+
+        def solve(effort: Effort, kernel: Kernel, matrix: Array, statistics: Statistics) -> Fit:
+            return self.solver(kernel, matrix, statistics)(by_path[kernel.path], effort)
+
+        return Walker(self.source, self.calibration, self.execution).refit(by_path, solve)

@@ -1,0 +1,61 @@
+"""A learner returns a plain net with its constraints, which is all that recovery works from."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from kerf.core.constraint import ActivationRange, Constraint, Constraints
+from kerf.core.quantized import Quantized
+from kerf.core.report import LearnerFigures
+from kerf.evaluation.subject import Subject
+from kerf.evaluation.task import Kind
+from kerf.nets.net import Net
+from kerf.nets.tree import Hook
+from kerf.recovery.hints import Hint
+
+
+@dataclass(frozen=True)
+class Compressed:
+    net: Net
+    constraints: Constraints = field(default_factory=dict)
+    figures: LearnerFigures = field(default_factory=lambda: LearnerFigures())
+    gradual: Callable[[], None] | None = None
+    """Moves the net and its constraints to a gentler start, which fine-tuning then tightens."""
+    activations: Mapping[str, ActivationRange] | None = None
+    """By layer path, the outputs that are trained at 8 bits. None leaves all activations float."""
+    rate_factor: float = 1.0
+    """A factor on fine-tuning's automatic rates."""
+    hints: Mapping[str, Hint] = field(default_factory=dict)
+    """By layer path, the outputs that fine-tuning also holds to the original's."""
+    finish: Callable[[], None] | None = None
+    """The last touches, once the weights are trained."""
+
+    def all_constraints(self) -> list[Constraint]:
+        on_weights = [constraint for chain in self.constraints.values() for constraint in chain]
+        return [*on_weights, *(self.activations or {}).values()]
+
+    def hooks(self) -> list[tuple[Any, Hook]]:
+        """Under these, the net rounds its activations as the integer file will."""
+        pairs = (self.activations or {}).items()
+        return [(self.net.layers[path], partial(_rounded, limits)) for path, limits in pairs]
+
+    def quantized(self, subject: Subject) -> Quantized:
+        """The integers behind the net's weights as they are now."""
+        weights = {
+            path: form
+            for path, chain in self.constraints.items()
+            for constraint in chain
+            if (form := constraint.integers(self.net.weights[path].numpy())) is not None
+        }
+        if self.activations is None:
+            return Quantized(weights)
+        ranges = {path: limits.ends() for path, limits in self.activations.items()}
+        batches = subject.range_samples.batches(subject.profile.batch_size(16))
+        inputs = [batch.inputs for batch in batches]
+        regresses = any(head.kind is Kind.VALUES for head in subject.task.heads)
+        return Quantized(weights, ranges, inputs, regresses)
+
+
+def _rounded(limits: ActivationRange, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return limits.forward(call(*args, **kwargs))

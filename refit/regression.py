@@ -1,0 +1,119 @@
+"""One kernel is refitted by regression from the student's inputs to the teacher's outputs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from keras import layers
+
+from kerf.nets.graph import Step, Walk
+from kerf.nets.kernels import Kernel, is_stock
+from kerf.nets.linear import following_norm, linear_step, norm_gain
+from kerf.nets.net import Net
+from kerf.nets.profile import first_input
+from kerf.nets.tree import hooked
+from kerf.refit.offsets import find_offset
+from kerf.refit.statistics import Moments, Statistics, block_product, row_picker
+from kerf.utils.arrays import Array
+
+
+@dataclass(frozen=True)
+class Site:
+    """A site is a kernel at the moment when a walk has reached its step."""
+
+    net: Net
+    kernel: Kernel
+    step: Step
+    walk: Walk
+
+    def inputs(self, batch: int) -> list[Any]:
+        """Return what the kernel's layer is given, each time that the step calls it."""
+        values = self.walk.values[batch]
+        if self.kernel.source is self.step.operation:
+            return [first_input(*self.step.arguments(values))]
+        seen = []
+
+        def record(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            seen.append(first_input(args, kwargs))
+            return call(*args, **kwargs)
+
+        with hooked([(self.kernel.source, record)]):
+            self.step.run(values)
+        return seen
+
+    def shortcut(self) -> tuple[int, Array] | None:
+        """Return the known tensor that the kernel's output is added to, and the gain between."""
+        assert self.net.graph is not None
+        if linear_step(self.net, self.kernel) is None:
+            return None
+        last, gain = self.step, np.ones(1, np.float32)
+        if norm := following_norm(self.net, self.step):
+            last, gain = norm, norm_gain(norm.operation)
+        add = self.net.graph.only_reader(last)
+        if add is None or not is_stock(add.operation, layers.Add) or len(add.inputs) != 2:
+            return None
+        other = add.inputs[add.inputs[0] == last.outputs[0]]
+        same_shape = len({tensor.shape for tensor in add.node.input_tensors}) == 1
+        return (other, gain) if same_shape and other in self.walk.values[0] else None
+
+    def rows_of(self, tensor: int, batch: int, picked: Array) -> Array:
+        values = np.asarray(self.walk.values[batch][tensor], np.float32)
+        return values.reshape(-1, values.shape[-1])[picked]
+
+
+def regress(
+    ours: Site,
+    theirs: Site,
+    kept: Array | slice,
+    importance: Array,
+    compress: Callable[[Kernel, Array, Statistics], tuple[Array, Any]],
+    rng: np.random.Generator,
+) -> tuple[Array, Array | None, Any] | None:
+    """Solve a ridge regression from our rows X to their outputs Y, around the matrix W so far.
+
+    W* = W + H^-1 X^T (Y - X W) / n
+
+    Returns the compressed matrix, the value of its offset, and what else `compress` gave.
+    """
+    kernel = ours.kernel
+    groups, _, outputs = kernel.layout.shape
+    original = theirs.kernel.matrix()
+    start = original if original.shape == kernel.layout.shape else kernel.matrix()
+    offset, original_offset = find_offset(ours.net, kernel), find_offset(theirs.net, theirs.kernel)
+    moments = Moments(kernel.layout.shape[1], centred=offset is not None)
+    shortcut = ours.shortcut()
+    choose = row_picker(kernel, 1 / len(ours.walk.values), rng)
+    picked: dict[int, Array] = {}
+
+    def pick(count: int) -> Array:
+        if count not in picked:
+            picked[count] = choose(count)
+        return picked[count]
+
+    for batch in range(len(ours.walk.values)):
+        for x, original_x in zip(ours.inputs(batch), theirs.inputs(batch), strict=True):
+            picked.clear()
+            rows = kernel.rows(x, pick)
+            wanted = (theirs.kernel.rows(original_x, pick) @ original).transpose(1, 0, 2)
+            wanted = wanted.reshape(len(wanted), -1)[:, kept]
+            if shortcut is not None:
+                (tensor, gain), (places,) = shortcut, picked.values()
+                error = theirs.rows_of(tensor, batch, places)[:, kept]
+                error -= ours.rows_of(tensor, batch, places)
+                # The ridge keeps a channel that its BatchNorm mutes from blowing up.
+                wanted += error * gain / (gain**2 + 0.01 * np.mean(gain**2) + 1e-20)
+            wanted = wanted.reshape(-1, groups, outputs).transpose(1, 0, 2)
+            moments.add(rows, wanted - rows @ start)
+    if not moments.count:
+        return None
+    found = moments.statistics(importance.reshape(groups, outputs))
+    missing, cross = moments.targets()
+    # Each block of a wide Hessian would correct the whole error, so they share the step.
+    step = block_product(found.inverse, cross) / len(found.hessian)
+    matrix, details = compress(kernel, start + step, found)
+    if offset is None or original_offset is None:
+        return matrix, None, details
+    shift = missing[:, None, :] + found.mean[:, None, :] @ (start - matrix)
+    before = original_offset.variable.numpy().ravel()[kept].reshape(offset.variable.shape)
+    return matrix, offset.shifted(before, shift), details

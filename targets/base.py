@@ -1,0 +1,71 @@
+"""A target owns all that Kerf knows about one runtime. This module loads no TensorFlow."""
+
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from kerf.utils.arrays import Array
+
+if TYPE_CHECKING:
+    from kerf.nets.kernels import Kernel
+    from kerf.targets.exporter import Exporter
+
+
+class Target:
+    """A subclass lies in its folder's `__init__.py`, so that flags are checked against it at once.
+
+    Writing, loading and running the file need TensorFlow, and are in the folder's `exporter.py`.
+    """
+
+    @dataclass(frozen=True)
+    class Options:
+        """These are the flags that only this target reads."""
+
+    name: str
+    filename: str
+    companions: tuple[str, ...] = ()
+    """The run folder gets these files besides the model's own."""
+    widths: tuple[int, ...] = (8, 4)
+    """A weight is stored in one of these numbers of bits, so no other width pays."""
+    channel_bytes = 8.0
+    """An output channel takes this much for its bias and its scale."""
+    entropy_coded = False
+    """The file's size follows the weights' values, so zeros and codebooks pay."""
+    integer_kernels = False
+    """The runtime computes in integers, with 8-bit activations and a scale for each channel."""
+    timed = False
+    """People run the file as it is, so its latency means something."""
+    restores_model = False
+    """The Keras model can be read back from the file."""
+
+    def __init__(self, options: Any = None) -> None:
+        self.options: Any = options or self.Options()
+
+    @cached_property
+    def exporter(self) -> "Exporter":
+        return importlib.import_module(f"{type(self).__module__}.exporter").EXPORTER(self.options)
+
+    def kernel_bytes(self, kernel: "Kernel", bits: int, integers: Callable[[], Array]) -> float:
+        """Estimate a kernel's bytes in the file. `integers` gives some or all of its values."""
+        return kernel.size * bits / 8
+
+    @property
+    def required_by(self) -> str | None:
+        """Return the target's own flag that can't do without its file, if one is given."""
+        return None
+
+    def check(self) -> None:
+        """Raise `KerfError` if the target's own flags can't be followed."""
+
+    def start(self) -> None:
+        """Begin whatever is slow to load, since the file will be written later."""
+
+    def publish(self, folder: Path) -> None:
+        """Hand the file of a finished run folder on, where `required_by` asks for that."""
+
+    def instructions(self, model_name: str, folder: Path) -> list[str]:
+        """Return paragraphs that tell how to use the file in this run folder."""
+        return []
