@@ -74,6 +74,7 @@ LEARNERS = {
         flags=_CHANNEL_FLAGS,
         place=0,
     ),
+    "low-rank": Entry("low_rank:LowRank", budgets=("keep_params",), place=1),
     "uniform-quant": replace(_QUANTIZER, budgets=("weight_bits",), fixed="weight_bits"),
     "mixed-quant": replace(_QUANTIZER, budgets=("average_bits", "max_bytes")),
     "non-uniform-quant": Entry(
