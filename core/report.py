@@ -81,6 +81,10 @@ class FileReport(TypedDict, total=False):
     latency_ms_before: float
     latency_ms: float
     latency_ms_at_8_bits: float
+    load_ms_before: float
+    load_ms: float
+    resident_bytes_before: int
+    resident_bytes: int
     kernel_types: dict[str, int]
     float_ops: list[dict[str, Any]]
 

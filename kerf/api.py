@@ -43,6 +43,8 @@ def compress(model: Any = None, data: Any = None, **settings: Any) -> Result:
     if isinstance(settings.get("custom_objects"), Mapping):
         objects = settings.pop("custom_objects")
     strategy = None if isinstance(settings.get("strategy"), str) else settings.pop("strategy", None)
+    names = ("loss", "metric", "class_weight")
+    task = {n: settings.pop(n) for n in names if not isinstance(settings.get(n), str | None)}
     asked = Settings.from_keywords(settings)
     if asked.serving_dir and not asked.output_dir:
         raise KerfError(
@@ -52,7 +54,7 @@ def compress(model: Any = None, data: Any = None, **settings: Any) -> Result:
         if getattr(asked, name):
             raise KerfError(f"--{name} compresses nothing; run it from the command line.")
     console = Console(asked.quiet)
-    given = UserObjects(model, data, objects, strategy or _strategy_in_scope(asked))
+    given = UserObjects(model, data, objects, strategy or _strategy_in_scope(asked), task)
     checked, plan = resolve(asked, console, given)
 
     from kerf.pipeline import run  # TensorFlow takes seconds to load, so the checks come first.

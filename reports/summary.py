@@ -120,6 +120,12 @@ def figure_rows(report: Report) -> list[list[str]]:
         if "latency_ms" in file:
             times = file["latency_ms_before"], file["latency_ms"]
             rows.append(_ratio(f"{file['path']} latency", *times, "{:.3f} ms".format))
+        if "load_ms" in file:
+            times = file["load_ms_before"], file["load_ms"]
+            rows.append(_ratio(f"{file['path']} load time", *times, "{:,.0f} ms".format))
+        if "resident_bytes" in file:
+            sizes = file["resident_bytes_before"] / 1e6, file["resident_bytes"] / 1e6
+            rows.append(_ratio(f"{file['path']} resident memory", *sizes, "{:,.1f} MB".format))
     return rows
 
 

@@ -31,6 +31,8 @@ class UserObjects:
     data: Any = None
     objects: Mapping[str, Any] = field(default_factory=dict)
     strategy: Any = None
+    task: Mapping[str, Any] = field(default_factory=dict)
+    """This has `loss`, `metric` and `class_weight`, where they are not given as text."""
     clock: Clock = field(default_factory=Clock)
 
 

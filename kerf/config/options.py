@@ -46,17 +46,20 @@ class Option:
     choices: tuple[str, ...] = ()
     many: bool = False
     """Whether the value is a comma-separated list."""
+    one_or_many: bool = False
+    """Whether the value may be such a list. A lone value stays one."""
     parse: Callable[[str], str] = str
     """From the other spellings of a number to its digits."""
 
     def convert(self, name: str, value: Any) -> Any:
         """The value in its own type, from text or from Python. Raises `KerfError` if it's bad."""
-        if not self.many:
+        if not (self.many or self.one_or_many):
             return self._convert_one(name, value)
         if isinstance(value, str):
             value = [item.strip() for item in value.split(",") if item.strip()]
         items = value if isinstance(value, Iterable) else [value]
-        return tuple(self._convert_one(name, item) for item in items)
+        values = tuple(self._convert_one(name, item) for item in items)
+        return values[0] if self.one_or_many and len(values) == 1 else values
 
     def to_text(self, value: Any) -> str:
         """Return one line that `convert` reads back as this value."""

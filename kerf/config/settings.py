@@ -56,10 +56,23 @@ class Settings:
     class_names: tuple[str, ...] = option(
         (), INPUT, str, "the classes in the model's order, or a file with one to a line",
         "Default: the labels' names, sorted.", many=True)
-    input_scale: float = option(1.0, INPUT, float, "a factor for the input values")
-    input_offset: float = option(0.0, INPUT, float, "a number added to the scaled input values")
-    loss: str | None = option(None, INPUT, str, "a Keras loss name", "Default: inferred.")
-    metric: str | None = option(None, INPUT, str, "a Keras metric name", "Default: inferred.")
+    encoding: str | None = option(
+        None, INPUT, str, "the encoding of a .csv file, such as windows-1252", "Default: UTF-8.")
+    input_scale: float | tuple[float, ...] = option(
+        1.0, INPUT, float, "a factor for the input values, or one for each channel",
+        one_or_many=True)
+    input_offset: float | tuple[float, ...] = option(
+        0.0, INPUT, float, "a number added to the scaled input values, or one for each channel",
+        one_or_many=True)
+    loss: str | None = option(
+        None, INPUT, str, "a Keras loss name", "Default: the compiled model's, or else inferred.")
+    metric: str | None = option(
+        None, INPUT, str, "a Keras metric name, or several, of which the first is the main one",
+        "Default: the compiled model's, or else inferred.")
+    ignore_label: int | None = option(
+        None, INPUT, int, "a label that counts in no loss or metric, such as 255 or -1")
+    class_weight: str | None = option(
+        None, INPUT, str, "the weight of each class in the loss, such as 0:1,1:20")
     skip_layers: tuple[str, ...] = option(
         (), INPUT, str, "the layers to leave alone, by name or pattern", "Example: stem,block1_*.",
         many=True)
@@ -224,6 +237,11 @@ class Settings:
         choices=DEPLOYABLE)
     serving_dir: str | None = option(
         None, OUTPUT, str, "a TF-Serving model directory, to add the next version to")
+    serving_runtime: str = option(
+        "portable", OUTPUT, str, "the form of the SavedModel",
+        "portable runs on any server; low-memory keeps its weights compact in RAM too; x86 has "
+        "oneDNN's integer kernels; litert adds a model.tflite for --prefer_tflite_model.",
+        choices=("portable", "low-memory", "x86", "litert"))
     tensorboard: bool = option(False, OUTPUT, bool, "write the curves for TensorBoard too")
     latency_batch: int = option(
         1, OUTPUT, int, "the batch size at which files are timed", within=_COUNT)

@@ -57,7 +57,8 @@ def load_inputs(
     if model is None:
         model = builtin.build(str(settings.model), data.train, settings.seed)
     net, data, outputs = _try_on_data(model, data, settings)
-    task, data = infer_task(outputs, data, settings.pick(TaskOptions))
+    task_options = settings.pick(TaskOptions, **given.task, original=model, objects=given.objects)
+    task, data = infer_task(outputs, data, task_options)
     subject = Subject(net, net, task, data, settings.pick(SubjectOptions))
     can_augment(net, settings.augment)
     _ = subject.left_alone
