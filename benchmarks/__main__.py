@@ -8,6 +8,7 @@ from benchmarks import (
     ablation,
     automatic,
     channels,
+    large,
     memory,
     plots,
     quantization,
@@ -38,6 +39,7 @@ SUITES = {
     "quantization-peers": quantization.peers,
     "quantization-hard": quantization.hard_cases,
     "memory": memory.table,
+    "large": large.table,
 }
 _QUICK = ("scores", "searches", "sparsity", "speed")
 _PAGE = ROOT / "docs/benchmarks.md"

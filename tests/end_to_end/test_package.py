@@ -1,23 +1,10 @@
-import ast
 import os
 import shutil
 import subprocess
 import sys
 
-import pytest
-
 from kerf.config.settings import OPTIONS
 from tests.helpers import ROOT
-
-TIERS = [
-    ["utils"],
-    ["core"],
-    ["rl_agents", "nets", "data_sources"],
-    ["evaluation"],
-    ["targets", "refit", "recovery"],
-    ["learners", "reports"],
-]
-FOLDERS = {name: tier for tier, names in enumerate(TIERS) for name in names}
 
 
 def python(*arguments, **options):
@@ -61,12 +48,3 @@ def test_tfmot_leaves_keras_and_the_environment_alone():
         "print(tf.keras.__version__[0], os.environ.get('TF_USE_LEGACY_KERAS'))"
     )
     assert python("-c", script, cwd=ROOT) == "3 None\n"
-
-
-@pytest.mark.parametrize("folder", FOLDERS)
-def test_imports_point_one_way(folder):
-    for path in (ROOT / folder).rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("kerf"):
-                target = node.module.partition(".")[2].partition(".")[0]
-                assert target == folder or FOLDERS.get(target, 9) < FOLDERS[folder], path

@@ -1,0 +1,79 @@
+"""The refit's time and memory on a deep stack of wide layers, and on single very wide ones.
+
+Usage: python -m benchmarks.large FLAGS_AS_JSON stack|INPUTS OUT_FOLDER
+"""
+
+import json
+import resource
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.harness import Bench, Record, markdown
+from kerf.cli import configure_process
+
+_BLOCKS, _WIDTH, _HIDDEN = 24, 768, 3072
+_INPUTS = (4096, 4900, 8192, 25088)
+_WIDE = {"learner": "uniform-quant", "weight_bits": 4, "activation_bits": 32, "finetune_steps": 0}
+
+
+def table(bench: Bench) -> str:
+    runs = {
+        f"{_BLOCKS} blocks of {_WIDTH} by {_HIDDEN:,}, 8 bits": (
+            "stack",
+            {"learner": "uniform-quant"},
+        )
+    }
+    rows = []
+    for title, (shape, flags) in (
+        runs | {f"One layer of {n:,} inputs, 4 bits": (str(n), _WIDE) for n in _INPUTS}
+    ).items():
+        if run := bench.module(f"large-{shape}", "large", flags, shape):
+            sizes = (run["weights"], run["peak"] - run["footprint"])
+            figures = (*(f"{size / 1e6:,.0f}" for size in sizes), f"{run['seconds']:.0f}")
+            rows.append([title, *figures, f"{run['deviation']:.2g}"])
+    return markdown(["Model", "Weights, MB", "Peak, MB", "Seconds", "Relative deviation"], rows)
+
+
+def _peak() -> int:
+    return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def main(flags: dict[str, Any], shape: str) -> Record:
+    configure_process(verbose=False)
+    import keras
+
+    keras.utils.set_random_seed(0)
+    keras.layers.Dense(2)(np.ones((2, 2), np.float32))
+    footprint, inputs = _peak(), _WIDTH if shape == "stack" else int(shape)
+    x = given = keras.Input((inputs,))
+    for _ in range(_BLOCKS if shape == "stack" else 0):
+        branch = keras.layers.Dense(_WIDTH)(keras.layers.Dense(_HIDDEN, "relu")(x))
+        x = keras.layers.Add()([x, branch])
+    model = keras.Model(given, x if shape == "stack" else keras.layers.Dense(512)(x))
+    # Real features are correlated, and a refit has nothing to gain from ones that aren't.
+    rng = np.random.default_rng(0)
+    data = rng.standard_normal((2000, 128), np.float32) @ rng.standard_normal(
+        (128, inputs), np.float32
+    )
+
+    import kerf
+
+    start = time.perf_counter()
+    report = kerf.compress(model, data / 128**0.5, **flags).report
+    return {
+        "weights": 4 * model.count_params(),
+        "footprint": footprint,
+        "peak": _peak(),
+        "seconds": time.perf_counter() - start,
+        "stages": report["seconds"],
+        "deviation": report["after"]["metric"],
+    }
+
+
+if __name__ == "__main__":
+    found = main(json.loads(sys.argv[1]), sys.argv[2])
+    (Path(sys.argv[3]) / "report.json").write_text(json.dumps(found))

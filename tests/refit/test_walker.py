@@ -1,0 +1,100 @@
+import weakref
+
+import keras
+import numpy as np
+import pytest
+from keras import layers
+
+from kerf.core.execution import Execution
+from kerf.refit import calibration, statistics
+from kerf.refit.calibration import Calibration
+from kerf.refit.walker import Fit, Walker
+from tests.helpers import Subclassed, chain, noise, quick, randomised, subject_for
+
+
+def walked(model, x, changes):
+    """Refit `second` in order, after the student's other weights were changed."""
+    subject = subject_for(model, x, calibration_samples=len(x))
+    student = subject.net.copy(weights=changes)
+    walker = Walker(subject, Calibration(subject, Execution()), Execution())
+    walker.in_order(student, ["second/kernel"], lambda effort, kernel, matrix, _: Fit(matrix))
+    return student.model, subject.calibration_samples.take(slice(None)).inputs[0]
+
+
+def assert_least_squares(layer, inputs, targets):
+    """The refit is a ridge regression, so it comes within a few percent of the optimum's error."""
+    design = np.column_stack([inputs, np.ones(len(inputs))])
+    best = np.linalg.lstsq(design, targets, rcond=None)[0]
+    ours = np.vstack(layer.get_weights())
+    np.testing.assert_allclose(ours, best, atol=0.05)
+    errors = [np.square(design @ each - targets).mean() for each in (ours, best)]
+    assert errors[0] < 1.02 * errors[1]
+
+
+def test_a_kernel_is_regressed_from_the_students_inputs_to_the_teachers_outputs():
+    model = chain((8,), layers.Dense(4, "tanh", name="first"), layers.Dense(3, name="second"))
+    first = randomised(model).get_layer("first").kernel.numpy() + 0.2 * noise(8, 4)
+    student, x = walked(model, noise(3000, 8, seed=1), {"first/kernel": first})
+    second = student.get_layer("second")
+    assert_least_squares(second, student.get_layer("first")(x), model(x).numpy())
+    assert np.abs(second.kernel - model.get_layer("second").kernel).numpy().max() > 0.1
+
+
+def test_a_residual_branch_also_makes_up_for_the_error_of_its_shortcut():
+    hidden = layers.Dense(4, "tanh", name="first")(given := keras.Input((8,)))
+    total = layers.Add()([hidden, layers.Dense(4, name="second")(hidden)])
+    model = randomised(keras.Model(given, total))
+    first = model.get_layer("first").kernel.numpy() + 0.2 * noise(8, 4)
+    student, x = walked(model, noise(3000, 8, seed=1), {"first/kernel": first})
+    shortcut = student.get_layer("first")(x).numpy()
+    assert_least_squares(student.get_layer("second"), shortcut, model(x).numpy() - shortcut)
+
+
+@pytest.mark.parametrize("learner", ["uniform-quant", "weight-sparse", "low-rank"])
+def test_the_statistics_of_one_block_are_held_at_a_time(learner, monkeypatch, tmp_path):
+    model = chain((16,), *(layers.Dense(16, "tanh", name=f"d{i}") for i in range(5)))
+    level = {"uniform-quant": 4, "weight-sparse": 0.3, "low-rank": 7}[learner]
+    levels = ", ".join(f'"d{i}": {level}' for i in range(5))
+    (tmp_path / "plan.json").write_text(
+        '{"format": "kerf-plan", "version": 1, '
+        f'"stages": [{{"learner": "{learner}", "levels": {{{levels}}}}}]}}'
+    )
+    x = noise(400, 4) @ noise(4, 16, seed=1)
+    held = quick(model, x, plan=tmp_path).report["after"]["metric"]
+    made, alive, build = weakref.WeakSet(), [], statistics.Moments.statistics
+
+    def counted(*given):
+        found = build(*given)
+        made.update([] if found.is_diagonal else [found])
+        alive.append(len(made))
+        return found
+
+    monkeypatch.setattr(calibration, "BLOCK_BYTES", 1)
+    monkeypatch.setattr(statistics.Moments, "statistics", counted)
+    assert quick(model, x, plan=tmp_path).report["after"]["metric"] < 1.2 * held
+    assert max(alive) == 1
+
+
+def test_a_model_with_no_graph_is_refitted_block_by_block(monkeypatch):
+    model, x = Subclassed(), noise(300, 3) @ noise(3, 12, seed=1)
+    model(x)
+    given = {"learner": "uniform-quant", "weight_bits": 3, "activation_bits": 32}
+    held = quick(model, x, **given).report["after"]["metric"]
+    monkeypatch.setattr(calibration, "BLOCK_BYTES", 1)
+    assert quick(model, x, **given).report["after"]["metric"] == pytest.approx(held, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"learner": "weight-sparse", "sparsity": 0.7},
+        {"learner": "uniform-quant", "weight_bits": 3, "activation_bits": 32},
+    ],
+)
+def test_a_layer_wider_than_one_hessian_is_still_refitted(settings, monkeypatch):
+    model, x = chain((96,), layers.Dense(8)), noise(900, 6) @ noise(6, 96, seed=1)
+    errors = []
+    for widest in (1, 40):  # Blocks of one input leave only the diagonal.
+        monkeypatch.setattr(statistics, "WIDEST", widest)
+        errors.append(quick(model, x, **settings).report["after"]["metric"])
+    assert errors[1] < 0.1 * errors[0]
