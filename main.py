@@ -1,4 +1,4 @@
-"""Kerf's command line, from a checkout: python main.py --learner weight-sparse."""
+"""This is Kerf's command line in a checkout: python main.py --learner weight-sparse."""
 
 from kerf.cli import main
 

@@ -1,4 +1,4 @@
-"""The package. The folders at the top of the repository install under one name, `kerf`."""
+"""The folders at the top of the repository install as one package, `kerf`."""
 
 import re
 import site

@@ -17,20 +17,22 @@ from kerf.cli import configure_process
 
 _BLOCKS, _WIDTH, _HIDDEN = 24, 768, 3072
 _INPUTS = (4096, 4900, 8192, 25088)
-_WIDE = {"learner": "uniform-quant", "weight_bits": 4, "activation_bits": 32, "finetune_steps": 0}
+_WIDE: Record = {
+    "learner": "uniform-quant",
+    "weight_bits": 4,
+    "activation_bits": 32,
+    "finetune_steps": 0,
+}
 
 
 def table(bench: Bench) -> str:
-    runs = {
-        f"{_BLOCKS} blocks of {_WIDTH} by {_HIDDEN:,}, 8 bits": (
-            "stack",
-            {"learner": "uniform-quant"},
-        )
-    }
+    stack = f"{_BLOCKS} blocks of {_WIDTH} by {_HIDDEN:,}, 8 bits"
+    runs = [
+        (stack, "stack", {"learner": "uniform-quant"}),
+        *((f"One layer of {n:,} inputs, 4 bits", str(n), _WIDE) for n in _INPUTS),
+    ]
     rows = []
-    for title, (shape, flags) in (
-        runs | {f"One layer of {n:,} inputs, 4 bits": (str(n), _WIDE) for n in _INPUTS}
-    ).items():
+    for title, shape, flags in runs:
         if run := bench.module(f"large-{shape}", "large", flags, shape):
             sizes = (run["weights"], run["peak"] - run["footprint"])
             figures = (*(f"{size / 1e6:,.0f}" for size in sizes), f"{run['seconds']:.0f}")

@@ -1,1 +1,1 @@
-"""The vocabulary that every other folder shares."""
+"""These types are the vocabulary that every other folder shares."""

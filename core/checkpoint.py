@@ -1,4 +1,4 @@
-"""What an unfinished run has worked out, so that --resume needn't do it again.
+"""A checkpoint keeps what an unfinished run has worked out, so that --resume needn't repeat it.
 
 A run is a function of its flags, model and data. So a resumed run starts from the top, and only
 looks up the results that were slow to get or came from a timing. docs/long-runs.md has the format.
@@ -23,10 +23,10 @@ VERSION = 1
 FOLDER = "kerf-checkpoint"
 
 _HEADER = struct.Struct("<IQI")
-"""The lengths of a record's key and of its content, and the CRC-32 of both."""
+"""A header has the lengths of a record's key and of its content, and the CRC-32 of both."""
 _BYTES_A_SECOND = 50e6
 """A result that is quicker to compute than to write at this rate is not kept."""
-_SYNC_SECONDS = 10
+_SYNC_SECONDS = 10  # Flushing each record would take longer than most roll-outs.
 
 
 class Checkpoint:
@@ -68,7 +68,7 @@ class Checkpoint:
         return value
 
     def save(self, name: str, value: Any) -> None:
-        """For a state of which only the latest matters."""
+        """Keep a state of which only the latest matters."""
 
         def write() -> None:
             assert self._folder is not None
@@ -125,7 +125,7 @@ class Checkpoint:
 
 
 class Section(Checkpoint):
-    """A part of a run whose keys and names are its own, such as one stage of a chain."""
+    """A section has keys and names of its own, for a part of a run such as a chain's stage."""
 
     def __init__(self, whole: Checkpoint, name: str) -> None:
         super().__init__()
@@ -142,7 +142,7 @@ class Section(Checkpoint):
 
 
 def discard(folder: Path) -> None:
-    """In one step, so that no half of a checkpoint is ever resumed."""
+    """Remove a checkpoint in one step, so that no half of it is ever resumed."""
     if folder.exists():
         gone = folder.with_name(".kerf-discarded")
         shutil.rmtree(gone, ignore_errors=True)

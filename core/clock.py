@@ -1,4 +1,4 @@
-"""When a run must stop: at its time limit, or on Ctrl-C."""
+"""The clock says when a run must stop: at its time limit, or on Ctrl-C."""
 
 import math
 import signal
@@ -12,20 +12,20 @@ from dataclasses import dataclass, field
 @dataclass
 class Clock:
     end: float = math.inf
-    """On the scale of `time.perf_counter`."""
+    """This is on the scale of `time.perf_counter`."""
     reserve: float = 0.0
-    """The seconds that measuring and exporting are expected to take."""
+    """Measuring and exporting are expected to take these seconds."""
     has_result: bool = False
-    """Until it has, Ctrl-C simply aborts."""
+    """Until the run has one, Ctrl-C simply aborts."""
     interrupted: bool = False
     shortened: list[str] = field(default_factory=list)
-    """The stages that were cut short."""
+    """These stages were cut short."""
 
     def left(self) -> float:
         return self.end - self.reserve - time.perf_counter()
 
     def deadline(self, share: float = 1.0) -> float:
-        """For a stage that may take this share of the time that is left."""
+        """Return the end of a stage that may take this share of the time that is left."""
         return time.perf_counter() + share * self.left()
 
     def shorten(self, stage: str) -> None:

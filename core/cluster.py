@@ -1,4 +1,4 @@
-"""This process's place among the workers. It loads no TensorFlow."""
+"""This finds a process's place among the workers. It loads no TensorFlow."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""The devices and workers that share a run's arithmetic.
+"""Devices and workers share a run's arithmetic.
 
 Weights stay plain variables, with a copy in each worker. Only the work goes through
 `tf.distribute`, so learners and exporters never meet a distributed variable.
@@ -31,7 +31,7 @@ class Devices:
 
     @classmethod
     def of(cls, given: Any) -> "Devices":
-        """From None, the value of --strategy, or the caller's own strategy."""
+        """Take None, the value of --strategy, or the caller's own strategy."""
         if isinstance(given, str):
             return cls(_named_strategy(given))
         unsuited = (tf.distribute.TPUStrategy, tf.distribute.ParameterServerStrategy)
@@ -45,7 +45,7 @@ class Devices:
         return cls(given)
 
     def share(self, value: T, owner: int = 0) -> T:
-        """The value that one worker has, in all of them. Each must call this at the same point."""
+        """Give all workers the value that one has. Each must call this at the same point."""
         if self.workers == 1:
             return value
         content = pack(value) if self.worker == owner else b""
@@ -61,7 +61,7 @@ class Devices:
         return self.strategy.reduce("SUM", parts, axis=None).numpy()
 
     def summed(self, work: Callable[[], tuple[Sequence[Any], T]]) -> tuple[list[Any], T]:
-        """Within a traced function: run `work` on each replica.
+        """Run `work` on each replica, within a traced function.
 
         It returns tensors to add up over the replicas, and something that is the same on all.
         """
@@ -78,7 +78,7 @@ class Devices:
         return self.strategy.experimental_local_results(self.strategy.run(on_replica))[0]
 
     def replica(self) -> int:
-        """Within `work`: which one this is."""
+        """Return the number of this replica, within `work`."""
         if self.strategy is None:
             return 0
         return int(
@@ -86,7 +86,7 @@ class Devices:
         )
 
     def rows(self, count: int) -> slice:
-        """Within `work`: this replica's part of a batch."""
+        """Return this replica's part of a batch, within `work`."""
         place = self.replica()
         return slice(count * place // self.replicas, count * (place + 1) // self.replicas)
 

@@ -1,8 +1,8 @@
-"""The errors that reach users."""
+"""These are the errors that reach users."""
 
 
 class KerfError(Exception):
-    """Something that the user can put right. The message names the cause and the fix."""
+    """The user can put this right. The message names the cause and the fix."""
 
 
 class ExportError(KerfError):

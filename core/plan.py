@@ -1,4 +1,4 @@
-"""The plan: the level of every unit, by stage. plan.json holds it."""
+"""A plan has the level of every unit, by stage. plan.json holds it."""
 
 import json
 import math
@@ -18,7 +18,7 @@ VERSION = 1
 class Stage:
     learner: str
     options: Mapping[str, Any]
-    """The learner's own settings, which give the levels their meaning."""
+    """These are the learner's own settings, which give the levels their meaning."""
     levels: Mapping[str, float]
 
 
@@ -45,7 +45,7 @@ class Plan:
 
 
 def read_document(path: Path, what: str, name: str, version: int) -> dict[str, Any]:
-    """One of Kerf's versioned JSON files, in any encoding that an editor may have given it."""
+    """Read a versioned JSON file of Kerf's, in any encoding that an editor may have given it."""
 
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         seen: dict[str, Any] = {}

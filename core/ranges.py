@@ -1,4 +1,4 @@
-"""Chooses the range of an 8-bit activation."""
+"""The range of an 8-bit activation is calibrated from a histogram."""
 
 import numpy as np
 
@@ -8,11 +8,11 @@ LEVELS = 255
 _SHIFT = 19
 """Dropping this many bits of a float32 leaves 16 bins for each power of two."""
 _BINS = 1 << (32 - _SHIFT)
-_SHRINKS = np.geomspace(1, 1 / 16, 41)
+_SHRINKS = np.geomspace(1, 1 / 16, 41)  # A range may end at these shares of the extremes.
 
 
 class Histogram:
-    """Counts values by their leading bits, so that one pass will do whatever their scale."""
+    """This counts values by their leading bits, so that one pass will do whatever their size."""
 
     def __init__(self) -> None:
         self._counts = np.zeros(_BINS, np.int64)
@@ -31,7 +31,7 @@ class Histogram:
         return bool(np.isfinite(self.high - self.low))
 
     def best_range(self) -> tuple[float, float]:
-        """The range around zero with the least squared error from rounding and clipping."""
+        """Return the range around zero with the least squared error from rounding and clipping."""
         bins = np.flatnonzero(self._counts).astype(np.uint32)
         centres = ((bins << _SHIFT) | (1 << (_SHIFT - 1))).view(np.float32).astype(float)
         centres, counts = np.clip(centres, self.low, self.high), self._counts[bins]
@@ -46,6 +46,6 @@ class Histogram:
 
 
 def affine(low: float, high: float) -> tuple[float, int]:
-    """The scale and the zero point that map a range around zero to -128 ... 127."""
+    """Return the scale and the zero point that map a range around zero to -128 ... 127."""
     scale = (high - low) / LEVELS if high - low > 1e-12 else 1 / LEVELS
     return float(np.float32(scale)), int(np.clip(round(-low / scale) - 128, -128, 127))

@@ -30,14 +30,14 @@ class Unit:
     name: str
     kind: str
     variables: Sequence[Any]
-    """The Keras variables that it governs. The first one gives the unit its shape."""
+    """It governs these Keras variables. The first one gives the unit its shape."""
     levels: tuple[float, ...]
-    """As plan.json writes them, from the gentlest to the harshest."""
+    """These are as plan.json writes them, from the gentlest to the harshest."""
     kept: tuple[float, ...]
-    """The share of the unit that each level leaves."""
+    """Each level leaves this share of the unit."""
     stride: int = 1
     original: float | None = None
-    """The level of the unit as it came, if that is not the gentlest."""
+    """This is the level of the unit as it came, if that is not the gentlest."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -52,7 +52,7 @@ class Unit:
 class Space:
     units: Sequence[Unit]
     cost: Callable[[Array], Array]
-    """From choices (..., units) to the share of the original cost that is left (...).
+    """This maps choices (..., units) to the share of the original cost that is left (...).
 
     A harsher level never costs more.
     """

@@ -1,4 +1,4 @@
-"""Imports the modules that a flag names."""
+"""A flag can name a module of the user's own, which is imported here."""
 
 import importlib
 import inspect
@@ -15,7 +15,7 @@ from kerf.utils.text import gist, suggestion
 
 
 def is_function(text: str) -> bool:
-    """Whether this is module:function or file.py:function."""
+    """Say whether this is module:function or file.py:function."""
     return bool(re.fullmatch(r"(?:[\w.]+|.+\.py):[^\W\d]\w*", text))
 
 
@@ -42,7 +42,7 @@ def find_object(text: str, flag: str) -> Any:
 
 
 def objects_in(names: Sequence[str]) -> dict[str, Any]:
-    """The classes and functions that these modules hold, but for Keras's own."""
+    """Return the classes and functions that these modules hold, but for Keras's own."""
     found: dict[str, Any] = {}
     for name in names:
         with _imported(name, "--custom_objects") as module:
@@ -56,7 +56,7 @@ def objects_in(names: Sequence[str]) -> dict[str, Any]:
 
 
 def located(text: str) -> str:
-    """The same module or function, by a name that works from any folder."""
+    """Return a name for the same module or function that works from any folder."""
     name, colon, attribute = text.rpartition(":") if is_function(text) else (text, "", "")
     path = Path(name if name.endswith(".py") else f"{name}.py").expanduser()
     return f"{path.resolve()}{colon}{attribute}" if path.is_file() else text

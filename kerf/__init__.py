@@ -1,4 +1,4 @@
-"""Automatic model compression for TensorFlow 2 and Keras 3.
+"""Kerf is automatic model compression for TensorFlow 2 and Keras 3.
 
     import kerf
 

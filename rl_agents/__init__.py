@@ -1,1 +1,1 @@
-"""The searches. Nothing here knows a compression method."""
+"""These are the searches. Nothing here knows a compression method."""

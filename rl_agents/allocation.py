@@ -1,4 +1,4 @@
-"""Shares a budget among units so that the sum of their damages is least."""
+"""A budget is shared among units so that the sum of their damages is least."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from kerf.core.space import Choice, Space
 from kerf.rl_agents.rl_helper import RLHelper
 from kerf.utils.arrays import Array, padded
 
-_ROUNDS = 3
+_ROUNDS = 3  # Each is an integer program, and the prices move little after the first.
 
 
 def greedy(space: Space, curves: Sequence[Array], reach: int = 4) -> Array:
@@ -31,7 +31,7 @@ def greedy(space: Space, curves: Sequence[Array], reach: int = 4) -> Array:
 
 
 def exact(helper: RLHelper, curves: Sequence[Array]) -> Choice:
-    """The optimum, where each level has a price of its own: a multiple-choice knapsack.
+    """Solve the multiple-choice knapsack, exactly where each level has a price of its own.
 
     Where prices depend on the neighbours' levels, as those of channels do, it is solved at the
     prices of the best plan so far, a few times over.

@@ -1,4 +1,4 @@
-"""The searches that need no model of the score. The others start from their plans."""
+"""These searches need no model of the score. The others start from their plans."""
 
 from collections.abc import Sequence
 
@@ -10,13 +10,13 @@ from kerf.rl_agents.problem import Problem
 from kerf.rl_agents.rl_helper import RLHelper
 from kerf.utils.arrays import Array
 
-_MOST_PROBES = 12
+_MOST_PROBES = 12  # A unit's curve is smooth, so more would only cost passes.
 _PROBED_DAMAGE = (0.01, 1.0)
 """A unit's curve is measured where its damage is this share of a whole plan's."""
 
 
 def starting_plans(problem: Problem) -> bool:
-    """Score the cheap plans. Returns whether the budget leaves anything to search for."""
+    """Score the cheap plans, and say whether the budget leaves anything to search for."""
     uniform(problem)
     global_ranking(problem)
     _first_allocation(problem)
@@ -28,7 +28,7 @@ def uniform(problem: Problem) -> None:
 
 
 def global_ranking(problem: Problem) -> None:
-    """One threshold for the whole model, on each of the learner's criteria."""
+    """Try one threshold for the whole model, on each of the learner's criteria."""
     for name, thresholds in problem.rankings().items():
         problem.score(name, by_threshold(problem.helper, thresholds))
 
@@ -71,7 +71,7 @@ def _allocated(problem: Problem) -> tuple[list[Array], Choice]:
 
 
 def _curve(problem: Problem, unit: int) -> Array:
-    """The unit's damage at every level: its own error, scaled to pass through the probes."""
+    """Return the unit's damage at every level: its own error, scaled to meet the probes."""
     errors, probes = problem.errors(unit), problem.experience.probes
     levels = sorted(level for probed, level in probes if probed == unit)
     factors = [max(probes[unit, i], 1e-12) / max(errors[i], 1e-30) for i in levels]
@@ -80,7 +80,7 @@ def _curve(problem: Problem, unit: int) -> Array:
 
 
 def same_share(helper: RLHelper) -> Choice:
-    """The plan in which every unit keeps the same share."""
+    """Return the plan in which every unit keeps the same share."""
     return by_threshold(helper, [1 - np.array(unit.kept) for unit in helper.space.units])
 
 

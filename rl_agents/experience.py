@@ -1,4 +1,4 @@
-"""What one search leaves for the next, and agent.json, which keeps the agent's part of it."""
+"""One search leaves its experience to the next, and agent.json keeps the agent's part."""
 
 import json
 from collections.abc import Mapping
@@ -21,12 +21,12 @@ FILE = "agent.json"
 class Experience:
     actor: list[Array] = field(default_factory=list)
     critic: list[Array] = field(default_factory=list)
-    """The weights of both networks, or nothing before any agent has searched."""
+    """These are both networks' weights, or nothing before any agent has searched."""
     probes: dict[tuple[int, int], float] = field(default_factory=dict)
-    """By unit and level. These and the rest last for one run."""
+    """These are by unit and level. They and the rest last for one run."""
     errors: dict[int, Array] = field(default_factory=dict)
     agent: Any = None
-    """The agent itself, whose graphs are slow to trace again."""
+    """The agent itself is kept, since its graphs are slow to trace again."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ def agents_to_json(agents: Mapping[str, SavedAgent]) -> str:
 
 
 def read_agents(path: Path) -> dict[str, SavedAgent]:
-    """By learner."""
+    """Return the saved agents by learner."""
     path = path / FILE if path.is_dir() else path
     document = read_document(path, "agent", FORMAT, VERSION)
     try:

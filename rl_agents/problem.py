@@ -1,4 +1,4 @@
-"""What every search is given, and the record of the plans that it scored."""
+"""Every search is given a problem, which records the plans that it scored."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -13,8 +13,8 @@ from kerf.utils.arrays import Array
 from kerf.utils.console import Console
 
 WORST = 1e30
-"""The score of a plan whose outputs are not finite."""
-_MOST_KNOWN = 50
+"""This is the score of a plan whose outputs are not finite."""
+_MOST_KNOWN = 50  # After this many known plans in a row, a small space is used up.
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Trial(NamedTuple):
     source: str
     choice: Choice
     divergence: float
-    """For a plan that was dropped, an estimate."""
+    """For a plan that was dropped, this is an estimate."""
     subset: float
     dropped: bool = False
 
@@ -49,16 +49,16 @@ class Trial(NamedTuple):
 class Problem:
     helper: RLHelper
     divergence: Callable[[Choice, float], Score]
-    """How far a plan's outputs are from the original's. It stops on the subset above the limit."""
+    """This scores a plan. It stops after the subset of the samples if that is above the limit."""
     errors: Callable[[int], Array]
-    """For one unit, its own error at each level, on any scale."""
+    """This gives one unit's own error at each level, on any scale."""
     rankings: Callable[[], Mapping[str, list[Array]]]
-    """Named model-wide criteria. Each gives, per unit and level, the threshold that reaches it."""
+    """Each named model-wide criterion gives, per unit and level, the threshold that reaches it."""
     rollouts: int
     options: SearchOptions
     console: Console
     experience: Experience = field(default_factory=Experience)
-    """From earlier searches of the same units. This one adds to it."""
+    """This comes from earlier searches of the same units, and this one adds to it."""
     trials: dict[Choice, Trial] = field(default_factory=dict)
 
     def score(self, source: str, choice: Choice, tolerance: float = math.inf) -> Trial:
@@ -74,7 +74,7 @@ class Problem:
         return self.trials[choice]
 
     def probe(self, unit: int, level: int) -> float:
-        """The divergence with this one unit compressed, and all others at their gentlest."""
+        """Return the divergence with this one unit compressed, and all others at their gentlest."""
         probes = self.experience.probes
         if (unit, level) not in probes:
             choice = tuple(level * (i == unit) for i in range(len(self.helper.space.units)))
@@ -82,7 +82,7 @@ class Problem:
         return probes[unit, level]
 
     def attempts(self) -> Iterator[None]:
-        """Until the roll-outs are spent, or every new plan turns out to be a known one."""
+        """Yield until the roll-outs are spent, or every new plan turns out to be a known one."""
         known = 0
         for used in self.console.track(range(math.ceil(self.spent), self.rollouts), "search"):
             while self.spent <= used and known < _MOST_KNOWN:
@@ -92,7 +92,7 @@ class Problem:
 
     @property
     def spent(self) -> float:
-        """The roll-outs used so far, counted by the samples that were scored."""
+        """Return the roll-outs used so far, counted by the samples that were scored."""
         return sum(trial.cost for trial in self.trials.values())
 
     @property

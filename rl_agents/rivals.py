@@ -1,4 +1,4 @@
-"""Random search and TPE. They get the agent's starting plans, and as many roll-outs."""
+"""Random search and TPE get the agent's starting plans, and as many roll-outs."""
 
 import warnings
 
@@ -10,11 +10,11 @@ from kerf.utils.arrays import generator
 
 _SPREADS = (0.02, 0.25)
 _ROOM = 0.1
-"""How far beyond the starting plans' actions TPE looks."""
+"""Draws lie near the starting plans' actions, since far ones almost never score as well."""
 
 
 def random_search(problem: Problem) -> None:
-    """Independent draws around the best starting plan, from near to far.
+    """Draw plans independently around the best starting plan, from near to far.
 
     Draws from the whole space almost never reach the starting plans' scores.
     """
@@ -29,7 +29,7 @@ def random_search(problem: Problem) -> None:
 
 
 def tpe(problem: Problem) -> None:
-    """Optuna's multivariate tree-structured Parzen estimator (Bergstra et al., 2011)."""
+    """Run Optuna's multivariate tree-structured Parzen estimator (Bergstra et al., 2011)."""
     import optuna
 
     if not starting_plans(problem):

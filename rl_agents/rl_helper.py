@@ -1,4 +1,4 @@
-"""Turns units into states, and actions into plans that meet the budget."""
+"""The helper turns units into states, and actions into plans that meet the budget."""
 
 from collections.abc import Callable
 
@@ -8,11 +8,11 @@ from kerf.core.space import Choice, Space, Unit
 from kerf.utils.arrays import Array
 
 Policy = Callable[[Array], Array]
-"""From states (n, state_size) to actions (n,)."""
+"""A policy maps states (n, state_size) to actions (n,)."""
 
 
 def padded_shape(unit: Unit) -> tuple[int, ...]:
-    """(height, width, inputs, outputs). Dense and 1-D kernels get ones; 3-D ones fold an axis."""
+    """Return (height, width, inputs, outputs). Lower ranks get ones, and 3-D folds an axis."""
     shape = (1,) * (4 - len(unit.shape)) + unit.shape
     return (int(np.prod(shape[:-3])), *shape[-3:])
 
@@ -47,14 +47,14 @@ class RLHelper:
 
     @property
     def spacing(self) -> Array:
-        """For each unit, the distance between the actions of two neighbouring levels."""
+        """Return, for each unit, the distance between the actions of two neighbouring levels."""
         return 1 / np.maximum(self._top, 1)
 
     def actions(self, choice: Choice) -> Array:
         return np.array(choice) * self.spacing
 
     def states(self, *choices: Choice) -> Array:
-        """The state in which each unit's level was chosen, one plan after another."""
+        """Return the state in which each unit's level was chosen, one plan after another."""
         count = len(self._top)
         decided = np.where(np.tri(count, k=-1, dtype=bool), np.array(choices)[:, None], self._top)
         return self._states(np.tile(np.arange(count), len(choices)), decided.reshape(-1, count))
@@ -69,11 +69,11 @@ class RLHelper:
         return actions
 
     def plan(self, actions: Array) -> Choice:
-        """The plan nearest to any actions that is within budget and leaves none to spare."""
+        """Return the plan nearest to any actions that is within budget, with none to spare."""
         return self.plans(actions[None])[0]
 
     def plans(self, actions: Array) -> list[Choice]:
-        """`plan` for each row.
+        """Return `plan` for each row.
 
         Clamping alone would make the last units pay for every earlier excess, so all actions
         first move by the one amount that meets the budget.

@@ -1,4 +1,4 @@
-"""The searches by name. Each scores some plans, and the best one scored is the result."""
+"""These are the searches by name. Each scores some plans, and the best is the result."""
 
 from collections.abc import Callable
 

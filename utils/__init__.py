@@ -1,1 +1,1 @@
-"""Small leaves that import nothing else of Kerf."""
+"""These small modules import nothing else of Kerf."""

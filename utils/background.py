@@ -1,4 +1,4 @@
-"""Work that runs beside the main thread's."""
+"""Some work runs beside the main thread's."""
 
 from collections.abc import Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def in_background() -> Iterator[Executor]:
-    """One thread, so tasks never meet each other. After an error, those that wait are dropped."""
+    """Yield one thread, so tasks never meet. After an error, those that wait are dropped."""
     pool = ThreadPoolExecutor(1)
     try:
         yield pool

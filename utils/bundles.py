@@ -1,4 +1,4 @@
-"""Lists and dicts of arrays, numbers and text, as bytes. Reading them back runs no code."""
+"""A bundle is lists and dicts of arrays, numbers and text, as bytes. Reading it runs no code."""
 
 import hashlib
 import json
@@ -11,7 +11,7 @@ _ARRAY = "__array__"
 
 
 def pack(value: Any) -> bytes:
-    """A line of JSON in which each array is its type, shape and offset, then the arrays."""
+    """Return a line of JSON in which each array is its type, shape and offset, then the arrays."""
     blobs: list[bytes] = []
 
     def describe(item: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Progress, notes and warnings on standard error, and the time that each stage took."""
+"""The console shows progress, notes and warnings on standard error, and times each stage."""
 
 import math
 import sys

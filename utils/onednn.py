@@ -1,4 +1,4 @@
-"""The command line's choice of TensorFlow kernels.
+"""The command line chooses TensorFlow's kernels.
 
 oneDNN trains up to twice as fast on CPUs where TensorFlow leaves it off. But without AVX-512 it
 convolves a batch of one sample a hundred times as slowly as a batch of two, so Kerf avoids those.
@@ -19,7 +19,7 @@ def cpu_flags() -> set[str]:
 
 
 def turn_on() -> None:
-    """Before TensorFlow is imported. The user's own choice stands."""
+    """Call this before TensorFlow is imported. The user's own choice stands."""
     if _SWITCH not in os.environ and "avx512_vnni" not in cpu_flags():
         os.environ[_FORCED] = "1"
     os.environ.setdefault(_SWITCH, "1")
@@ -28,7 +28,7 @@ def turn_on() -> None:
 
 
 def stock_environment() -> dict[str, str] | None:
-    """The environment without Kerf's choice, or None where it made none."""
+    """Return the environment without Kerf's choice, or None where it made none."""
     if _FORCED not in os.environ:
         return None
     return {name: value for name, value in os.environ.items() if name not in (_SWITCH, _FORCED)}

@@ -1,4 +1,4 @@
-"""Small pieces of messages and tables."""
+"""These are small pieces of messages and tables."""
 
 import difflib
 import re
@@ -13,18 +13,18 @@ _RULED = Box("    \n    \n -  \n" + "    \n" * 5, ascii=True)
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
-    """' Did you mean x?' for the nearest choice, or nothing where none is near."""
+    """Return ' Did you mean x?' for the nearest choice, or nothing where none is near."""
     near = difflib.get_close_matches(word.lower(), list(choices), n=1, cutoff=0.5)
     return f" Did you mean {near[0]}?" if near else ""
 
 
 def printable(text: str) -> str:
-    """The text with control characters spelled out, so that it cannot drive a terminal."""
+    """Spell out the text's control characters, so that it cannot drive a terminal."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def gist(error: BaseException | str, limit: int = 240) -> str:
-    """A library's error on one short line."""
+    """Return a library's error on one short line."""
     text = " ".join(re.sub(r"\x1b\[[0-9;]*m", "", str(error)).split()) or type(error).__name__
     return printable(text if len(text) <= limit else text[: limit - 3] + "...").rstrip(".")
 

@@ -1,4 +1,4 @@
-"""The only door to tensorflow-model-optimization.
+"""This is the only place that imports tensorflow-model-optimization.
 
 Importing it sets TF_USE_LEGACY_KERAS=1, which would turn the user's `tf.keras` into Keras 2.
 """

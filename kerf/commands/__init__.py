@@ -1,1 +1,1 @@
-"""The commands that measure a model rather than write one compressed copy of it."""
+"""These commands measure a model, rather than write one compressed copy of it."""

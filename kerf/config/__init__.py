@@ -1,1 +1,1 @@
-"""The settings of a run: how they are declared, read from flags and checked."""
+"""The settings of a run are declared, read from flags and checked here."""

@@ -1,4 +1,4 @@
-"""PocketFlow's names for learners and budgets."""
+"""Kerf also takes PocketFlow's names for learners and budgets."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -20,7 +20,7 @@ FLAGS = {
 
 
 def translated(given: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings under Kerf's names."""
+    """Return the settings under Kerf's names."""
     values = {name: value for name, value in given.items() if name not in FLAGS}
     aliased = {name: value for name, value in given.items() if name in FLAGS and value is not None}
     # In PocketFlow this budget makes `uniform` search, and the one width then has no effect.

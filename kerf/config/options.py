@@ -1,4 +1,4 @@
-"""How one setting is declared, converted and checked, for the flags and the API alike."""
+"""An option declares, converts and checks one setting, for the flags and the API alike."""
 
 import dataclasses
 import math
@@ -40,19 +40,19 @@ class Option:
     group: str
     kind: type
     help: str
-    """A noun phrase: it follows the flag in --help, and 'is' in an error."""
+    """This is a noun phrase: it follows the flag in --help, and 'is' in an error."""
     note: str = ""
     within: Range = dataclasses.field(default_factory=Range)
     choices: tuple[str, ...] = ()
     many: bool = False
-    """Whether the value is a comma-separated list."""
+    """The value is a comma-separated list."""
     one_or_many: bool = False
-    """Whether the value may be such a list. A lone value stays one."""
+    """The value may be such a list. A lone value stays one."""
     parse: Callable[[str], str] = str
-    """From the other spellings of a number to its digits."""
+    """This turns the other spellings of a number into its digits."""
 
     def convert(self, name: str, value: Any) -> Any:
-        """The value in its own type, from text or from Python. Raises `KerfError` if it's bad."""
+        """Return the value in its own type, from text or Python. Raise `KerfError` if it's bad."""
         if not (self.many or self.one_or_many):
             return self._convert_one(name, value)
         if isinstance(value, str):
@@ -105,7 +105,7 @@ class Option:
 
 
 def _as_share(value: Any) -> float:
-    """What 75, '75%' or '0,75' would be as a share."""
+    """Return what 75, '75%' or '0,75' would be as a share."""
     text = str(value).strip()
     try:
         number = float(text.rstrip("%").replace(",", "."))
@@ -115,7 +115,7 @@ def _as_share(value: Any) -> float:
 
 
 def bytes_from_text(text: str) -> str:
-    """45KB, 1.5 MiB or 45,000 as a whole number of bytes."""
+    """Return 45KB, 1.5 MiB or 45,000 as a whole number of bytes."""
     if re.fullmatch(r"\s*\d{1,3}(,\d{3})+\s*B?\s*", text):
         text = text.replace(",", "")
     match = re.fullmatch(r"\s*(\d+\.?\d*)\s*(?:([kmg])(i?))?b?\s*", text, re.IGNORECASE)
@@ -130,6 +130,6 @@ def bits_from_text(text: str) -> str:
 
 
 def option(default: Any, group: str, kind: type, help: str, note: str = "", **rules: Any) -> Any:
-    """A dataclass field that carries its `Option`."""
+    """Return a dataclass field that carries its `Option`."""
     spec = Option(group, kind, help, note, **rules)
     return dataclasses.field(default=default, metadata={"option": spec})

@@ -1,1 +1,1 @@
-"""The run folder: writing it, resuming from it, and the report and the result that go with it."""
+"""A run's folder, its report and its result are written here, and resumed from."""

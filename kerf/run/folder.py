@@ -92,7 +92,7 @@ def staged(folder: Path) -> Iterator[Path]:
 
 
 def portable(name: str, value: Any) -> Any:
-    """A setting's value in a form that means the same from any folder."""
+    """Return a setting's value in a form that means the same from any folder."""
     if name == "custom_objects":
         return tuple(map(located, value))
     if name == "learner" and value:
@@ -107,7 +107,7 @@ def portable(name: str, value: Any) -> Any:
 
 
 def flagfile(settings: Settings) -> str:
-    """Every setting, defaults too, so that a later change of a default changes nothing."""
+    """List every setting, defaults too, so that a later change of a default changes nothing."""
     lines = [_FLAGS_HEADER]
     for name in DEFAULTS:
         value = portable(name, getattr(settings, name))

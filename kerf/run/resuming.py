@@ -1,4 +1,4 @@
-"""--resume: finding the earlier run, and making sure that this one is the same."""
+"""--resume finds the earlier run, and makes sure that this one is the same."""
 
 import dataclasses
 import json
@@ -22,7 +22,7 @@ _FREE = (*_FOR_THIS_START, *_WRITTEN, "quiet", "verbose")
 
 
 def resumed(settings: Settings, has_model: bool) -> tuple[Settings, Settings | None]:
-    """The earlier run's settings under the given ones, and the earlier ones alone, if any."""
+    """Return the earlier run's settings under the given ones, and the earlier ones alone."""
     folder = Path(settings.output_dir).expanduser() if settings.output_dir else _latest()
     stored = folder / checkpoint.FOLDER / "flags.txt"
     if stored.is_file():
@@ -68,7 +68,7 @@ def check_unchanged(settings: Settings, earlier: Settings) -> None:
 
 
 def is_finished(settings: Settings) -> bool:
-    """Whether --resume has nothing left to do."""
+    """Say whether --resume has nothing left to do."""
     if not (settings.resume and settings.output_dir) or settings.overwrite:
         return False
     folder = Path(settings.output_dir).expanduser()

@@ -1,1 +1,1 @@
-"""The stages of the pipeline. They wrap the algorithms with resuming and with the workers."""
+"""The pipeline's stages wrap the algorithms with resuming and with the workers."""

@@ -14,7 +14,7 @@ from kerf.targets.deployment import Deployment
 from kerf.utils.arrays import Array
 
 Share = Callable[[Array], Array]
-"""From the channels kept in each group (..., groups) to a share of the original cost (...)."""
+"""This maps the channels kept in each group (..., groups) to a share of the original cost."""
 
 _TIMED_WIDTHS = 16
 """This many widths of a kernel are timed, which is enough to find the stairs of its tiles."""

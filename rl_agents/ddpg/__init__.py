@@ -1,1 +1,1 @@
-"""Deep deterministic policy gradient (Lillicrap et al., 2015)."""
+"""The agent learns by deep deterministic policy gradient (Lillicrap et al., 2015)."""

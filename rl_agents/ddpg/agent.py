@@ -1,4 +1,4 @@
-"""A DDPG agent for actions in [0, 1]. It knows nothing of compression."""
+"""This is a DDPG agent for actions in [0, 1]. It knows nothing of compression."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from kerf.utils.arrays import Array, generator
 
 @dataclass(frozen=True)
 class AgentOptions:
-    """The --ddpg_* flags of the same names."""
+    """These are the --ddpg_* flags of the same names."""
 
     hidden: tuple[int, ...]
     actor_rate: float
@@ -41,7 +41,7 @@ class Agent:
         self.target_critic = [tf.Variable(weight) for weight in self.critic]
         self._explorer = [weight.numpy() for weight in self.actor]
         self._taught = tf.Variable(tf.zeros((states, actions)))
-        """From a state to the actions that pre-training taught, less a half."""
+        """This maps a state to the actions that pre-training taught, less a half."""
         self._actor_optimizer = Adam(self.actor, options.actor_rate)
         self._critic_optimizer = Adam(self.critic, options.critic_rate)
         self.replay = ReplayBuffer(options.buffer_size)
@@ -60,7 +60,7 @@ class Agent:
         return (1 + np.tanh(infer(self._explorer, states, self._options.layer_norm) / 2)) / 2
 
     def weights(self) -> tuple[list[Array], list[Array]]:
-        """The actor's and the critic's."""
+        """Return the actor's and the critic's."""
         return [w.numpy() for w in self.actor], [w.numpy() for w in self.critic]
 
     def restore(self, actor: list[Array], critic: list[Array]) -> None:
@@ -118,7 +118,7 @@ class Agent:
         return perceptron(weights, x, self._options.layer_norm, self._options.dropout, seed)[:, 0]
 
     def _step(self, batch: Transitions, seed: Any, example: Any) -> None:
-        """One update.
+        """Update both networks once.
 
         critic: minimise (1 - mix) * Huber(Q(s, a) - r - gamma * Q'(s', mu'(s')))
                          + mix * Huber(an episode's mean of Q(s, a) - observed return)
@@ -173,9 +173,9 @@ class Agent:
 
 
 _PULL = 50.0
-"""Weighs the example against the critic: a slope of 4 in Q moves an action by about 0.04."""
+"""This weighs the example against the critic: a slope of 4 in Q moves an action by 0.04."""
 _MOVE_SCALE = 6.0
-"""Brings the usual differences between good plans' actions to the size of the other features."""
+"""This brings the differences between good plans' actions to the size of the other features."""
 
 
 def _huber(errors: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The perceptron behind the actor and the critic, and the soft update of their targets."""
+"""The actor and the critic are perceptrons, and their targets follow them softly."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -11,7 +11,7 @@ from kerf.utils.arrays import Array
 
 
 def initial_weights(sizes: Sequence[int], rng: np.random.Generator) -> list[Any]:
-    """Kernels and biases. Columns have norm 1; those of the output layer start small."""
+    """Return kernels and biases. Columns have norm 1; those of the output layer start small."""
     weights = []
     for index, (inputs, outputs) in enumerate(pairwise(sizes), start=2):
         kernel = rng.normal(size=(inputs, outputs))
@@ -35,7 +35,7 @@ def perceptron(
 
 
 def infer(weights: Sequence[Array], x: Array, normalise: bool) -> Array:
-    """`perceptron` in NumPy. A roll-out asks once for each unit, where a call would cost most."""
+    """Run `perceptron` in NumPy. A roll-out asks once for each unit, where a call costs most."""
     for index in range(0, len(weights) - 2, 2):
         x = x @ weights[index] + weights[index + 1]
         if normalise:
@@ -46,7 +46,7 @@ def infer(weights: Sequence[Array], x: Array, normalise: bool) -> Array:
 
 
 class Adam:
-    """One fused op for each weight. Keras's takes a dozen, which is most of so small a step."""
+    """This takes one fused op for each weight. Keras's dozen would be most of so small a step."""
 
     def __init__(self, weights: Sequence[Any], rate: float) -> None:
         self.weights, self._rate = weights, rate
@@ -64,7 +64,7 @@ class Adam:
 
 
 def soft_update(targets: Sequence[Any], sources: Sequence[Any], tau: float) -> None:
-    """target <- (1 - tau) * target + tau * source."""
+    """Set each target to (1 - tau) * target + tau * source."""
     if not 0 <= tau <= 1:
         raise ValueError(f"tau must lie in [0, 1]; got {tau}.")
     ours, theirs = ([tuple(w.shape) for w in weights] for weights in (targets, sources))

@@ -1,4 +1,4 @@
-"""The replay buffer."""
+"""The replay buffer holds the episodes that the agent learns from."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from kerf.utils.arrays import Array
 
-_FEWEST_EPISODES = 8
+_FEWEST_EPISODES = 8  # The loss compares whole episodes, so a batch needs several.
 
 
 class Transitions(NamedTuple):
@@ -16,11 +16,11 @@ class Transitions(NamedTuple):
     next_states: Array
     done: Array
     returns: Array
-    """The discounted reward that followed, to the end of the episode."""
+    """This is the discounted reward that followed, to the end of the episode."""
 
 
 class ReplayBuffer:
-    """Holds whole episodes, all of one length. Its sizes count transitions."""
+    """This holds whole episodes, all of one length. Its sizes count transitions."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity

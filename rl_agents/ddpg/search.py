@@ -1,4 +1,4 @@
-"""The agent's search: start from the best cheap plan, then reinforce."""
+"""The agent starts from the best cheap plan, and then learns from its roll-outs."""
 
 import math
 from dataclasses import dataclass
@@ -13,21 +13,21 @@ from kerf.rl_agents.problem import Problem, Trial
 from kerf.rl_agents.rl_helper import RLHelper
 from kerf.utils.arrays import Array, generator
 
-_UPDATES = 8
-_BASELINE_DECAY = 0.9
+_UPDATES = 8  # This many after each roll-out cost a fraction of scoring it.
+_BASELINE_DECAY = 0.9  # Rewards rise as the search goes on, so only the last ten or so count.
 _ELITE = 6
 """The actor is held near this many of the best plans. Their mean is steadier than the best."""
 _GAIN = 0.01
-"""The share by which the score must fall for the search not to count as stalled."""
+"""The search counts as stalled unless the score falls by this share, which is above its noise."""
 
 
 @dataclass(frozen=True)
 class Tactics:
-    """What the search adds to plain DDPG. The ablation benchmark turns each one off."""
+    """The search adds these to plain DDPG. The ablation benchmark turns each one off."""
 
     pretrain: bool = True
     candidates: int = 16
-    """Plans that the critic ranks for each one that is scored."""
+    """The critic ranks this many plans for each one that is scored."""
     tolerance: float = 0.04
     """A plan is dropped if, on the subset, it is worse than the best by more than this share."""
 
@@ -88,7 +88,7 @@ def _reinforce(problem: Problem, agent: Agent, tactics: Tactics) -> None:
 def _propose(
     problem: Problem, agent: Agent, noise: float, count: int, rng: np.random.Generator
 ) -> Choice | None:
-    """The critic's favourite among noisy roll-outs, or None if even wild ones are all known."""
+    """Return the critic's favourite of some noisy roll-outs, or None if all are known."""
     helper = problem.helper
     actions = _own_actions(helper, agent)
     # A plan that differs in a few units tells the critic which of them mattered.
@@ -116,7 +116,7 @@ def _elite(problem: Problem) -> tuple[Array, Array]:
 
 
 def _episode(helper: RLHelper, *choices: Choice) -> tuple[Array, Array]:
-    """The states and actions of these plans, one plan after another."""
+    """Return the states and actions of these plans, one plan after another."""
     actions = np.concatenate([helper.actions(choice) for choice in choices])
     return helper.states(*choices), actions[:, None]
 
