@@ -24,25 +24,31 @@ FOLDERS = [
 ]
 PACKAGES = find_packages(str(ROOT), include=[*FOLDERS, *(f"{name}.*" for name in FOLDERS)])
 VERSION = re.findall(r'__version__ = "(.+)"', (ROOT / "kerf/__init__.py").read_text("utf-8"))[0]
-OLDEST_TENSORFLOW = (2, 18)
+OLDEST_TENSORFLOW, NEWEST_TENSORFLOW = (2, 18), (2, 22)
+FOR_KERAS_2 = [
+    "tensorflow-model-optimization",
+    # It imports distutils, which setuptools supplies from 3.12 on.
+    'setuptools; python_version >= "3.12"',
+]
 
 
 def tensorflow_requirements() -> list[str]:
     """Keep the TensorFlow that is installed. The newest tf_keras would replace it with its own."""
     # pip hides the environment's packages from a build, but not their folders.
     folders = [*site.getsitepackages(), site.getusersitepackages()]
-    for found in metadata.distributions(name="tensorflow", path=folders):
-        major, minor = map(int, found.version.split(".")[:2])
-        if (major, minor) < OLDEST_TENSORFLOW:
-            sys.exit(
-                f"Kerf needs TensorFlow 2.18 or later; {found.version} is installed. Upgrade it."
-            )
-        return [f"tensorflow=={found.version}", f"tf_keras=={major}.{minor}.*"]
-    return ["tensorflow>=2.18", "tf_keras"]
+    for name in ("tensorflow", "tensorflow-cpu"):
+        for found in metadata.distributions(name=name, path=folders):
+            major, minor = map(int, found.version.split(".")[:2])
+            if not OLDEST_TENSORFLOW <= (major, minor) <= NEWEST_TENSORFLOW:
+                sys.exit(f"Kerf needs TensorFlow 2.18 to 2.22, and {found.version} is installed.")
+            # tf_keras asks for `tensorflow` by name, which pip would install over tensorflow-cpu.
+            keras_2 = [f"tf_keras=={major}.{minor}.*", *FOR_KERAS_2] if name == "tensorflow" else []
+            return [f"{name}=={found.version}", *keras_2]
+    return ["tensorflow>=2.18,<2.23", "tf_keras", *FOR_KERAS_2]
 
 
 setup(
-    name="kerf",
+    name="kerf-compress",  # On PyPI, `kerf` is another project.
     version=VERSION,
     description="Automatic model compression for TensorFlow 2 and Keras 3",
     long_description=(ROOT / "README.md").read_text("utf-8"),
@@ -57,11 +63,11 @@ setup(
     package_data={"kerf": ["py.typed"], "kerf.reports": ["page.css"]},
     install_requires=[
         "absl-py",
-        "ai-edge-litert",
+        "ai-edge-litert>=2.3,<2.5",
         "cachetools",
         "flatbuffers",
         "h5py",
-        "keras>=3.12",
+        "keras>=3.12,<3.17",
         "ml_dtypes",
         "numpy",
         "pandas",
@@ -69,9 +75,6 @@ setup(
         "rich",
         "scikit-learn",
         "scipy>=1.9",
-        # tensorflow-model-optimization imports distutils, which setuptools supplies from 3.12 on.
-        'setuptools; python_version >= "3.12"',
-        "tensorflow-model-optimization",
         "tqdm",
         *tensorflow_requirements(),
     ],

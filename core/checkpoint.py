@@ -6,8 +6,8 @@ looks up the results that were slow to get or came from a timing. docs/long-runs
 
 import json
 import os
-import shutil
 import struct
+import tempfile
 import time
 import zlib
 from collections.abc import Callable, Mapping
@@ -21,6 +21,8 @@ T = TypeVar("T")
 FORMAT = "kerf-checkpoint"
 VERSION = 1
 FOLDER = "kerf-checkpoint"
+SCRATCH = ".kerf-unfinished-"
+"""Temporary folders in a run folder begin so, and the next run there clears them away."""
 
 _HEADER = struct.Struct("<IQI")
 """A header has the lengths of a record's key and of its content, and the CRC-32 of both."""
@@ -96,10 +98,7 @@ class Checkpoint:
             return
         try:
             if not self._folder.exists():
-                with atomic(self._folder) as draft:
-                    draft.mkdir()
-                    for name, text in self._first_files.items():
-                        (draft / name).write_text(text, "utf-8")
+                self._create(self._folder)
             write()
         except OSError as error:
             self._writes = False
@@ -107,6 +106,14 @@ class Checkpoint:
                 f"Can't write {self._folder}: {error.strerror}. The run goes on, but --resume "
                 "would repeat everything from here."
             )
+
+    def _create(self, folder: Path) -> None:
+        with tempfile.TemporaryDirectory(dir=folder.parent, prefix=SCRATCH) as scratch:
+            (draft := Path(scratch) / FOLDER).mkdir()
+            for name, text in self._first_files.items():
+                (draft / name).write_text(text, "utf-8")
+            flush_to_disk(draft)
+            draft.rename(folder)
 
     def _append(self, journal: Path, name: str, content: bytes) -> None:
         record = _record(name, content)
@@ -141,12 +148,15 @@ class Section(Checkpoint):
         return self._whole.load(f"{self._name}-{name}")
 
 
+def is_checkpoint(folder: Path) -> bool:
+    return (folder / "checkpoint.json").is_file()
+
+
 def discard(folder: Path) -> None:
     """Remove a checkpoint in one step, so that no half of it is ever resumed."""
     if folder.exists():
-        gone = folder.with_name(".kerf-discarded")
-        shutil.rmtree(gone, ignore_errors=True)
-        shutil.rmtree(folder.rename(gone), ignore_errors=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent, prefix=SCRATCH) as scratch:
+            folder.rename(Path(scratch) / FOLDER)
 
 
 def _record(name: str, content: bytes) -> bytes:

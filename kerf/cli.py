@@ -7,6 +7,7 @@ import os
 import sys
 import time
 import warnings
+from contextlib import ExitStack
 
 import kerf
 from kerf.config import flags, targets
@@ -28,8 +29,9 @@ def main() -> None:
         print(f"kerf {kerf.__version__}")
         return
     try:
-        if status := _run(arguments):
-            sys.exit(status)
+        with ExitStack() as stack:
+            if status := _run(arguments, stack):
+                sys.exit(status)
     except KerfError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2)
@@ -38,15 +40,14 @@ def main() -> None:
         sys.exit(130)
 
 
-def _run(arguments: list[str]) -> int:
+def _run(arguments: list[str], stack: ExitStack) -> int:
     """Return the exit status."""
     settings, given = flags.parse(arguments), UserObjects()
     console, writes = Console(settings.quiet), is_chief(settings, given)
     settings, plan = resolve(settings, console, given)
     compresses = not (settings.measure_latency or settings.inspect)
     if settings.output_dir is None and writes and compresses:
-        folder = run_folder.fresh_name(str(settings.learner))
-        run_folder.check_destination(folder, False, settings)
+        folder = stack.enter_context(run_folder.fresh(str(settings.learner)))
         settings = dataclasses.replace(settings, output_dir=str(folder))
     configure_process(settings.verbose)
 

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 
 import tensorflow as tf
 
@@ -17,8 +18,10 @@ from kerf.core.execution import Execution
 from kerf.core.plan import Plan
 from kerf.evaluation.subject import Subject
 from kerf.nets.untouched import global_state_kept
+from kerf.refit.outliers import without_outliers
 from kerf.rl_agents import experience
 from kerf.run.exports import Exports
+from kerf.run.folder import check_destination, claimed
 from kerf.run.outcome import Outcome, finished_result
 from kerf.run.report import describe_subject, make_report
 from kerf.run.result import Result
@@ -35,10 +38,11 @@ def run(objects: UserObjects, settings: Settings, plan: Plan | None, console: Co
     """Run settings and a plan that `config.checks.resolve` has passed."""
 
     def whole() -> Result:
-        with global_state_kept(), explained():
+        with global_state_kept(), explained(), _own_folder(settings):
             with console.timed("load"):
                 completed, subject, execution = load_inputs(objects, settings, console)
                 inputs = digests(subject)
+                subject = without_outliers(subject, console)
             if execution.devices.share(is_finished(settings)):
                 return finished_result(completed, subject, execution, inputs)
             execution = replace(execution, checkpoint=open_checkpoint(completed, inputs, console))
@@ -95,6 +99,17 @@ def _compress(
             "and the exports can't be shortened; fewer --exports or test samples would help."
         )
     return result
+
+
+@contextmanager
+def _own_folder(settings: Settings) -> Iterator[None]:
+    if not settings.output_dir or is_finished(settings):
+        yield
+        return
+    with claimed(folder := Path(settings.output_dir).expanduser()):
+        if not settings.resume:  # Another run may have come and gone since the first check.
+            check_destination(folder, settings.overwrite, settings)
+        yield
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 import scipy.linalg
 
+from kerf.core.errors import KerfError
 from kerf.nets.kernels import Kernel
 from kerf.utils.arrays import Array
 
@@ -143,6 +144,11 @@ class Moments:
             block, mean = total / np.float32(self.count), shift[:, span]
             block -= mean**2 if self._only_diagonal else mean[:, :, None] * mean[:, None, :]
             diagonal = block if self._only_diagonal else np.einsum("gii->gi", block)
+            if not np.isfinite(diagonal).all():
+                raise KerfError(
+                    "On this data, values inside the model are too large to calibrate on in "
+                    "float32. Check the data, --input_scale and --input_offset."
+                )
             # With few rows for its inputs, a refit would learn the samples' noise.
             damping = min(0.003 + 0.1 * block.shape[1] / self.count, 1.0)
             np.maximum(diagonal, 0, out=diagonal)

@@ -9,6 +9,7 @@ from enum import Enum, auto
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 from keras import layers
 
 from kerf.core.execution import Execution
@@ -86,13 +87,14 @@ class Walker:
                 statistics_of(path),
                 kernels[path].matrix(),
             )
-            work = partial(solve, Effort.INDEPENDENT, kernel, original, statistics)
+            work = partial(_obeying, solve, Effort.INDEPENDENT, kernel, original, statistics)
             key = ("solve", path, levels[path], statistics.is_diagonal)
             matrix, details[path] = self._execution.checkpoint.remember(key, work)
             kernel.variable.assign(kernel.from_matrix(matrix))
             if offset := find_offset(net, kernel):
                 lost = statistics.mean[:, None, :] @ (original - matrix)
-                offset.variable.assign(offset.shifted(offset.variable.numpy(), lost))
+                shifted = offset.shifted(offset.variable.numpy(), lost)
+                offset.variable.assign(obeyed(offset.variable, shifted))
         return details
 
     def in_order(
@@ -128,17 +130,38 @@ class Walker:
                     Site(subject.net, originals[kernel.path], original_step, theirs),
                     kept,
                     diagonals[kernel.path].importance.ravel()[kept],
-                    partial(solve, Effort.SEQUENTIAL),
+                    partial(_obeying, solve, Effort.SEQUENTIAL),
                     generator(subject.options.seed, "refit rows", index),
                 )
                 if found := execution.checkpoint.remember(("refit", start, kernel.path), work):
                     matrix, shifted, details[kernel.path] = found
                     kernel.variable.assign(kernel.from_matrix(matrix))
                     if shifted is not None and (offset := find_offset(student, kernel)):
-                        offset.variable.assign(shifted)
+                        offset.variable.assign(obeyed(offset.variable, shifted))
             ours.advance(step)
             theirs.advance(original_step)
         return details
+
+
+def obeyed(variable: Any, values: Array) -> Array:
+    """Return the values under the variable's own Keras constraint, such as NonNeg."""
+    return values if variable.constraint is None else np.asarray(variable.constraint(values))
+
+
+def _obeying(
+    solve: Solve, effort: Effort, kernel: Kernel, matrix: Array, statistics: Statistics
+) -> Fit:
+    """A constraint may undo a solver's compensation, so a solve without any competes with it."""
+    if kernel.variable.constraint is None:
+        return solve(effort, kernel, matrix, statistics)
+
+    def allowed(values: Array) -> Array:
+        return kernel.to_matrix(obeyed(kernel.variable, kernel.from_matrix(values)))
+
+    starts = ((allowed(matrix), statistics), (allowed(kernel.matrix()), statistics.only_diagonal()))
+    fits = (solve(effort, kernel, *start) for start in starts)
+    obedient = (fit._replace(matrix=allowed(fit.matrix)) for fit in fits)
+    return min(obedient, key=lambda fit: statistics.error(fit.matrix, matrix))
 
 
 def _kernels_by_step(net: Net) -> dict[Step, list[Kernel]]:

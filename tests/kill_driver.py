@@ -11,7 +11,6 @@ from pathlib import Path
 
 from kerf import cli, pipeline  # noqa: F401
 from kerf.recovery import progress
-from kerf.utils.tfmot import load_tfmot
 
 
 def run(folder, flags, kill_at=None, ending=""):
@@ -36,7 +35,6 @@ def run(folder, flags, kill_at=None, ending=""):
 
 
 def main(root, *flags):
-    load_tfmot()
     progress.SAVE_SECONDS = 0
     whole, broken = Path(root) / "whole", Path(root) / "broken"
     assert run(whole, flags) == 0

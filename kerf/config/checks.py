@@ -17,7 +17,8 @@ from kerf.core.plan import Plan
 from kerf.core.quantized import FLOAT_BITS
 from kerf.core.user_code import is_function
 from kerf.learners.registry import DEFAULT, LEARNERS, Entry, find_chain, find_learner, takers
-from kerf.run.folder import check_destination, portable
+from kerf.run.flagfile import portable
+from kerf.run.folder import check_destination, check_not_in_use
 from kerf.run.resuming import check_unchanged, resumed
 from kerf.targets.registry import ANY_WIDTH, TARGETS
 from kerf.utils.console import Console
@@ -50,8 +51,10 @@ def resolve(
         check_unchanged(settings, earlier)
     if not is_chief(settings, given):
         return dataclasses.replace(settings, output_dir=None, serving_dir=None), plan
-    if settings.output_dir and earlier is None:
-        check_destination(Path(settings.output_dir).expanduser(), settings.overwrite, settings)
+    if settings.output_dir:
+        check_not_in_use(folder := Path(settings.output_dir).expanduser())
+        if earlier is None:
+            check_destination(folder, settings.overwrite, settings)
     for target in (targets.configured(settings, name) for name in TARGETS):
         if target.required_by and target.name not in (settings.exports or TARGETS):
             raise KerfError(

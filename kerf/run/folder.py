@@ -1,122 +1,160 @@
-"""The run folder: where it goes, and how it is written without losing anything."""
+"""A run folder is written by one run at a time, which replaces only what Kerf wrote there."""
 
+import itertools
 import os
+import shutil
+import sys
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
-from kerf.config.settings import DEFAULTS, OPTIONS, Settings
+from kerf.config import targets
+from kerf.config.settings import Settings
 from kerf.core import checkpoint
 from kerf.core.errors import KerfError
-from kerf.core.user_code import is_function, located
-from kerf.targets.registry import TARGETS
+from kerf.run import manifest
 from kerf.utils.files import flush_to_disk
 
-FILES = (
-    "flags.txt",
-    *(name for target in TARGETS.values() for name in (target.filename, *target.companions)),
-    "plan.json",
-    "agent.json",
-    "sweep",
-    "latency.json",
-    "tensorboard",
-    "report.html",
-    "report.json",
-)
-"""In the order in which they appear: flags.txt marks a run folder, report.json a finished one."""
-_FLAGS_HEADER = "# kerf-flags, version 1. To repeat the run: kerf --flagfile flags.txt"
-_NOT_REPEATED = ("output_dir", "overwrite", "resume", "quiet", "verbose")
-_PATHS = ("model", "dataset", "data_dir", "plan", "agent", "latency_table", "serving_dir")
+_OWN_FILES = ("flags.txt", "plan.json", "agent.json", "latency.json", "report.html")
+_LAST = "report.json"
+"""This marks a finished run, so it is the first to go and the last to come."""
 
 
-def fresh_name(learner: str) -> Path:
+@contextmanager
+def fresh(learner: str) -> Iterator[Path]:
+    """Make a new folder under runs/, which goes again if it stays empty."""
     names = "+".join(name.rpartition(":")[2] for name in learner.split(","))
     stem = f"{time.strftime('%Y%m%d-%H%M%S')}-{names}"
-    paths = (Path("runs") / (f"{stem}-{n}" if n > 1 else stem) for n in range(1, 10_000))
-    return next(path for path in paths if not path.exists())
+    _check_writable(Path("runs"))
+    for number in itertools.count(1):
+        folder = Path("runs") / (f"{stem}-{number}" if number > 1 else stem)
+        with suppress(FileExistsError):  # Another run may start in the same second.
+            folder.mkdir(parents=True)
+            break
+    try:
+        yield folder
+    finally:
+        _remove_if_empty([folder, folder.parent])
 
 
-def check_destination(folder: Path, overwrite: bool, settings: Settings) -> None:
+@contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    """Keep other runs out. The system frees the lock however this process ends."""
+    _check_writable(folder)
+    new = [path for path in (folder, *folder.absolute().parents) if not path.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    with _locked(folder):
+        try:
+            for scratch in folder.glob(f"{checkpoint.SCRATCH}*"):  # A killed run leaves these.
+                shutil.rmtree(scratch, ignore_errors=True)
+            yield
+        finally:
+            _remove_if_empty(new)
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    with ExitStack() as stack:
+        if sys.platform != "win32" and folder.is_dir():
+            import fcntl
+
+            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError as error:
+                raise KerfError(
+                    f"Another run is writing to {folder}. Wait for it, or choose another "
+                    "--output_dir."
+                ) from error
+            except OSError:  # Some network drives have no locks.
+                pass
+        yield
+
+
+def check_not_in_use(folder: Path) -> None:
+    with _locked(folder):
+        pass
+
+
+def _check_writable(folder: Path) -> None:
     existing = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
     if not existing.is_dir():
         raise KerfError(f"The run folder can't be {folder}: {existing} is a file.")
     if not os.access(existing, os.W_OK | os.X_OK):
         raise KerfError(f"Can't write to {existing}. Choose another --output_dir.")
-    if (folder / checkpoint.FOLDER).exists() and not overwrite:
+
+
+def check_destination(folder: Path, overwrite: bool, settings: Settings) -> None:
+    """Refuse a folder in which this run would replace a file of the user's, or a run unasked."""
+    _check_writable(folder)
+    own, unfinished = manifest.written(folder), checkpoint.is_checkpoint(folder / checkpoint.FOLDER)
+    names = [*_OWN_FILES, _LAST, *([] if unfinished else [checkpoint.FOLDER])]
+    names += [x for each in targets.exported(settings) for x in (each.filename, *each.companions)]
+    tops = {name.partition("/")[0] for name in own}
+    if taken := [name for name in names if os.path.lexists(folder / name) and name not in tops]:
+        raise _in_the_way(folder, taken[0], bool(own) or unfinished)
+    if unfinished and not overwrite:
         raise KerfError(
             f"{folder} holds a run that didn't finish. Pass --resume to go on with it, or "
             "--overwrite to start again."
         )
-    taken = [folder / name for name in FILES if os.path.lexists(folder / name)]
-    if taken and not overwrite:
+    if own and not overwrite:
         raise KerfError(
-            f"{folder} already holds {taken[-1].name}. Choose another --output_dir, or pass "
-            "--overwrite to replace that run."
+            f"{folder} already holds a run. Choose another --output_dir, or pass --overwrite to "
+            "replace that run."
         )
     source = Path(settings.model or "").expanduser().resolve()
-    if any(source.is_relative_to(path.resolve()) for path in taken):
+    if settings.model and any((folder / name).resolve().is_relative_to(source) for name in own):
         raise KerfError(
             f"This run would replace its own model, {source}. Choose another --output_dir."
         )
-    if taken and not (folder / "flags.txt").is_file():
-        raise KerfError(
-            f"{folder} holds {taken[0].name} but is not a run folder, so --overwrite won't touch "
-            "it. Choose another --output_dir."
-        )
+
+
+def _in_the_way(folder: Path, name: str, is_run_folder: bool = True) -> KerfError:
+    why = "which Kerf didn't write" if is_run_folder else "but is not a run folder"
+    return KerfError(
+        f"{folder} holds {name} {why}, so not even --overwrite replaces it. Move it, or choose "
+        "another --output_dir."
+    )
 
 
 @contextmanager
 def staged(folder: Path) -> Iterator[Path]:
     """Yield an empty folder. Its files replace the earlier run's only once all are written."""
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder, prefix=".kerf-") as scratch:
-            new, old = Path(scratch) / "new", Path(scratch) / "old"
-            new.mkdir()
-            old.mkdir()
-            yield new
-            flush_to_disk(new)
-            for name in reversed(FILES[1:]):
-                if os.path.lexists(folder / name):
-                    (folder / name).rename(old / name)
-            for name in FILES:
-                if (new / name).exists():
-                    (new / name).replace(folder / name)
+        with tempfile.TemporaryDirectory(dir=folder, prefix=checkpoint.SCRATCH) as scratch:
+            (draft := Path(scratch) / "draft").mkdir()
+            yield draft
+            flush_to_disk(draft)
+            _move_in(draft, folder)
     except OSError as error:
         raise KerfError(
             f"Can't write the run folder {folder}: {error.strerror or error}."
         ) from error
 
 
-def portable(name: str, value: Any) -> Any:
-    """Return a setting's value in a form that means the same from any folder."""
-    if name == "custom_objects":
-        return tuple(map(located, value))
-    if name == "learner" and value:
-        return ",".join(located(each) if is_function(each) else each for each in value.split(","))
-    if name == "class_names" and len(value) == 1:
-        return (str(Path(value[0]).expanduser().resolve()),)
-    if name not in _PATHS or value is None:
-        return value
-    if name == "serving_dir" or Path(value).expanduser().exists():
-        return str(Path(value).expanduser().resolve())
-    return located(value) if is_function(value) else value
+def _move_in(draft: Path, folder: Path) -> None:
+    def record(files: Iterable[str]) -> None:
+        (listing := draft / manifest.FILE).write_text(manifest.to_json(files), "utf-8")
+        flush_to_disk(listing)
+        listing.replace(folder / manifest.FILE)
+
+    old, new = manifest.written(folder), manifest.files_in(draft)
+    if taken := [name for name in new if name not in old and os.path.lexists(folder / name)]:
+        raise _in_the_way(folder, taken[0])
+    record({*old, *new})  # Whenever this is killed, every file of Kerf's is on the list.
+    for name in sorted(old, key=lambda name: name != _LAST):
+        (folder / name).unlink()
+        _remove_if_empty(folder / parent for parent in Path(name).parents[:-1])
+    for name in sorted(new, key=lambda name: name == _LAST):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (draft / name).replace(folder / name)
+    record(new)
 
 
-def flagfile(settings: Settings) -> str:
-    """List every setting, defaults too, so that a later change of a default changes nothing."""
-    lines = [_FLAGS_HEADER]
-    for name in DEFAULTS:
-        value = portable(name, getattr(settings, name))
-        if value is None and name in ("model", "dataset"):
-            lines.append(f"# The {name} was passed in Python: add --{name}=FILE.")
-        if value is None or value == () or name in _NOT_REPEATED:
-            continue
-        if isinstance(value, bool):
-            lines.append(f"--{'' if value else 'no'}{name}")
-        else:
-            lines.append(f"--{name}={OPTIONS[name].to_text(value)}")
-    return "\n".join(lines) + "\n"
+def _remove_if_empty(folders: Iterable[Path]) -> None:
+    for folder in folders:
+        with suppress(OSError):
+            folder.rmdir()

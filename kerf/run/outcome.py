@@ -22,7 +22,9 @@ from kerf.reports.page import Maps, page
 from kerf.reports.summary import summary
 from kerf.reports.tensorboard import write_curves
 from kerf.run import folder as run_folder
+from kerf.run import manifest
 from kerf.run.exports import Exports
+from kerf.run.flagfile import flagfile
 from kerf.run.result import Result
 from kerf.run.resuming import check_inputs
 from kerf.run.verdicts import Verdicts
@@ -68,8 +70,9 @@ class Outcome:
                 self._write(folder)
 
         if not self._execution.devices.worker:
-            run_folder.check_destination(folder, overwrite, self.settings)
-            outside_scope(export)
+            with run_folder.claimed(folder):
+                run_folder.check_destination(folder, overwrite, self.settings)
+                outside_scope(export)
 
     def _write(self, folder: Path) -> None:
         report, deployment = self.report, self.exports.deployment
@@ -84,7 +87,7 @@ class Outcome:
                 write_curves(draft / "tensorboard", report)
             texts = {
                 **self.texts,
-                "flags.txt": run_folder.flagfile(self.settings),
+                "flags.txt": flagfile(self.settings),
                 "report.html": self._page(report),
                 "report.json": json_report.to_json(report),
             }
@@ -124,7 +127,9 @@ def finished_result(
 
 def _copy(settings: Settings, folder: Path, overwrite: bool) -> None:
     source = Path(str(settings.output_dir)).expanduser()
-    run_folder.check_destination(folder, overwrite, settings)
-    with run_folder.staged(folder) as draft:
-        for path in filter(Path.exists, (source / name for name in run_folder.FILES)):
-            (shutil.copytree if path.is_dir() else shutil.copy)(path, draft / path.name)
+    with run_folder.claimed(folder):
+        run_folder.check_destination(folder, overwrite, settings)
+        with run_folder.staged(folder) as draft:
+            for name in manifest.written(source):
+                (draft / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(source / name, draft / name)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ from kerf.core import checkpoint
 from kerf.core.checkpoint import Checkpoint
 from kerf.core.errors import KerfError
 from kerf.core.plan import read_document
-from kerf.run import folder as run_folder
+from kerf.run.flagfile import flagfile, portable
 from kerf.utils.console import Console
 
 _FOR_THIS_START = ("output_dir", "overwrite", "resume", "time_limit", "strategy")
@@ -51,14 +50,14 @@ def _latest() -> Path:
 
 def check_unchanged(settings: Settings, earlier: Settings) -> None:
     for name in _WRITTEN if is_finished(settings) else ():
-        now, then = (run_folder.portable(name, getattr(s, name)) for s in (settings, earlier))
+        now, then = (portable(name, getattr(s, name)) for s in (settings, earlier))
         if now != then:
             raise KerfError(
                 f"The run in {settings.output_dir} has finished, so --{name} can't change what it "
                 f"wrote. Start another with --plan {settings.output_dir} and no --resume."
             )
     for name in DEFAULTS.keys() - _FREE:
-        now, then = (run_folder.portable(name, getattr(s, name)) for s in (settings, earlier))
+        now, then = (portable(name, getattr(s, name)) for s in (settings, earlier))
         # A file may have moved, as to another runtime. Its content is checked later.
         if now != then and name not in ("model", "dataset", "data_dir"):
             raise KerfError(
@@ -93,10 +92,8 @@ def open_checkpoint(settings: Settings, digests: dict[str, str], console: Consol
         console.say(f"Resuming the run in {folder.parent}.")
     else:
         checkpoint.discard(folder)
-    for scratch in folder.parent.glob(".kerf-*"):  # A killed run can't clear up after itself.
-        shutil.rmtree(scratch, ignore_errors=True)
     about = {"format": checkpoint.FORMAT, "version": checkpoint.VERSION, **digests}
-    files = {"checkpoint.json": json.dumps(about), "flags.txt": run_folder.flagfile(settings)}
+    files = {"checkpoint.json": json.dumps(about), "flags.txt": flagfile(settings)}
     return Checkpoint(folder, files, console.warn)
 
 

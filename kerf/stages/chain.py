@@ -3,7 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
+
+import numpy as np
 
 from kerf.config.settings import Settings
 from kerf.core.budgets import Budgets
@@ -14,6 +16,7 @@ from kerf.core.report import RecoveryReport, StageReport
 from kerf.evaluation.subject import Subject
 from kerf.learners.base import Learner, Levels, Planner
 from kerf.learners.registry import LAST, find_chain, find_learner, learner_class
+from kerf.nets.net import Net
 from kerf.recovery.compressed import Compressed
 from kerf.recovery.fine_tuning import RecoveryOptions, joined, recover
 from kerf.rl_agents.experience import Experience, SavedAgent, read_agents
@@ -163,6 +166,7 @@ class Chain:
             learner.check(levels if self._given.get(name) else {})
             with console.timed("apply"):
                 compressed = _on_top_of(compressed, learner.apply(levels))
+            _check_finite(name, self.subject.net, compressed.net)
             options = {option: getattr(self._settings, option) for option in entry.options}
             stages.append(Stage(name, options, levels))
             entries.append(
@@ -191,6 +195,22 @@ class Chain:
         execution = learner.execution.section(section)
         with execution.console.timed("recover"):
             return recover(learner.source, compressed, steps, self._recovery, execution, *timing)
+
+
+def _check_finite(name: str, original: Net, net: Net) -> None:
+    for path, weight in net.weights.items():
+        # An original may hold infinities on purpose, such as those of a mask.
+        if not _is_finite(weight) and (
+            path not in original.weights or _is_finite(original.weights[path])
+        ):
+            raise KerfError(
+                f"{name} gave {path!r} values that are not finite, so there is no result. Look "
+                "for extreme values in the data, and check --input_scale and --input_offset."
+            )
+
+
+def _is_finite(weight: Any) -> bool:
+    return "float" not in weight.dtype or bool(np.isfinite(weight.numpy()).all())
 
 
 def _on_top_of(earlier: Compressed | None, later: Compressed) -> Compressed:

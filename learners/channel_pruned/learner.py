@@ -25,7 +25,7 @@ from kerf.nets.tree import Hook
 from kerf.recovery.compressed import Compressed
 from kerf.recovery.hints import Hint, stage_ends
 from kerf.refit.elimination import without_rows
-from kerf.refit.walker import Fit, Walker
+from kerf.refit.walker import Fit, Walker, obeyed
 from kerf.utils.arrays import Array
 
 _RATE_FACTOR = 0.7
@@ -200,6 +200,8 @@ class ChannelPruned(Learner):
         keep = self.keep(counts)
         self.load_kept(keep)
         net = self.coupling.cut(self.subject.net, keep, weights_from=self.scorer.net)
+        for weight in (each for each in net.model.weights if each.constraint and not keep.all()):
+            weight.assign(obeyed(weight, weight.numpy()))
         if self._refits and not keep.all():
             net = closest(self.subject, [net, self._refitted_in_order(net, keep)])
         figures: LearnerFigures = {"budgets": self._channels.gaps(counts)}

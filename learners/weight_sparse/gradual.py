@@ -19,8 +19,8 @@ from kerf.refit.admm import Pruner
 from kerf.refit.calibration import Calibration
 from kerf.refit.patterns import Pattern
 from kerf.refit.statistics import Statistics
+from kerf.refit.walker import obeyed
 from kerf.utils.arrays import Array
-from kerf.utils.tfmot import load_tfmot
 
 _PRUNING_SHARE = 0.7
 """The rest of the steps train the final mask."""
@@ -36,10 +36,9 @@ def schedule(steps: int) -> dict[int, float]:
     """Return, for each step at which masks change, the share of the way to the final sparsity."""
     end = max(int(_PRUNING_SHARE * steps), 1)
     count = int(np.clip(end // _STEPS_A_STAGE, 1, _MOST_STAGES))
-    # tfmot takes sparsities below 1, so ask for half the way and double it.
-    decay = load_tfmot().sparsity.keras.PolynomialDecay(0.0, 0.5, 0, end, power=2, frequency=1)
-    starts = (end * stage // count for stage in range(1, count))
-    return {**{step: 2 * float(decay(step)[1]) for step in starts}, end: 1.0}
+    starts = end * np.arange(1, count) // count
+    shares = 1 - np.square(1 - starts.astype(np.float32) / np.float32(end))
+    return {**dict(zip(starts.tolist(), shares.tolist(), strict=True)), end: 1.0}
 
 
 class Stages:
@@ -104,4 +103,4 @@ class GradualMask(Mask):
         zeros = round(self._first + share * (self._last - self._first))
         matrix, mask = pruner.prune(zeros, _ITERATIONS)
         self.keep.assign(kernel.from_matrix(mask))
-        weight.assign(kernel.from_matrix(matrix))
+        weight.assign(obeyed(weight, kernel.from_matrix(matrix)))

@@ -31,7 +31,7 @@ def test_the_command_prints_the_plan_and_the_table_without_log_noise(run):
     folder, done = run
     names = {"model.keras", "model.tflite", "model.kerf", "serving"}
     names |= {"plan.json", "report.json", "flags.txt", "report.html", "request.json"}
-    assert {path.name for path in folder.iterdir()} == {*names, "agent.json"}
+    assert {path.name for path in folder.iterdir()} == {*names, "agent.json", "kerf-files.json"}
     assert all(word in done.stdout for word in ("inner", "before", "after", "model.tflite bytes"))
     assert f"source={folder}/serving," in done.stdout
     assert f"curl -d @{folder}/request.json" in done.stdout
@@ -101,7 +101,7 @@ def test_a_file_that_differs_from_the_model_fails_the_run_and_loses_nothing(
     with pytest.raises(kerf.KerfError, match="differs from the model"):
         result.export(folder, overwrite=True)
     assert (folder / "model.keras").read_bytes() == (run[0] / "model.keras").read_bytes()
-    assert len(list(folder.iterdir())) == 10
+    assert len(list(folder.iterdir())) == 11
 
 
 def test_a_format_that_cannot_hold_the_model_is_skipped_with_the_reason(

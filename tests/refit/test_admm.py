@@ -5,6 +5,7 @@ from kerf.learners.weight_sparse.gradual import schedule
 from kerf.refit.admm import Pruner
 from kerf.refit.patterns import Unstructured, parse_pattern
 from kerf.refit.statistics import Statistics
+from kerf.utils.tfmot import load_tfmot
 from tests.helpers import noise
 
 SCORES = np.array([[[1, 8], [7, 2], [3, 6], [9, 4]]], dtype=float)
@@ -36,10 +37,12 @@ def test_the_refit_is_the_least_squares_optimum_on_its_mask_and_beats_magnitude(
     assert statistics.error(pruned, weights) < 0.6 * statistics.error(by_magnitude, weights)
 
 
-def test_the_gradual_schedule_is_quadratic():
+def test_the_gradual_schedule_is_tfmots_quadratic_one():
+    decay = load_tfmot().sparsity.keras.PolynomialDecay(0.0, 0.5, 0, 979, power=2, frequency=1)
     shares = schedule(1400)
     end = max(shares)
     assert shares[end] == 1
     assert (len(shares), end) == (12, 979)
     for step, share in shares.items():
         assert share == pytest.approx(1 - (1 - step / end) ** 2, abs=1e-5)
+        assert share == pytest.approx(2 * float(decay(step)[1]), abs=1e-7)
