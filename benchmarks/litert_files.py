@@ -18,7 +18,8 @@ from kerf.targets.timing import time_alternately
 def accuracy_of(path: Path, samples: Samples) -> float:
     runner = Interpreter(str(path), num_threads=2).get_signature_runner()
     ((name, port),), right = runner.get_input_details().items(), 0
-    for (x,), (y,) in samples.batches(100):
+    for batch in samples.batches(100):
+        (x,), (y,) = batch.inputs, batch.labels
         (output,) = runner(**{name: encoded(x.astype(np.float32), *port["quantization"])}).values()
         right += int((output.argmax(-1) == y).sum())
     return right / len(samples)

@@ -33,7 +33,8 @@ def main(
     kernels = [weight for weight in loaded.get_weights() if weight.ndim > 1]
     report = {"sparsity": sum(int((k == 0).sum()) for k in kernels) / sum(k.size for k in kernels)}
     for name, samples in (("validation", splits.validation), ("test", splits.test)):
-        (x,), (y,) = samples.take(slice(None))
+        batch = samples.take(slice(None))
+        (x,), (y,) = batch.inputs, batch.labels
         report[name] = float((loaded.predict(x, 128, verbose=0).argmax(-1) == y).mean())
     (out / "report.json").write_text(json.dumps(report))
 
