@@ -85,5 +85,11 @@ class Column:
         return self.first_row(lambda values: values.sum(axis=-1) != 1) is None
 
 
+def as_bytes(text: Array) -> Array:
+    """Return text as TensorFlow holds it: an object array of bytes, in UTF-8."""
+    encoded = [v.encode(errors="surrogateescape") if isinstance(v, str) else v for v in text.flat]
+    return np.array([bytes(value) for value in encoded], object).reshape(text.shape)
+
+
 def rows_per_chunk(shape: tuple[int, ...]) -> int:
     return int(np.clip(CHUNK_VALUES // max(math.prod(shape), 1), 1, 4096))

@@ -2,8 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -24,15 +23,29 @@ class Port:
     example: tuple[int, ...] | None = None
     """For an input, this is the shape that the data gives it."""
 
+    @property
+    def is_text(self) -> bool:
+        return self.dtype == "string"
+
     def zeros(self) -> Array:
         """Return a batch of one that the model accepts."""
-        return np.zeros((1, *(self.example or (size or 1 for size in self.shape))), self.dtype)
+        shape = (1, *(self.example or (size or 1 for size in self.shape)))
+        # Empty text would leave a tokenizer's output with no length.
+        return np.full(shape, b"0", object) if self.is_text else np.zeros(shape, self.dtype)
 
 
-class Batch(NamedTuple):
+@dataclass(frozen=True)
+class Batch:
     inputs: list[Array]
+    """Text comes as an object array of bytes."""
     labels: list[Array]
     """There is one array for each output that has labels."""
+    weights: list[Array]
+    """There is one array for each of `labels`, by sample or by position, or none at all."""
+
+    def __iter__(self) -> Iterator[list[Array]]:
+        """Unpack as inputs and labels."""
+        return iter((self.inputs, self.labels))
 
 
 @dataclass(frozen=True)
@@ -42,6 +55,8 @@ class Samples:
     inputs: dict[str, Column]
     labels: dict[str, Column]
     rows: Array
+    weights: dict[str, Column] = field(default_factory=dict)
+    """These are the sample weights, under the names of the labels that they go with."""
     dtypes: tuple[str, ...] = ()
     scale: float = 1.0
     offset: float = 0.0
@@ -66,7 +81,8 @@ class Samples:
             if "float" in dtype and (self.scale, self.offset) != (1.0, 0.0):
                 values = (values * self.scale + self.offset).astype(dtype)
             inputs[index] = values
-        return Batch(inputs, [column.read(rows) for column in self.labels.values()])
+        sides = (self.labels, self.weights)
+        return Batch(inputs, *([column.read(rows) for column in side.values()] for side in sides))
 
     def batches(self, size: int) -> Iterator[Batch]:
         """Yield batches in order. A lone last sample joins the one before; see utils/onednn.py."""
