@@ -1,4 +1,4 @@
-"""What a learner leaves behind for recovery and the exporters to honour."""
+"""A learner leaves constraints behind, for recovery and the exporters to honour."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -12,37 +12,37 @@ from kerf.utils.arrays import Array
 
 
 class Constraint(ABC):
-    """A set that one tensor must stay in: a mask, a grid, a codebook."""
+    """A constraint is a set that one tensor must stay in, such as a mask, grid or codebook."""
 
     rate = 0.0
-    """The peak size of a step on its trainable state."""
+    """This is the peak size of a step on its trainable state."""
 
     @abstractmethod
     def forward(self, weight: Any) -> Any:
-        """The tensor that the layer uses in the training pass, in place of the raw weight."""
+        """Return the tensor that the layer uses in training, in place of the raw weight."""
 
     @abstractmethod
     def state(self) -> list[Any]:
-        """The `tf.Variable`s that define the set. Recovery learns the trainable ones."""
+        """Return the `tf.Variable`s that define the set. Recovery learns the trainable ones."""
 
     def project(self, weight: Array) -> Array:
-        """The member of the set that stands for this weight."""
+        """Return the member of the set that stands for this weight."""
         return self.forward(tf.constant(weight)).numpy()
 
     def advance(self, step: int, steps: int, weight: Any) -> None:  # noqa: B027
         """Change the set as training goes on. It is final once `step == steps`."""
 
     def relative_scales(self) -> Array | None:
-        """Where parts of the weight differ in size: each one's, relative to the whole."""
+        """Return each part's scale relative to the whole weight's, where the parts differ."""
         return None
 
     def integers(self, weight: Array) -> Integers | None:
-        """A member of the set as integers, if the set has such a form."""
+        """Return a member of the set as integers, if the set has such a form."""
         return None
 
 
 class Mask(Constraint):
-    """Holds some weights at zero."""
+    """A mask holds some weights at zero."""
 
     def __init__(self, keep: Array) -> None:
         self.keep = tf.Variable(keep.astype(bool), trainable=False)
@@ -59,9 +59,9 @@ class Mask(Constraint):
 
 
 class ActivationRange(Constraint):
-    """An activation at 8 bits, in a range whose ends are learned."""
+    """This rounds an activation to 8 bits, in a range whose ends are learned."""
 
-    rate = 0.003
+    rate = 0.003  # The ends are learned as logarithms, so a step moves one by 0.3% at most.
 
     def __init__(self, low: float, high: float) -> None:
         self._start = tf.constant([low, high], tf.float32)
@@ -82,11 +82,11 @@ class ActivationRange(Constraint):
 
 
 Constraints = Mapping[str, Sequence[Constraint]]
-"""By weight path. Those on one weight compose, first to last."""
+"""They are listed by weight path. Those on one weight compose, first to last."""
 
 
 def straight_through(value: Any, rounded: Any) -> Any:
-    """`rounded`, with the gradient of `value`."""
+    """Return `rounded`, with the gradient of `value`."""
     return value + tf.stop_gradient(rounded - value)
 
 

@@ -1,1 +1,1 @@
-"""What a model's outputs mean, and how far a compressed model is from its teacher."""
+"""This package says what a model's outputs mean, and how far it is from its teacher."""

@@ -1,4 +1,4 @@
-"""How far a net's outputs are from the original's, through a graph that is traced once."""
+"""The divergence of a net's outputs from its teacher's is measured in a graph traced once."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -18,7 +18,7 @@ from kerf.nets.tree import Hook, hooked
 
 
 class Comparison:
-    """Each call measures the net as it then is."""
+    """A comparison measures the net's divergence from the teacher, with its current weights."""
 
     def __init__(
         self,
@@ -29,19 +29,15 @@ class Comparison:
         devices: Devices | None = None,
         centred: bool = False,
     ) -> None:
-        """Given `devices`, they take whole batches in turn, which gives one device's
-        result to the last bit. All workers must then measure together."""
+        """Devices take whole batches in turn, and all workers must then measure together."""
         size = min(subject.profile.batch_size(64), max(math.ceil(len(samples) / SUBSET_DIVISOR), 2))
         count = len(net.inputs)
-        self._batches = [
-            [
-                tf.constant(values)
-                for values in (*batch.inputs, *subject.teacher.predict(batch.inputs))
-            ]
+        batches = [
+            list(map(tf.constant, (*batch.inputs, *subject.teacher.predict(batch.inputs))))
             for batch in samples.batches(size)
         ]
-        self._sizes = [len(batch[0]) for batch in self._batches]
-        specs = [tf.TensorSpec((None, *x.shape[1:]), x.dtype) for x in self._batches[0]]
+        self._sizes = [len(batch[0]) for batch in batches]
+        specs = [tf.TensorSpec((None, *x.shape[1:]), x.dtype) for x in batches[0]]
         divergence = partial(subject.task.divergence, centred=centred)
         with sped_up(net, subject.precision), hooked(hooks):
             self._traced = tf.function(
@@ -49,9 +45,9 @@ class Comparison:
                 autograph=False,
             ).get_concrete_function(*specs)
         devices = devices or Devices()
-        first = max(len(self._batches) // SUBSET_DIVISOR, 1)
-        self._subset = self._runner(devices, self._batches[:first])
-        self._rest = self._runner(devices, self._batches[first:])
+        first = max(len(batches) // SUBSET_DIVISOR, 1)
+        self._subset = self._runner(devices, batches[:first])
+        self._rest = self._runner(devices, batches[first:])
 
     def __call__(self) -> float:
         return self.score(math.inf).full

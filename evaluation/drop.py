@@ -1,4 +1,4 @@
-"""How much of the metric a compressed model has given up, judged without the test split."""
+"""A drop is how much of the metric a model has given up. It is judged without the test split."""
 
 import math
 from typing import NamedTuple
@@ -18,7 +18,7 @@ _PARTS = 20
 class Drop(NamedTuple):
     value: float
     margin: float
-    """One standard error."""
+    """The margin is one standard error."""
     by_agreement: bool
 
     @property
@@ -63,7 +63,7 @@ def _by_agreement(subject: Subject, net: Net) -> Drop:
     samples is too sure of them, so its probabilities are softened.
     """
     head, index, losses = subject.task.head, subject.task.judged, []
-    for batch in subject.data.validation.batches(subject.profile.batch_size()):
+    for batch in subject.batches(subject.data.validation):
         theirs, ours = (each.predict(batch.inputs)[index] for each in (subject.net, net))
         scores = head.scores(theirs) / SCORING_TEMPERATURE
         if head.picks_class:

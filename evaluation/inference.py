@@ -1,4 +1,4 @@
-"""Works out the task from the model's outputs and the labels."""
+"""The task is inferred from the model's outputs and the labels."""
 
 import dataclasses
 import math
@@ -25,7 +25,7 @@ class TaskOptions:
 
 
 def infer_task(outputs: Mapping[str, Array], data: Data, options: TaskOptions) -> tuple[Task, Data]:
-    """The task, and the data with its labels in the form that the task uses.
+    """Return the task, and the data with its labels in the form that the task uses.
 
     `outputs` are the original model's by name, on a few samples.
     """

@@ -1,11 +1,12 @@
 """The subject is the model that is being compressed, with its teacher, its task and its data."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from kerf.core.data import Data, Samples
+from kerf.core.data import Batch, Data, Samples
 from kerf.core.errors import KerfError
 from kerf.evaluation.task import Predict, Task
 from kerf.nets.kernels import Kernel, find_kernels
@@ -88,13 +89,15 @@ class Subject:
         count = self.options.score_samples or self.affordable(4e10, 8, 256)
         return self.data.validation.draw(count, self.options.seed, "score")
 
+    def batches(self, samples: Samples) -> Iterator[Batch]:
+        return samples.batches(self.profile.batch_size())
+
     def evaluate(
         self, predict: Predict, samples: Samples, console: Console | None = None, label: str = ""
     ) -> float:
         """Return the metric of a model or a loaded file. A console shows the progress."""
-        size = self.profile.batch_size()
-        console = console or Console(quiet=True)
-        batches = console.track(samples.batches(size), label, -(-len(samples) // size))
+        count = -(-len(samples) // self.profile.batch_size())
+        batches = (console or Console(quiet=True)).track(self.batches(samples), label, count)
         return self.task.evaluate(predict, batches, self.teacher.predict)
 
     def affordable(self, flops: float, least: int, most: int) -> int:

@@ -1,4 +1,4 @@
-"""What a model's outputs mean, and so how to compare, train and judge them."""
+"""A task says what a model's outputs mean, and so how to compare, train and judge them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,12 +14,13 @@ from kerf.evaluation.metric import ACCURACY, AGREEMENT, DEVIATION, Metric
 from kerf.utils.arrays import Array
 
 Predict = Callable[[Sequence[Array]], list[Array]]
-"""A model or a loaded file: from a batch of each input to a batch of each output."""
+"""A model or a loaded file maps a batch of each input to a batch of each output."""
 
 SCORING_TEMPERATURE = 2.0
-"""Softens class distributions, so that a confident model still tells which classes are close."""
+"""It softens class distributions, so that a confident model still tells which classes are close."""
 
 _ENOUGH_FOR_A_MEAN = 16
+"""In a smaller batch, the mean error holds too much of each sample's own to be taken out."""
 
 
 class Kind(Enum):
@@ -32,20 +33,20 @@ class Kind(Enum):
 
 @dataclass(frozen=True)
 class Head:
-    """One output of the model."""
+    """A head is one output of the model."""
 
     kind: Kind
     spread: float
-    """The variance of the original's output, which makes errors in values comparable."""
+    """This is the variance of the teacher's output, which makes errors in values comparable."""
     loss: Any
-    """A Keras loss on (labels, output), or None without labels."""
+    """This is a Keras loss on (labels, output), or None without labels."""
 
     @property
     def picks_class(self) -> bool:
         return self.kind in (Kind.PROBABILITIES, Kind.LOGITS)
 
     def scores(self, output: Any) -> Any:
-        """The output on an unbounded scale: logits, or values of unit variance."""
+        """Return the output on an unbounded scale: logits, or values of unit variance."""
         output = tf.cast(output, tf.float32)
         if self.kind is Kind.PROBABILITIES:
             return tf.math.log(output + 1e-30)
@@ -53,12 +54,12 @@ class Head:
             return tf.math.log(output + 1e-7) - tf.math.log(1 - output + 1e-7)
         return output / self.spread**0.5 if self.kind is Kind.VALUES else output
 
-    def divergence(self, output: Any, original: Any, temperature: float, centred: bool) -> Any:
-        """T^2 KL(original || output) at temperature T (Hinton et al., 2015), or squared error.
+    def divergence(self, output: Any, teacher: Any, temperature: float, centred: bool) -> Any:
+        """Return T^2 KL(teacher || output) (Hinton et al., 2015), or the squared error.
 
         If `centred`, an error that the whole batch shares doesn't count.
         """
-        ours, theirs = self.scores(output), self.scores(original)
+        ours, theirs = self.scores(output), self.scores(teacher)
         if centred:
             enough = tf.cast(tf.shape(ours)[0] >= _ENOUGH_FOR_A_MEAN, tf.float32)
             axes = range(max(len(ours.shape) - 1, 1))
@@ -80,7 +81,7 @@ class Head:
 class Task:
     heads: tuple[Head, ...]
     metric: Metric
-    """Judges one output. Without labels it compares with the original model."""
+    """It judges one output. Without labels it compares the model with its teacher."""
 
     @property
     def labelled(self) -> bool:
@@ -88,7 +89,7 @@ class Task:
 
     @property
     def judged(self) -> int:
-        """The output that the metric is about: the first with labels, or else the first."""
+        """Return the output that the metric is about: the first with labels, or the first."""
         return next((index for index, head in enumerate(self.heads) if head.loss), 0)
 
     @property
@@ -98,11 +99,11 @@ class Task:
     def divergence(
         self,
         outputs: Sequence[Any],
-        originals: Sequence[Any],
+        teacher: Sequence[Any],
         temperature: float = SCORING_TEMPERATURE,
         centred: bool = False,
     ) -> Any:
-        triples = zip(self.heads, outputs, originals, strict=True)
+        triples = zip(self.heads, outputs, teacher, strict=True)
         each = [head.divergence(a, b, temperature, centred) for head, a, b in triples]
         return tf.add_n(each) / len(each)
 
@@ -116,7 +117,7 @@ class Task:
         return tf.add_n(losses) / len(losses)
 
     def evaluate(self, predict: Predict, batches: Any, original: Predict) -> float:
-        """The metric over an iterable of batches."""
+        """Return the metric over an iterable of batches."""
         head, index = self.head, self.judged
         own = self.metric in (ACCURACY, AGREEMENT, DEVIATION)
         meter, total, count = None, 0.0, 0
@@ -137,7 +138,7 @@ class Task:
         return float(np.mean(meter.result())) if meter else total / count
 
     def _for_keras(self, labels: Array, output: Array) -> tuple[Any, Any]:
-        """Labels and outputs in the form that Keras's metrics assume."""
+        """Return the labels and outputs in the form that Keras's metrics assume."""
         head = self.head
         if _is_iou(self.metric.name):
             return labels, head.decide(output).astype(np.int32)

@@ -1,1 +1,1 @@
-"""Fine-tuning, which wins back what compression lost."""
+"""Recovery is the fine-tuning that wins back what compression lost."""

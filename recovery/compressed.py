@@ -21,27 +21,27 @@ class Compressed:
     constraints: Constraints = field(default_factory=dict)
     figures: LearnerFigures = field(default_factory=lambda: LearnerFigures())
     gradual: Callable[[], None] | None = None
-    """Moves the net and its constraints to a gentler start, which fine-tuning then tightens."""
+    """It moves the net and its constraints to a gentler start, which fine-tuning then tightens."""
     activations: Mapping[str, ActivationRange] | None = None
-    """By layer path, the outputs that are trained at 8 bits. None leaves all activations float."""
+    """These layers' outputs are trained at 8 bits. None leaves all activations float."""
     rate_factor: float = 1.0
-    """A factor on fine-tuning's automatic rates."""
+    """This is a factor on fine-tuning's automatic rates."""
     hints: Mapping[str, Hint] = field(default_factory=dict)
-    """By layer path, the outputs that fine-tuning also holds to the original's."""
+    """Fine-tuning also holds these layers' outputs to the teacher's."""
     finish: Callable[[], None] | None = None
-    """The last touches, once the weights are trained."""
+    """It makes the learner's last changes, once the weights are trained."""
 
     def all_constraints(self) -> list[Constraint]:
         on_weights = [constraint for chain in self.constraints.values() for constraint in chain]
         return [*on_weights, *(self.activations or {}).values()]
 
     def hooks(self) -> list[tuple[Any, Hook]]:
-        """Under these, the net rounds its activations as the integer file will."""
+        """Return the hooks under which the net rounds its activations as the integer file will."""
         pairs = (self.activations or {}).items()
         return [(self.net.layers[path], partial(_rounded, limits)) for path, limits in pairs]
 
     def quantized(self, subject: Subject) -> Quantized:
-        """The integers behind the net's weights as they are now."""
+        """Return the integers behind the net's weights as they are now."""
         weights = {
             path: form
             for path, chain in self.constraints.items()

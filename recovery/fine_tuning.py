@@ -23,12 +23,12 @@ _HEAVY = 50_000_000
 """Training takes about ten times the weights' memory, which is gigabytes from this many on."""
 _UNHARMED = 0.01
 """Below this divergence, the refit has left fine-tuning next to nothing to win back."""
-_INDIFFERENT = 0.8
-"""The share of its answers that the original must keep for a transform to be used unasked."""
+_INVARIANT = 0.8
+"""A transform is used unasked if the teacher keeps this share of its answers under it."""
 _EPOCHS_BEFORE_CROPPING = 4
 """In a shorter run there is nothing to overfit yet, and cropped images only slow it down."""
 _MEMORISED = 0.97
-"""The accuracy on its training samples from which a model has little left to learn from them."""
+"""From this accuracy on its training samples, a model has little left to learn from them."""
 _CURVE_POINTS = 100
 _LABEL = "fine-tune"
 
@@ -53,18 +53,14 @@ def joined(earlier: RecoveryReport | None, figures: RecoveryReport) -> RecoveryR
     """Return the figures of a chain's two fine-tunings as those of one."""
     if not earlier or not earlier["steps"] or not figures["steps"]:
         return figures if figures["steps"] else earlier or figures
-    losses = np.concatenate([_each_step(part) for part in (earlier, figures)])
+    curves = [(np.array(part["loss_curve"]), part["steps"]) for part in (earlier, figures)]
+    losses = np.concatenate([curve[np.arange(n) * len(curve) // n] for curve, n in curves])
     return figures | {
         "steps": len(losses),
         "kept": earlier["kept"] or figures["kept"],
         "divergence_before": earlier["divergence_before"],
         "loss_curve": _curve(losses),
     }
-
-
-def _each_step(figures: RecoveryReport) -> Array:
-    curve = np.array(figures["loss_curve"])
-    return curve[np.arange(figures["steps"]) * len(curve) // figures["steps"]]
 
 
 def _curve(losses: Array) -> list[float]:
@@ -127,7 +123,7 @@ def recover(
 
 
 def distill_weight(subject: Subject, compressed: Compressed, asked: float | None = None) -> float:
-    """Labels that the original still gets wrong teach more than it can, and hints hold the rest."""
+    """Return the teacher's share of the loss. Labels that it gets wrong teach more than it."""
     if asked is not None:
         return asked
     if compressed.hints and subject.task.metric == ACCURACY:
@@ -137,7 +133,7 @@ def distill_weight(subject: Subject, compressed: Compressed, asked: float | None
 
 
 def _metric_improved(subject: Subject, compressed: Compressed, start: list[Any]) -> bool:
-    """The labels may have taken the model away from the original, and to a better place."""
+    """Tell whether the labels took the model away from its teacher to a better metric."""
     if not subject.task.labelled:
         return False
     earlier = compressed.net.copy()
@@ -149,7 +145,7 @@ def _metric_improved(subject: Subject, compressed: Compressed, start: list[Any])
 
 
 def can_augment(net: Net, asked: bool | None = None) -> bool:
-    """Whether the model takes one image, and has no output that would have to move with it."""
+    """Tell whether the model takes one image, and has no output that must move with it."""
     first = any(getattr(x, "data_format", "") == "channels_first" for x in net.layers.values())
     images = len(net.inputs) == 1 and len(net.inputs[0].shape) == 3 and not first
     possible = images and all(len(port.shape) <= 1 for port in net.outputs)
@@ -168,12 +164,12 @@ def choose_augmentation(subject: Subject, asked: bool | None, epochs: float) -> 
         return Augmentation()
     rng = generator(subject.options.seed, "invariance")
     same = []
-    for batch in subject.score_samples.batches(subject.profile.batch_size()):
+    for batch in subject.batches(subject.score_samples):
         (images,) = batch.inputs
         views = (images, shifted(images, rng), images[:, :, ::-1])
         plain, *others = (
             head.decide(subject.teacher.predict([view])[subject.task.judged]) for view in views
         )
         same.append(np.equal(others, plain))
-    crop, flip = np.concatenate(same, axis=1).mean(axis=1) >= _INDIFFERENT
+    crop, flip = np.concatenate(same, axis=1).mean(axis=1) >= _INVARIANT
     return Augmentation(bool(crop) and epochs >= _EPOCHS_BEFORE_CROPPING, bool(flip))

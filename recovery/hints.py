@@ -1,4 +1,4 @@
-"""Teaches a few inner tensors too, not only the outputs (FitNets; Romero et al., 2015).
+"""Hints distil a few inner tensors, as well as the outputs (FitNets; Romero et al., 2015).
 
 An output says ten numbers about a sample and a feature map thousands, so a short recovery gains.
 """
@@ -18,20 +18,20 @@ from kerf.nets.net import Net
 from kerf.nets.tree import Hook, hooked
 from kerf.utils.arrays import Array
 
-_MOST = 4
+_MOST = 4  # Most image models have about this many stages.
 
 
 @dataclass(frozen=True)
 class Hint:
-    """Which of the original layer's channels the compressed one still has."""
+    """A hint says which of the teacher's channels the compressed layer still has."""
 
     axis: int = -1
     kept: Array | None = None
-    """None is all of them."""
+    """None stands for all of them."""
 
 
 def stage_ends(graph: Graph) -> list[Step]:
-    """The last feature map of each size that everything later has to pass through."""
+    """Return the last feature map of each size that everything later has to pass through."""
     order = {step: index for index, step in enumerate(graph.steps)}
 
     def last_use(tensor: int) -> int:
@@ -50,12 +50,12 @@ def stage_ends(graph: Graph) -> list[Step]:
 
 
 def whole_hints(net: Net) -> dict[str, Hint]:
-    """For a net that has lost no channel."""
+    """Return the hints for a net that has lost no channel."""
     return {step.path: Hint() for step in stage_ends(net.graph)} if net.graph else {}
 
 
 class HintLoss:
-    """Each hint's squared error over its mean square, averaged. Trace under `hooks`."""
+    """This is the mean of each hint's relative squared error. Trace it under `hooks`."""
 
     def __init__(
         self, teacher: Net, student: Net, hints: Mapping[str, Hint], inputs: Sequence[Array]
@@ -63,7 +63,7 @@ class HintLoss:
         self._hints = hints
         self._seen: dict[Any, Any] = {}  # By thread too: each device is traced in its own.
         self.hooks: list[tuple[Any, Hook]] = [
-            (net.layers[path], partial(self._record, net is teacher, path))
+            (net.layers[path], partial(self._record, (net is teacher, path)))
             for net in (teacher, student)
             for path in hints
         ]
@@ -71,22 +71,20 @@ class HintLoss:
             teacher(inputs)
         self._scales = {path: np.square(self._wanted(path)).mean() + 1e-12 for path in hints}
 
-    def _record(
-        self, side: bool, path: str, call: Callable[..., Any], *args: Any, **kw: Any
-    ) -> Any:
-        output = self._seen[get_ident(), side, path] = call(*args, **kw)
+    def _record(self, key: Any, call: Callable[..., Any], *args: Any, **kw: Any) -> Any:
+        output = self._seen[get_ident(), key] = call(*args, **kw)
         return output
 
     def _wanted(self, path: str) -> Any:
-        hint, output = self._hints[path], self._seen[get_ident(), True, path]
+        hint, output = self._hints[path], self._seen[get_ident(), (True, path)]
         if hint.kept is not None and len(hint.kept) < output.shape[hint.axis]:
             output = tf.gather(output, hint.kept, axis=hint.axis)
         return tf.cast(output, tf.float32)
 
     def __call__(self) -> Any:
-        """For the latest pass of both nets."""
+        """Return the loss for the latest pass of both nets."""
         total = 0.0
         for path, scale in self._scales.items():
-            ours = tf.cast(self._seen[get_ident(), False, path], tf.float32)
+            ours = tf.cast(self._seen[get_ident(), (False, path)], tf.float32)
             total += tf.reduce_mean(tf.square(ours - self._wanted(path))) / scale
         return total / len(self._scales)

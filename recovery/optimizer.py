@@ -1,4 +1,4 @@
-"""The optimizer for recovery: Muon on the kernels where it is cheap, Adam on everything else."""
+"""Recovery uses Muon on the kernels where it is cheap, and Adam on everything else."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-_MOMENTUM = 0.9
-_SQUARES = 0.99
+_BETA_1 = 0.9
+_BETA_2 = 0.99  # The usual 0.999 would average over most of a short run.
 
 
 class Optimizer:
@@ -38,8 +38,8 @@ class Optimizer:
         return [*self._means, *(square for square in self._squares if square is not None)]
 
     def apply(self, gradients: Sequence[Any], step: Any, factor: Any) -> None:
-        """`step` counts from 1, and `factor` is the schedule's share of the peak rates."""
-        correction = tf.sqrt(1 - _SQUARES**step) / (1 - _MOMENTUM**step)
+        """Take a step. `step` counts from 1, and `factor` is the share of the peak rates."""
+        correction = tf.sqrt(1 - _BETA_2**step) / (1 - _BETA_1**step)
         states = (self._rates, self._scales, self._means, self._squares)
         for weight, gradient, rate, scale, mean, square in zip(
             self._weights, gradients, *states, strict=True
@@ -48,18 +48,18 @@ class Optimizer:
                 continue
             gradient = tf.convert_to_tensor(gradient)
             gradient = gradient if scale is None else gradient * scale
-            average = mean.assign(_MOMENTUM * mean + (1 - _MOMENTUM) * gradient)
+            average = mean.assign(_BETA_1 * mean + (1 - _BETA_1) * gradient)
             if square is None:
-                direction = orthogonalised(_MOMENTUM * average + (1 - _MOMENTUM) * gradient)
+                direction = orthogonalised(_BETA_1 * average + (1 - _BETA_1) * gradient)
             else:
-                power = square.assign(_SQUARES * square + (1 - _SQUARES) * tf.square(gradient))
+                power = square.assign(_BETA_2 * square + (1 - _BETA_2) * tf.square(gradient))
                 direction = tf.cast(correction, weight.dtype) * average / (tf.sqrt(power) + 1e-9)
             direction = direction if scale is None else direction * scale
             weight.assign_sub(tf.cast(rate * factor, weight.dtype) * direction)
 
 
 def orthogonalised(update: Any) -> Any:
-    """The update with its singular values all near one size (Muon; Jordan et al., 2024).
+    """Return the update with all singular values near one size (Muon; Jordan et al., 2024).
 
     Five Newton-Schulz steps X <- aX + (bA + cA^2)X, with A = X X^T. The result has the root mean
     square of a typical Adam step, 0.25.

@@ -1,4 +1,4 @@
-"""One training step as a graph: under constraints, with a teacher, on every device."""
+"""A training step is one graph, under constraints, with a teacher, on every device."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -25,14 +25,14 @@ from kerf.recovery.hints import HintLoss
 from kerf.recovery.optimizer import Optimizer
 
 _RELATIVE_RATE = 0.04
-"""A kernel's peak step, as a share of the root mean square of its weights."""
+"""A kernel's peak step is this share of its root mean square, since kernels differ in scale."""
 _VECTOR_RATE = 0.014
-"""For biases and normalisation weights, which must move far to rebalance a pruned layer."""
-_TEMPERATURE = 4.0
+"""This is for biases and normalisation weights, which must move far to rebalance a pruned layer."""
+_TEMPERATURE = 4.0  # This is the customary temperature for distilling a classifier.
 _HINT_WEIGHT = 50.0
-"""At the peak rate. Hints steer well early on, but held to the end they crowd out the outputs."""
+"""This fades with the rate: hints steer well early on, but later they crowd out the outputs."""
 _LOSS_SCALE = 1024.0
-"""Keeps small gradients within float16's range."""
+"""It keeps small gradients within float16's range."""
 _RANDOM = (layers.Dropout, layers.GaussianDropout, layers.GaussianNoise, layers.AlphaDropout)
 
 
@@ -42,17 +42,17 @@ class Recipe:
     steps: int
     batch_size: int
     rate: float | None
-    """The peak learning rate. None gives each kernel one in proportion to its weights."""
+    """This is the peak learning rate. None gives each kernel one in proportion to its weights."""
     distill: float
     augmentation: Augmentation
     rate_factor: float = 1.0
-    """A factor on the automatic rates."""
+    """This is a factor on the automatic rates."""
 
 
 def traced_step(
     subject: Subject, student: Compressed, recipe: Recipe, devices: Devices
 ) -> tuple[Any, list[Any]]:
-    """A function of the step's number, the schedule's factor and a batch, and its own state."""
+    """Return a function of the step's number, the rates' factor and a batch, with its state."""
     task, net = subject.task, student.net
     weights, optimizer = _optimizer(subject, student, recipe)
     distill = recipe.distill if task.labelled else 1.0
@@ -68,7 +68,7 @@ def traced_step(
         rows = devices.rows(size)
         tensors = [tensor[rows] for tensor in tensors] if devices.replicas > 1 else tensors
         inputs, labels = tensors[:count], tensors[count:]
-        originals = teacher(inputs) if distill else []
+        targets = teacher(inputs) if distill else []
         with tf.GradientTape() as tape:
             values = [
                 (net.weights[path], constrained(tf.convert_to_tensor(net.weights[path]), chain))
@@ -76,7 +76,7 @@ def traced_step(
             ]
             with keras.StatelessScope(values) as scope:
                 outputs = net(inputs, training=True)
-            loss = distill * task.divergence(outputs, originals, _TEMPERATURE) if distill else 0.0
+            loss = distill * task.divergence(outputs, targets, _TEMPERATURE) if distill else 0.0
             if hints:
                 loss += _HINT_WEIGHT * factor**2 * hints()
             if distill < 1:
@@ -156,10 +156,8 @@ def _optimizer(
             )
         weights.append(weight.value)
         rates.append(recipe.rate or rate * recipe.rate_factor)
-    fixed = [c for p, c in student.constraints.items() if not net.weights[p].trainable]
-    for constraint in student.all_constraints():
-        if any(constraint in chain for chain in fixed):
-            continue
+    fixed = [c for p, cs in student.constraints.items() for c in cs if not net.weights[p].trainable]
+    for constraint in (each for each in student.all_constraints() if each not in fixed):
         learned = [variable for variable in constraint.state() if variable.trainable]
         weights += learned
         rates += [constraint.rate] * len(learned)

@@ -58,7 +58,7 @@ def advance(net: Net, constraints: Constraints, step: int, steps: int) -> None:
 
 
 def _schedule(step: float, steps: int) -> float:
-    """A linear rise, then a linear fall to zero."""
+    """Return the share of the peak rate, which rises linearly and then falls to zero."""
     return min(
         (step + 1) / max(_WARM_UP * steps, 1), (steps - step) / ((1 - _WARM_UP) * steps), 1.0
     )

@@ -1,1 +1,1 @@
-"""A run's figures, for people and for programs."""
+"""This package writes a run's figures for people and for programs."""

@@ -1,4 +1,4 @@
-"""Line charts and feature maps, with no script and no outside file."""
+"""Line charts and heat maps are drawn with no script and no outside file."""
 
 import base64
 import io
@@ -25,7 +25,7 @@ class Axes(NamedTuple):
     low: float
     high: float
     logarithmic: bool = True
-    """Whether the vertical axis is."""
+    """This is about the vertical axis."""
 
     def x(self, value: float) -> float:
         return round(_LEFT + (_RIGHT - _LEFT) * value / self.x_end, 1)
@@ -42,7 +42,7 @@ def chart(
     dots: Points = (),
     rules: Mapping[str, float] | None = None,
 ) -> Markup:
-    """`rules` are labelled horizontal lines. A dot above all the rest is drawn at the top."""
+    """Draw a line, dots and labelled horizontal rules. A dot far too high goes at the top."""
     line, dots = ([p for p in points if math.isfinite(p[1])] for points in (line, dots))
     rules = {name: value for name, value in (rules or {}).items() if value < 1e29}
     values = [y for y in (*(y for _, y in line), *rules.values()) if 0 < y < 1e29] or [1.0]
@@ -54,7 +54,7 @@ def chart(
 
 
 def curve(titles: tuple[str, str], points: Points, rules: Mapping[str, float]) -> Markup:
-    """Joined dots, on linear axes."""
+    """Draw joined dots on linear axes."""
     points = [point for point in points if math.isfinite(point[1])]
     rules = {name: value for name, value in rules.items() if math.isfinite(value)}
     values = [*(y for _, y in points), *rules.values()] or [0.0]

@@ -1,4 +1,4 @@
-"""For an image model: a few channels of a few layers on one sample, before and after."""
+"""An image model's report shows a few channels of a few layers, before and after."""
 
 from collections.abc import Callable
 from functools import partial
@@ -37,7 +37,7 @@ def _is_activated(layer: Any) -> bool:
 
 
 def _outputs(net: Net, inputs: list[Array]) -> dict[str, Array]:
-    """By path, in the order of the calls: (channels, height, width)."""
+    """Return each layer's (channels, height, width) by path, in the order of the calls."""
     found: dict[str, Array] = {}
     first = any(getattr(x, "data_format", "") == "channels_first" for x in net.layers.values())
 
@@ -57,7 +57,7 @@ def _outputs(net: Net, inputs: list[Array]) -> dict[str, Array]:
 
 
 def _paired(path: str, before: Array, after: Array) -> Maps:
-    """The liveliest channels that remain, each beside the original's that is most like it."""
+    """Pair the channels that vary most with the original's that are most like them."""
     chosen = np.argsort(-after.std(axis=(1, 2)), kind="stable")[:_CHANNELS]
     partners = chosen
     if len(before) != len(after):

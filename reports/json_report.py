@@ -1,4 +1,4 @@
-"""report.json."""
+"""This module writes and reads report.json."""
 
 import json
 import math

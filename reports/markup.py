@@ -1,4 +1,4 @@
-"""HTML in which text can't become markup: only `tag` makes what isn't escaped."""
+"""Text can't become markup in this HTML, since only `tag` makes what isn't escaped."""
 
 import html
 from collections.abc import Iterable
@@ -11,7 +11,7 @@ class Markup(str):
 
 
 def tag(name: str, /, *children: object, **attributes: object) -> Markup:
-    """An attribute's underscores become hyphens, and `class_` is `class`."""
+    """Return an element. An attribute's underscores become hyphens, and `class_` is `class`."""
     pairs = "".join(
         f' {key.strip("_").replace("_", "-")}="{html.escape(str(value))}"'
         for key, value in attributes.items()

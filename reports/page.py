@@ -1,4 +1,4 @@
-"""report.html: one page that needs no other file and runs no script."""
+"""report.html is one page that needs no other file and runs no script."""
 
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, pairwise
@@ -13,9 +13,9 @@ from kerf.reports.summary import (
     SWEEP_NOTE,
     budget_lines,
     figure_rows,
-    level_text,
     method_note,
     sweep_rows,
+    unit_row,
 )
 from kerf.utils.arrays import Array
 
@@ -25,7 +25,7 @@ _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 class Maps(NamedTuple):
     layer: str
     before: Array
-    """(channels, height, width)"""
+    """Both arrays are (channels, height, width)."""
     after: Array
 
 
@@ -93,8 +93,7 @@ def _plan(stage: StageReport) -> list[Markup]:
     def row(unit: UnitReport) -> list[object]:
         level, whole = unit["level"], unit["original_level"]
         bar = tag("div", style=f"width:{min(level / whole if whole else 1 - level, 1):.1%}")
-        shape, weights = "x".join(map(str, unit["shape"])), f"{unit['parameters']:,}"
-        return [unit["name"], shape, weights, level_text(unit), tag("div", bar, class_="bar")]
+        return [*unit_row(unit), tag("div", bar, class_="bar")]
 
     if not stage["units"]:
         return [*map(_note, budget_lines(stage))]

@@ -1,12 +1,19 @@
-"""The plan and the before-and-after table, as text."""
+"""The summary gives the plan and the before-and-after table as text."""
 
 from collections.abc import Callable
+from typing import Any
 
 from kerf.core.report import Report, StageReport, UnitReport
 from kerf.evaluation.metric import Metric
 from kerf.utils.text import printable, table
 
 SWEEP_NOTE = "These points had no fine-tuning. --plan applies one, and fine-tunes it."
+_FILE_FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
+    "bytes": ("bytes", "{:,}".format),
+    "latency_ms": ("latency", "{:.3f} ms".format),
+    "load_ms": ("load time", "{:,.0f} ms".format),
+    "resident_bytes": ("resident memory", lambda size: f"{size / 1e6:,.1f} MB"),
+}
 
 
 def summary(report: Report) -> str:
@@ -20,16 +27,7 @@ def summary(report: Report) -> str:
 
 def _stage(stage: StageReport) -> list[str]:
     parts = []
-    if stage["units"]:
-        rows = [
-            [
-                unit["name"],
-                "x".join(map(str, unit["shape"])),
-                f"{unit['parameters']:,}",
-                level_text(unit),
-            ]
-            for unit in stage["units"]
-        ]
+    if rows := [unit_row(unit) for unit in stage["units"]]:
         parts.append(table([["layer", "shape", "weights", stage["level"]], *rows], left=2))
     if stage["skipped"]:
         lines = [printable(f"  {name}: {why}") for name, why in stage["skipped"].items()]
@@ -68,7 +66,7 @@ def budget_lines(stage: StageReport) -> list[str]:
 
 
 def sweep_rows(report: Report) -> list[list[str]]:
-    """The header first."""
+    """Return the sweep's table, with its header first."""
     first, metric = report["sweep"][0], Metric(**report["metric"])
     header = ["plan", metric.name, f"{first['file']} bytes", f"{first['timed_file']} latency"]
     return [header] + [
@@ -86,10 +84,10 @@ def method_note(report: Report) -> str:
     return note
 
 
-def level_text(unit: UnitReport) -> str:
-    if unit["original_level"] == 0 and unit["level"] < 1:
-        return f"{unit['level']:.1%}"
-    return f"{unit['level']:g} of {unit['original_level']:g}"
+def unit_row(unit: UnitReport) -> list[str]:
+    level, whole = unit["level"], unit["original_level"]
+    text = f"{level:.1%}" if whole == 0 and level < 1 else f"{level:g} of {whole:g}"
+    return [unit["name"], "x".join(map(str, unit["shape"])), f"{unit['parameters']:,}", text]
 
 
 def figure_rows(report: Report) -> list[list[str]]:
@@ -101,31 +99,22 @@ def figure_rows(report: Report) -> list[list[str]]:
         return [title, metric.text(old), metric.text(value), metric.change_text(value - old)]
 
     count = "{:,}".format
-    rows = [
-        scored(name, after["metric"]),
-        *(
-            [scored(f"{name}, 8-bit activations", after["metric_with_8_bit_activations"])]
-            if "metric_with_8_bit_activations" in after
-            else []
-        ),
+    rows = [scored(name, after["metric"])]
+    if "metric_with_8_bit_activations" in after:
+        rows.append(scored(f"{name}, 8-bit activations", after["metric_with_8_bit_activations"]))
+    rows += [
         ["sparsity", f"{before['sparsity']:.2%}", f"{after['sparsity']:.2%}", ""],
         _ratio("parameters", before["parameters"], after["parameters"], count),
         _ratio("FLOPs", before["flops"], after["flops"], count),
     ]
-    for file in report["files"].values():
-        if "skipped" in file:
-            continue
+    file: dict[str, Any]
+    for file in (dict(each) for each in report["files"].values() if "skipped" not in each):
         rows.append(scored(f"{file['path']} {name}", file["metric"]))
-        rows.append(_ratio(f"{file['path']} bytes", file["bytes_before"], file["bytes"], count))
-        if "latency_ms" in file:
-            times = file["latency_ms_before"], file["latency_ms"]
-            rows.append(_ratio(f"{file['path']} latency", *times, "{:.3f} ms".format))
-        if "load_ms" in file:
-            times = file["load_ms_before"], file["load_ms"]
-            rows.append(_ratio(f"{file['path']} load time", *times, "{:,.0f} ms".format))
-        if "resident_bytes" in file:
-            sizes = file["resident_bytes_before"] / 1e6, file["resident_bytes"] / 1e6
-            rows.append(_ratio(f"{file['path']} resident memory", *sizes, "{:,.1f} MB".format))
+        rows += [
+            _ratio(f"{file['path']} {title}", file[f"{key}_before"], file[key], show)
+            for key, (title, show) in _FILE_FIGURES.items()
+            if key in file
+        ]
     return rows
 
 

@@ -1,4 +1,4 @@
-"""The run's curves as an event file. tf.summary would need TensorBoard installed to write it."""
+"""The run's curves go to an event file. tf.summary would need TensorBoard to write it."""
 
 import time
 from itertools import accumulate
@@ -24,6 +24,5 @@ def write_curves(folder: Path, report: Report) -> None:
         for tag, points in curves.items():
             for step, value in points:
                 summary = v1.Summary(value=[v1.Summary.Value(tag=tag, simple_value=value)])
-                writer.write(
-                    v1.Event(wall_time=now, step=step, summary=summary).SerializeToString()
-                )
+                event = v1.Event(wall_time=now, step=step, summary=summary)
+                writer.write(event.SerializeToString())

@@ -67,7 +67,7 @@ def _smallest_within(chain: Chain, allowed: float) -> tuple[Compression, list[Dr
 
 
 def _next_place(low: float, high: float, seen: list[tuple[float, float]], allowed: float) -> float:
-    """The logarithm of the drop is close to linear in that of the size."""
+    """Interpolate, since the logarithm of the drop is close to linear in that of the size."""
     ends = [bound for place, bound in sorted(seen) if place in (low, high)]
     share = 0.5
     if len(ends) == 2 and min(*ends, allowed) > 0 and math.isfinite(ends[0]):
