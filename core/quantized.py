@@ -12,12 +12,12 @@ FLOAT_BITS = 32
 
 @dataclass(frozen=True, eq=False)
 class Integers:
-    """A weight that equals `values * scales`, bit for bit, once reshaped."""
+    """This is a weight that equals `values * scales`, bit for bit, once reshaped."""
 
     values: Array
-    """int8."""
+    """These are int8."""
     scales: Array
-    """Positive float32, with the rank of `values`, and a size of 1 along the axes they share."""
+    """These are positive float32, with the rank of `values` and a size of 1 on shared axes."""
 
     @property
     def fits_nibbles(self) -> bool:
@@ -29,16 +29,16 @@ class Integers:
 
 @dataclass(frozen=True, eq=False)
 class Quantized:
-    """What a file needs besides the float model. The default is a model with nothing quantized."""
+    """A file needs this besides the float model. By default, nothing is quantized."""
 
     weights: Mapping[str, Integers] = field(default_factory=dict)
-    """By weight path."""
+    """The keys are weight paths."""
     ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
-    """By layer path: the range of the 8-bit output that the model was trained with."""
+    """These are the ranges of the 8-bit outputs that the model was trained with, by layer path."""
     calibration: Sequence[Sequence[Array]] = ()
-    """Batches of inputs, for the other tensors' ranges. Without any, activations are float."""
+    """These batches give the other tensors' ranges. Without any, activations are float."""
     regresses: bool = False
-    """Whether an output's value is the answer itself, so that clipping it would be an error."""
+    """An output's value is the answer itself, so that clipping it would be an error."""
 
 
 def fits_nibbles(values: Array) -> bool:
@@ -46,11 +46,11 @@ def fits_nibbles(values: Array) -> bool:
 
 
 def integer_limits(bits: int) -> tuple[int, int]:
-    """Two's complement, but for -128, which LiteRT's kernels forbid in weights."""
+    """Return the ends of two's complement, but for -128, which LiteRT forbids in weights."""
     return max(-(2 ** (bits - 1)), -127), 2 ** (bits - 1) - 1
 
 
 def entropy_bits(values: Array) -> float:
-    """The bits that these values take in all under the best code for single values."""
+    """Return the bits that these values take in all under the best code for single values."""
     counts = np.unique(values, return_counts=True)[1]
     return float(-(counts * np.log2(counts / values.size)).sum())

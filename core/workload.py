@@ -20,8 +20,8 @@ class Workload(NamedTuple):
     def shapes(self, batch: int) -> tuple[tuple[int, ...], ...]:
         """Return the input, the window and the output of an unpadded convolution of this work."""
         (height, width), (tall, wide) = _sides(self.positions), _sides(self.taps)
-        given = (batch, height + tall - 1, width + wide - 1, self.inputs)
-        return given, (tall, wide), (batch, height, width, self.outputs)
+        inputs = (batch, height + tall - 1, width + wide - 1, self.inputs)
+        return inputs, (tall, wide), (batch, height, width, self.outputs)
 
 
 def _sides(area: int) -> tuple[int, int]:

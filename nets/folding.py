@@ -1,4 +1,4 @@
-"""Merges each BatchNorm into the kernel before it, wherever the function stays the same."""
+"""Each BatchNorm is folded into the kernel before it, wherever the function stays the same."""
 
 from typing import Any
 

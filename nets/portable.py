@@ -1,4 +1,4 @@
-"""Traces a model with ops that any server or interpreter has: no XLA, no cuDNN, no NCHW."""
+"""A model is traced with ops that any server or interpreter has: no XLA, no cuDNN, no NCHW."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

@@ -28,10 +28,10 @@ def write_checked(
     inputs: Sequence[Array],
     quantized: Quantized | None = None,
 ) -> tuple[Predict, float, ExportNotes]:
-    """Write, load again and compare. Returns the loaded file, its largest error, and notes."""
+    """Write, load again and compare. Return the loaded file, its largest error, and notes."""
     path, exporter = folder / target.filename, target.exporter
     try:
-        written = exporter.write(net, path, quantized or Quantized())
+        notes = exporter.write(net, path, quantized or Quantized())
         predict = exporter.load(net, path)
         outputs = predict(inputs)
     except OSError:
@@ -49,7 +49,7 @@ def write_checked(
             raise ExportError(f"its output {port.name!r} has shape {got.shape}, not {wanted.shape}")
         got, wanted = got.astype(np.float64), wanted.astype(np.float64)
         error_share = float(np.abs(got - wanted).max() / (np.abs(wanted).max() + 1e-12))
-        if written.rounds_activations:
+        if notes.rounds_activations:
             if not np.linalg.norm(got - wanted) <= _ROUNDED_TOLERANCE * np.linalg.norm(wanted):
                 raise ExportError(
                     f"with 8-bit activations its output {port.name!r} is far from the model's; "
@@ -60,4 +60,4 @@ def write_checked(
                 f"its output {port.name!r} differs from the model's by {error_share:.1%}"
             )
         worst = max(worst, error_share)
-    return predict, worst, written
+    return predict, worst, notes

@@ -93,7 +93,7 @@ class Deployment:
         return self._table.machine == this_machine()
 
     def used(self) -> LatencyTable | None:
-        """The timings that this run went by."""
+        """Return the timings that this run went by."""
         if not self._used:
             return None
         return LatencyTable(**{**vars(self._table), "milliseconds": self._used})

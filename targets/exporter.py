@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +16,13 @@ from kerf.utils.arrays import Array
 
 @dataclass(frozen=True)
 class ExportNotes:
-    """What the report should say of a file."""
+    """This is what the report should say of a file."""
 
     notes: list[str] = field(default_factory=list)
     figures: FileReport = field(default_factory=lambda: FileReport())
     rounds_activations: bool = False
     int8_variant: bytes | None = None
-    """The same file with its 4-bit kernels stored at 8, to time it against."""
+    """The file is timed against this one, which has its 4-bit kernels stored at 8 bits."""
 
 
 class Exporter(ABC):
@@ -32,7 +31,7 @@ class Exporter(ABC):
 
     @abstractmethod
     def write(self, net: Net, path: Path, quantized: Quantized) -> ExportNotes:
-        """`net` holds every weight as floats, the quantized ones too."""
+        """Write the file. `net` holds every weight as floats, the quantized ones too."""
 
     @abstractmethod
     def load(self, net: Net, path: Path, threads: int | None = None) -> Predict:
@@ -41,11 +40,11 @@ class Exporter(ABC):
     def runner(
         self, net: Net, path: Path, threads: int, inputs: Sequence[Array]
     ) -> Callable[[], object]:
-        """What to time: one pass of the file over these inputs."""
-        return partial(self.load(net, path, threads), inputs)
+        """Return one pass of the file over these inputs. A target that is `timed` supplies this."""
+        raise NotImplementedError
 
     def workload_runner(self, load: Workload, batch: int, threads: int) -> Callable[[], object]:
-        """Return one kernel's work in the runtime. Every target that is `timed` supplies this."""
+        """Return one kernel's work in the runtime. A target that is `timed` supplies this."""
         raise NotImplementedError
 
     def restore(self, path: Path, objects: Mapping[str, Any], allow_code: bool) -> Any:

@@ -1,4 +1,4 @@
-"""The table of timings: measured once and cached, or made on another machine and brought along."""
+"""A table of timings is measured once and cached, or made on another machine and brought along."""
 
 import hashlib
 import json

@@ -1,4 +1,4 @@
-"""Times functions against each other."""
+"""Functions are timed here, alone or against each other."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ import numpy as np
 def time_alternately(
     functions: Sequence[Callable[[], object]], seconds: float = 1.0
 ) -> list[float]:
-    """The median milliseconds of each. They take turns, so a busy machine slows all alike."""
+    """Return the median milliseconds of each. They take turns, so a busy machine slows all."""
     for function in functions:
         function()
     times: list[list[float]] = [[] for _ in functions]
@@ -25,7 +25,7 @@ def time_alternately(
 
 
 def fastest(function: Callable[[], object], seconds: float = 0.01) -> float:
-    """The milliseconds of the quickest of several calls."""
+    """Return the milliseconds of the quickest of several calls."""
     function()
     times: list[float] = []
     while len(times) < 3 or sum(times) < seconds:

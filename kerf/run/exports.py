@@ -86,24 +86,24 @@ class Exports:
     ) -> tuple[FileReport, Callable[[], float]]:
         """Return the file's figures, and a function that measures its metric."""
         subject, name = self.subject, target.filename
-        predict, error, written = write_checked(target, net, folder, self._inputs, quantized)
-        for note in written.notes:
+        predict, error, exported = write_checked(target, net, folder, self._inputs, quantized)
+        for note in exported.notes:
             self._console.warn(f"{name}: {note}.")
         figures: FileReport = {
             "path": name,
             "largest_output_error": error,
             "bytes_before": size_on_disk(self._originals / name),
             "bytes": size_on_disk(folder / name),
-            "activation_bits": 8 if written.rounds_activations else FLOAT_BITS,
+            "activation_bits": 8 if exported.rounds_activations else FLOAT_BITS,
         }
-        variant, content = self._originals / f"int8-{name}", written.int8_variant
+        variant, content = self._originals / f"int8-{name}", exported.int8_variant
         variant.write_bytes(content) if content else variant.unlink(missing_ok=True)
         evaluate = partial(subject.evaluate, predict, subject.data.test, self._console, name)
         remember, key = (
             self.deployment.execution.checkpoint.remember,
             ("metric", target.name, net.digest()),
         )
-        return figures | written.figures, partial(remember, key, evaluate)
+        return figures | exported.figures, partial(remember, key, evaluate)
 
     def _time(self, target: Target, folder: Path) -> FileReport:
         name = target.filename

@@ -85,8 +85,8 @@ class JointPlanner(Planner):
 
     def _time_at(self, widths: tuple[int, ...]) -> Time:
         assert self.channels is not None
-        given = (self.subject, self.channels.coupling, self.deployment, self._kernels)
-        return Time(*given, widths, self._integer)
+        args = (self.subject, self.channels.coupling, self.deployment, self._kernels)
+        return Time(*args, widths, self._integer)
 
     @cached_property
     def units(self) -> list[Unit]:

@@ -93,13 +93,13 @@ class UniformQuant(KernelLearner):
         return None if level in (*range(2, 9), FLOAT_BITS) else rule
 
     def solver(self, kernel: Kernel, matrix: Array, statistics: Statistics) -> Solver:
-        given, run = (matrix, statistics, GPTQ(statistics)), self._sharing(kernel).run
+        args, run = (matrix, statistics, GPTQ(statistics)), self._sharing(kernel).run
         keep = kernel.to_matrix(self.nonzero[kernel.path]) if kernel.path in self.nonzero else None
         fit = fit_codebook if self._codebooks else partial(fit_grid, run=run)
 
         def solve(level: float, effort: Effort) -> Fit:
             thorough = effort is not Effort.ROLLOUT or matrix.size * matrix.shape[1] < _ROLLOUT_WORK
-            found = fit(*given, int(level), thorough=thorough, keep=keep)
+            found = fit(*args, int(level), thorough=thorough, keep=keep)
             # These are held for every kernel at once, and only fine-tuning needs the unrounded.
             details = vars(found) | {"integers": found.integers.astype(np.int8)}
             details |= {} if self.options.finetune_steps else {"unrounded": None}

@@ -1,4 +1,4 @@
-"""model.keras: a plain Keras file, deflated so that zeros take almost no room."""
+"""model.keras is written deflated, so that zeros take almost no room."""
 
 import shutil
 import tempfile

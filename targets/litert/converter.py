@@ -1,4 +1,4 @@
-"""Starts the converter's process, keeps it for the next file, and survives its crashes."""
+"""The converter's process is kept for the next file, and started again if it crashes."""
 
 import atexit
 import json
@@ -21,7 +21,7 @@ class Converter:
         self._lock = threading.Lock()
 
     def start(self) -> "subprocess.Popen[str]":
-        """Called early, this lets the process load while other work goes on."""
+        """Start the process if need be. Called early, this lets it load beside other work."""
         if self._child is None or self._child.poll() is not None:
             self.stop()
             self._child = subprocess.Popen(

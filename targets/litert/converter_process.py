@@ -1,4 +1,4 @@
-"""Converts SavedModels to LiteRT. It runs as a child process: the converter can crash its own.
+"""A child process converts SavedModels to LiteRT, because the converter can crash its process.
 
 It reads a JSON line [source, target, sparse] and answers with one: the error, or "".
 """

@@ -1,4 +1,4 @@
-"""model.tflite: builtin ops only, for the stock LiteRT interpreter."""
+"""model.tflite is converted from a SavedModel, and then given Kerf's own integers."""
 
 import os
 import tempfile
@@ -23,8 +23,7 @@ from kerf.nets.tree import overridden
 from kerf.targets.exporter import Exporter, ExportNotes
 from kerf.targets.litert.converter import CONVERTER
 from kerf.targets.litert.integer.calibration import calibrate
-from kerf.targets.litert.integer.model import to_integers
-from kerf.targets.litert.integer.rewrite import FOLLOWS
+from kerf.targets.litert.integer.rewrite import FOLLOWS, to_int8, to_integers
 from kerf.targets.litert.workloads import in_litert
 from kerf.targets.serving.exporter import SIGNATURE, write_saved_model
 from kerf.utils.arrays import Array
@@ -33,6 +32,7 @@ from kerf.utils.text import gist
 _WORTH_ENCODING = 0.3
 """A stored value takes an index too, so the encoding pays from about this sparsity."""
 _LONGEST_UNROLLED = 256
+"""Each time step adds its ops to the file, and to the converter's work."""
 
 
 class LiteRTExporter(Exporter):
@@ -64,7 +64,7 @@ class LiteRTExporter(Exporter):
     def runner(
         self, net: Net, path: Path, threads: int, inputs: Sequence[Array]
     ) -> Callable[[], object]:
-        """The interpreter alone. For a small model, Python's copying would be a third of it."""
+        """Time the interpreter alone. For a small model, Python's copying would be a third."""
         interpreter = Interpreter(model_content=path.read_bytes(), num_threads=threads)
         self._predictor(net, interpreter)(inputs)
         return interpreter.invoke
@@ -102,39 +102,39 @@ EXPORTER = LiteRTExporter
 
 
 def _cores() -> int:
-    """Those that this process may use. Threads beyond them spin, and slow the others down."""
+    """Count the cores that this process may use. Threads beyond them spin and slow the rest."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def encoded(values: Array, step: float, zero: int) -> Array:
-    """As an input with this step and zero point takes them. A float one has a step of 0."""
-    return np.clip(np.rint(values / step) + zero, -128, 127).astype(np.int8) if step else values
+def encoded(values: Array, scale: float, zero_point: int) -> Array:
+    """Quantize values for an input with this scale and zero point. A float one has no scale."""
+    return to_int8(values, scale, zero_point) if scale else values
 
 
-def _decoded(values: Array, step: float, zero: int) -> Array:
-    return (values.astype(np.float32) - zero) * step if step else values
+def _decoded(values: Array, scale: float, zero_point: int) -> Array:
+    return (values.astype(np.float32) - zero_point) * scale if scale else values
 
 
 def _make_integer(net: Net, path: Path, quantized: Quantized, integer_io: bool) -> ExportNotes:
     content = path.read_bytes()
     calibration = calibrate(content, net, quantized) if quantized.calibration else None
-    model = to_integers(content, quantized, calibration, integer_io)
-    path.write_bytes(model.content)
-    left = [{"op": op, "count": n, "reason": why} for (op, why), n in model.left_float.items()]
+    integer, types, left_float = to_integers(content, quantized, calibration, integer_io)
+    path.write_bytes(integer)
+    left = [{"op": op, "count": n, "reason": why} for (op, why), n in left_float.items()]
     notes = []
     if left:
         causes = [item for item in left if item["reason"] != FOLLOWS] or left
         notes.append(
-            f"{sum(model.left_float.values())} op(s) stay float; report.json lists them. "
+            f"{sum(left_float.values())} op(s) stay float; report.json lists them. "
             + "; ".join("{op}: {reason}".format(**item) for item in causes[:4])
         )
-    elif count := model.kernel_types.get("float32"):
-        notes.append(f"{count} kernel(s) are stored as floats, for lack of one step per channel")
-    twin = None
-    if "int4" in model.kernel_types:
-        twin = to_integers(content, quantized, calibration, integer_io, nibbles=False).content
-    figures: FileReport = {"kernel_types": model.kernel_types, "float_ops": left}
-    return ExportNotes(notes, figures, calibration is not None, twin)
+    elif count := types.get("float32"):
+        notes.append(f"{count} kernel(s) are stored as floats, for lack of one scale per channel")
+    at_8_bits = None
+    if "int4" in types:
+        at_8_bits = to_integers(content, quantized, calibration, integer_io, nibbles=False)[0]
+    figures: FileReport = {"kernel_types": dict(types), "float_ops": left}
+    return ExportNotes(notes, figures, calibration is not None, at_8_bits)
 
 
 def _unrolled(net: Net) -> AbstractContextManager[None]:

@@ -1,4 +1,4 @@
-"""serving/1/: a SavedModel for TF-Serving."""
+"""serving/1/ is written here, and loaded again in a session."""
 
 import weakref
 from collections.abc import Mapping, Sequence
@@ -27,7 +27,7 @@ SIGNATURE = "serving_default"
 
 
 class _StoredIntegers(tf.Module):
-    """A weight kept as int8, two values to a byte where they fit, and scaled on each call."""
+    """This keeps a weight as int8, two values to a byte where they fit. Each call scales it."""
 
     def __init__(self, form: Integers) -> None:
         super().__init__()
@@ -48,7 +48,7 @@ class _StoredIntegers(tf.Module):
 
 
 def write_saved_model(net: Net, folder: Path, integers: Mapping[str, Integers]) -> Any:
-    """Returns the GraphDef of its signature."""
+    """Write a SavedModel, and return the GraphDef of its signature."""
     stored = [(net.weights[path], _StoredIntegers(form)) for path, form in integers.items()]
 
     def serve(*inputs: Any) -> dict[str, Any]:
@@ -67,7 +67,7 @@ def write_saved_model(net: Net, folder: Path, integers: Mapping[str, Integers]) 
 
 
 def unportable_ops(graph: Any) -> list[str]:
-    """The ops that need XLA or a GPU. Only a layer of the user's own can still bring them."""
+    """Return the ops that need XLA or a GPU. Only a layer of the user's own can bring them."""
     nodes = [*graph.node, *(node for f in graph.library.function for node in f.node_def)]
     found = {node.op for node in nodes if node.op.startswith(("Xla", "Cudnn", "PyFunc", "EagerPy"))}
     for node in nodes:
@@ -102,8 +102,8 @@ def _names(net: Net) -> tuple[list[str], list[str]]:
     return [port.name for port in net.inputs], [port.name for port in net.outputs]
 
 
-def _runner(inputs: Sequence[Array], *given: Any) -> Runner:
-    return partial(_restored(*given), inputs)
+def _runner(inputs: Sequence[Array], *args: Any) -> Runner:
+    return partial(_restored(*args), inputs)
 
 
 def _restored(path: Path, inputs: list[str], outputs: list[str], threads: int | None) -> Predict:

@@ -1,4 +1,4 @@
-"""From serving/1/ to a running server: the next version of a model directory, and the commands."""
+"""A SavedModel reaches a server as the next version of a model directory, or by a command."""
 
 import csv
 import io

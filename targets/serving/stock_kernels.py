@@ -1,4 +1,4 @@
-"""Runs what is timed for TF-Serving on the kernels that a server would pick on this machine.
+"""What is timed for TF-Serving runs on the kernels that a server would pick on this machine.
 
 TensorFlow picks them once for a process. So where the command line has changed its choice, the
 work goes to a second one, which adds some hundredths of a millisecond to each call.
@@ -26,7 +26,7 @@ _unused: list[int] = []
 
 
 def on_stock_kernels(make: Callable[..., Runner], *args: object) -> Runner:
-    """Stands for `make(*args)`. All of them must pickle."""
+    """Return a stand-in for `make(*args)`. The function and its arguments must pickle."""
     if stock_environment() is None:
         return make(*args)
     key, unused = next(_keys), [_unused.pop() for _ in range(len(_unused))]

@@ -1,4 +1,4 @@
-"""The request that TF-Serving runs before it takes traffic.
+"""TF-Serving runs the warm-up request before it takes traffic.
 
 The file is one TFRecord with a `PredictionLog`. That is six fields of protobuf, which is less to
 keep right than a dependency on tensorflow-serving-api, whose version is tied to TensorFlow's.
@@ -15,7 +15,7 @@ WARM_UP = "assets.extra/tf_serving_warmup_requests"
 
 
 def write_warm_up(version: Path, signature: str, inputs: Sequence[Port]) -> None:
-    """The request is all zeros, so no sample of the user's data travels with the model."""
+    """Write a request of zeros, so that no sample of the user's data travels with the model."""
     request = _field(1, _field(3, signature.encode()))  # model_spec.signature_name
     for port in inputs:
         tensor = tf.make_tensor_proto(port.zeros().ravel()[0], port.dtype, port.zeros().shape)
@@ -26,7 +26,7 @@ def write_warm_up(version: Path, signature: str, inputs: Sequence[Port]) -> None
 
 
 def _field(number: int, content: bytes) -> bytes:
-    """A tag, the length in groups of seven bits, and the content."""
+    """Encode a protobuf field: its tag, its length in groups of seven bits, and its content."""
     length, groups = len(content), []
     while length > 127:
         groups.append(length & 127 | 128)

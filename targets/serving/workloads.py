@@ -9,10 +9,10 @@ from kerf.targets.serving.stock_kernels import Runner
 
 
 def in_tensorflow(load: Workload, batch: int, threads: int) -> Runner:
-    given, window, _ = load.shapes(batch)
+    input_shape, window, _ = load.shapes(batch)
     with tf.Graph().as_default() as graph:
         # Variables, because the graph optimizer would work out a product of constants beforehand.
-        x = tf.Variable(tf.ones(given))
+        x = tf.Variable(tf.ones(input_shape))
         kernel = tf.Variable(tf.ones((*window, load.inputs, 1 if load.depthwise else load.outputs)))
         convolve = tf.nn.depthwise_conv2d if load.depthwise else tf.nn.conv2d
         output = convolve(x, kernel, [1, 1, 1, 1], "VALID")[0, 0, 0, 0]

@@ -37,7 +37,7 @@ def unpacked(model, tensor):
     return np.stack([(data << 4) >> 4, data >> 4], axis=1).ravel()[: np.prod(tensor.shape)]
 
 
-def test_the_integers_and_steps_that_were_trained_are_those_that_ship(convnet, digits, tmp_path):
+def test_the_integers_and_scales_that_were_trained_are_those_that_ship(convnet, digits, tmp_path):
     subject, result = compressed(convnet, digits, finetune_steps=40, weight_bits=3)
     figures, error = exported(subject, result, tmp_path)
     assert error < 0.03 and figures == {"kernel_types": {"int4": 4}, "float_ops": []}
@@ -50,9 +50,9 @@ def test_the_integers_and_steps_that_were_trained_are_those_that_ship(convnet, d
         values = form.values.reshape(-1, form.scales.size).T
         np.testing.assert_array_equal(unpacked(model, tensor), values.ravel())
         np.testing.assert_array_equal(tensor.quantization.scale, form.scales.ravel())
-    steps = {t.quantization.scale[0] for t in graph.tensors if t.type == TYPES.INT8}
+    scales = {t.quantization.scale[0] for t in graph.tensors if t.type == TYPES.INT8}
     assert len(trained.ranges) == 4
-    assert {np.float32((high - low) / 255) for low, high in trained.ranges.values()} <= steps
+    assert {np.float32((high - low) / 255) for low, high in trained.ranges.values()} <= scales
 
 
 def test_a_run_writes_every_file_and_each_holds_integers(convnet, digits, tmp_path):
@@ -69,8 +69,8 @@ def test_a_run_writes_every_file_and_each_holds_integers(convnet, digits, tmp_pa
     assert files["serving"]["largest_output_error"] < 1e-5
 
     runner = Interpreter(str(tmp_path / "model.tflite")).get_signature_runner()
-    step, zero = runner.get_input_details()["image"]["quantization"]
-    (output,) = runner(image=(np.rint(digits[0] / step) + zero).astype(np.int8)).values()
+    scale, zero = runner.get_input_details()["image"]["quantization"]
+    (output,) = runner(image=(np.rint(digits[0] / scale) + zero).astype(np.int8)).values()
     assert output.dtype == np.int8
     assert np.mean(output.argmax(1) == np.argmax(result.model(digits[0]), 1)) > 0.99
 

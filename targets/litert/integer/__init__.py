@@ -1,1 +1,1 @@
-"""Turns a float .tflite file whose weights lie on grids into an integer one, rounding none."""
+"""A float .tflite file whose weights lie on grids becomes an integer one, with none rounded."""

@@ -1,4 +1,4 @@
-"""The range of every float tensor in a .tflite file's main graph."""
+"""Calibration finds the range of every float tensor in a .tflite file's main graph."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,65 +18,66 @@ from kerf.targets.serving.exporter import SIGNATURE
 from kerf.utils.arrays import Array
 
 _FEWEST_LEVELS = 8
+"""A feature that spans fewer of the 255 levels than this keeps less than three bits."""
 _HEADROOM = 1.3
 """Later samples will exceed the extremes of a few hundred."""
 _LOGITS_KEPT = 20_000
-"""From each batch."""
+"""At most this many are kept from each batch, which bounds the memory for many classes."""
 
 
 @dataclass(frozen=True)
 class Calibration:
     ranges: Mapping[int, tuple[float, float]]
-    """By tensor. One that holds infinities has none."""
+    """The keys are tensors. One that holds infinities has no range."""
     uneven: frozenset[int] = frozenset()
-    """The inputs with a feature so much smaller than the others that 8 bits would erase it."""
+    """These inputs have a feature so much smaller than the others that 8 bits would erase it."""
 
 
 def calibrate(content: bytes, net: Net, quantized: Quantized) -> Calibration:
     file = File(content)
     graph = file.model.subgraphs[0]
     inputs = [int(t) for t in graph.inputs if graph.tensors[t].type == Type.FLOAT32]
-    made = [int(t) for op in graph.operators for t in op.outputs]
-    histograms = {t: Histogram() for t in (*inputs, *made) if graph.tensors[t].type == Type.FLOAT32}
+    tensors = [*inputs, *(int(t) for op in graph.operators for t in op.outputs)]
+    histograms = {t: Histogram() for t in tensors if graph.tensors[t].type == Type.FLOAT32}
     logits: dict[int, list[Array]] = {
         int(op.inputs[0]): [] for op in graph.operators if file.name(op) == "SOFTMAX"
     }
-    given: dict[int, list[Array]] = {tensor: [] for tensor in inputs}
-    marks: dict[int, Array] = {}
+    fed: dict[int, list[Array]] = {tensor: [] for tensor in inputs}
+    fingerprints: dict[int, Array] = {}
     for read in _runs(content, net, quantized.calibration):
         for tensor, histogram in histograms.items():
             values = read(tensor)
             histogram.add(values)
-            if tensor not in marks:
-                marks[tensor] = _mark(values)
-            if tensor in given:
-                given[tensor].append(values)
+            if tensor not in fingerprints:
+                fingerprints[tensor] = _fingerprint(values)
+            if tensor in fed:
+                fed[tensor].append(values)
             if tensor in logits:
                 rows = values.reshape(-1, values.shape[-1])
                 logits[tensor].append(rows[:: -(-rows.size // _LOGITS_KEPT)])
-    trained = _trained_marks(net, quantized)
+    trained = _trained_ranges(net, quantized)
     ranges = {}
     for tensor, histogram in histograms.items():
         whole = (histogram.low, histogram.high)
         if not histogram.is_finite:
             continue
-        if tensor in given:
-            ranges[tensor] = _input_range(given[tensor], *whole)
+        if tensor in fed:
+            ranges[tensor] = _input_range(fed[tensor], *whole)
         elif tensor in graph.outputs:
             room = _HEADROOM if quantized.regresses else 1.0
             ranges[tensor] = (room * histogram.low, room * histogram.high)
         elif tensor in logits:
             ranges[tensor] = _softmax_range(np.concatenate(logits[tensor]), *whole)
         else:
-            same = (ends for mark, ends in trained if _is_same(mark, marks[tensor]))
+            same = (ends for sums, ends in trained if _is_same(sums, fingerprints[tensor]))
             ranges[tensor] = next(same, None) or histogram.best_range()
-    return Calibration(ranges, frozenset(t for t in given if _is_uneven(given[t])))
+    return Calibration(ranges, frozenset(t for t in fed if _is_uneven(fed[t])))
 
 
 def _runs(
     content: bytes, net: Net, batches: Sequence[Sequence[Array]]
 ) -> Iterator[Callable[[int], Array]]:
-    """After each batch, a function that reads any tensor."""
+    """After each batch, yield a function that reads any tensor."""
     interpreter = Interpreter(
         model_content=content,
         experimental_preserve_all_tensors=True,
@@ -88,8 +89,8 @@ def _runs(
         yield interpreter.get_tensor
 
 
-def _mark(values: Array) -> Array:
-    """Tells one tensor from another, in whatever shape and order its values come."""
+def _fingerprint(values: Array) -> Array:
+    """Return sums that tell one tensor from another, whatever the shape and order of its values."""
     values = np.nan_to_num(values.astype(float))
     return np.array([values.size, np.abs(values).sum(), np.square(values).sum(), values.sum()])
 
@@ -98,12 +99,12 @@ def _is_same(first: Array, second: Array) -> bool:
     return bool((np.abs(first - second) <= 1e-4 * first[[0, 1, 2, 1]] * [0, 1, 1, 1]).all())
 
 
-def _trained_marks(net: Net, quantized: Quantized) -> list[tuple[Array, tuple[float, float]]]:
+def _trained_ranges(net: Net, quantized: Quantized) -> list[tuple[Array, tuple[float, float]]]:
     found = []
 
     def record(ends: tuple[float, float], call: Callable[..., Any], *args: Any, **kw: Any) -> Any:
         output = call(*args, **kw)
-        found.append((_mark(np.asarray(output)), ends))
+        found.append((_fingerprint(np.asarray(output)), ends))
         return output
 
     pairs = quantized.ranges.items()
@@ -113,7 +114,7 @@ def _trained_marks(net: Net, quantized: Quantized) -> list[tuple[Array, tuple[fl
 
 
 def _input_range(batches: Sequence[Array], low: float, high: float) -> tuple[float, float]:
-    """Whole numbers that fit, such as pixels, get a step of 1 and lose nothing."""
+    """Whole numbers that fit, such as pixels, get a scale of 1 and lose nothing."""
     whole = high - low <= LEVELS and all(np.array_equal(x, np.rint(x)) for x in batches)
     if whole and high - low > LEVELS / 2:
         return low, low + LEVELS
@@ -132,12 +133,12 @@ def _is_uneven(batches: Sequence[Array]) -> bool:
 
 
 def _softmax_range(logits: Array, low: float, high: float) -> tuple[float, float]:
-    """Logits far below the largest hardly count, so the steps go where the probabilities are."""
+    """Logits far below the largest hardly count, so the levels go where the probabilities are."""
     wanted = scipy.special.softmax(logits, axis=1)
 
     def error(ends: tuple[float, float]) -> float:
-        step = affine(*ends)[0]
-        got = scipy.special.softmax(np.rint(np.clip(logits, *ends) / step) * step, axis=1)
+        scale = affine(*ends)[0]
+        got = scipy.special.softmax(np.rint(np.clip(logits, *ends) / scale) * scale, axis=1)
         return float(np.square(got - wanted).sum())
 
     return min(((low * share, high) for share in np.geomspace(1, 0.1, 12)), key=error)

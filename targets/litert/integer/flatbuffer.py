@@ -1,4 +1,4 @@
-"""Reads, edits and writes a .tflite file."""
+"""A .tflite file is read, edited and written here."""
 
 import math
 from typing import Any
@@ -11,6 +11,7 @@ from kerf.utils.arrays import Array
 
 Type = schema.TensorType
 _NAMES = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
+_DTYPES = {Type.FLOAT32: "<f4", Type.INT32: "<i4", Type.INT8: "i1"}
 
 
 class _AlignedBuffer(schema.BufferT):
@@ -21,7 +22,7 @@ class _AlignedBuffer(schema.BufferT):
 
 
 class _SharingBuilder(flatbuffers.Builder):
-    """Writes each vector once. Zero points take 8 bytes a channel, and are all zero."""
+    """This writes each vector once. Zero points take 8 bytes a channel, and are all zero."""
 
     def __init__(self) -> None:
         super().__init__(1 << 16)
@@ -35,43 +36,40 @@ class _SharingBuilder(flatbuffers.Builder):
         return self._written[key]
 
 
-def serialised(model: Any) -> bytes:
-    builder = _SharingBuilder()
-    builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
-    return bytes(builder.Output())
-
-
 class File:
-    def __init__(self, content: bytes) -> None:
-        self.model = schema.ModelT.InitFromPackedBuf(content, 0)
+    def __init__(self, content: bytes | None = None) -> None:
+        """Read a file's content. Without any, begin a file with one empty graph."""
+        self.model = (
+            schema.ModelT.InitFromPackedBuf(content, 0)
+            if content
+            else schema.ModelT(
+                3, [], [schema.SubGraphT([], [], [], [])], buffers=[schema.BufferT()]
+            )
+        )
+        self.model.signatureDefs = self.model.signatureDefs or []
 
     def name(self, operator: Any) -> str:
         code = self.model.operatorCodes[operator.opcodeIndex]
         return _NAMES[max(code.builtinCode, code.deprecatedBuiltinCode)]
 
     def constant(self, tensor: Any) -> Array | None:
-        """The values of a float32 constant."""
+        """Return the values of a float32 constant, or None for any other tensor."""
         data = self.model.buffers[tensor.buffer].data
         if tensor.type != Type.FLOAT32 or data is None or not len(data):
             return None
         return np.frombuffer(bytes(data), "<f4").reshape(list(tensor.shape))
 
     def operator(self, name: str, inputs: list[int], outputs: list[int]) -> Any:
-        operator = schema.OperatorT()
-        operator.opcodeIndex, operator.inputs, operator.outputs = self.code(name), inputs, outputs
-        return operator
+        return schema.OperatorT(self.code(name), inputs, outputs)
 
     def code(self, name: str, version: int = 1) -> int:
-        """The index of the op's entry, which then asks for at least this version of its kernel."""
+        """Return the index of the op's entry, which then asks for this version of it or later."""
         number, codes = getattr(schema.BuiltinOperator, name), self.model.operatorCodes
         for index, code in enumerate(codes):
             if max(code.builtinCode, code.deprecatedBuiltinCode) == number:
                 code.version = max(code.version, version)
                 return index
-        code = schema.OperatorCodeT()
-        code.builtinCode, code.deprecatedBuiltinCode = number, min(number, 127)
-        code.version = version
-        codes.append(code)
+        codes.append(schema.OperatorCodeT(min(number, 127), None, version, number))
         return len(codes) - 1
 
     def add_tensor(
@@ -79,8 +77,8 @@ class File:
         graph: Any,
         like: Any,
         kind: int,
-        steps: Any,
-        zero: int = 0,
+        scales: Any,
+        zero_point: int = 0,
         axis: int = 0,
         values: Array | None = None,
     ) -> int:
@@ -88,37 +86,34 @@ class File:
         tensor.shape, tensor.shapeSignature = like.shape, like.shapeSignature
         tensor.type, tensor.hasRank = kind, like.hasRank
         tensor.quantization = None if kind == Type.FLOAT32 else numbers
-        numbers.scale = np.atleast_1d(steps).astype(np.float32)
-        numbers.zeroPoint = np.full(len(numbers.scale), zero, np.int64)
+        numbers.scale = np.atleast_1d(scales).astype(np.float32)
+        numbers.zeroPoint = np.full(len(numbers.scale), zero_point, np.int64)
         numbers.quantizedDimension = axis if len(numbers.scale) > 1 else 0
         return self._append(graph, tensor, values)
 
     def _append(self, graph: Any, tensor: Any, values: Array | None) -> int:
         if values is not None:
             tensor.buffer = len(self.model.buffers)
-            self.model.buffers.append(schema.BufferT())
-            self.model.buffers[-1].data = stored(values, tensor.type)
+            self.model.buffers.append(schema.BufferT(_stored(values, tensor.type)))
         graph.tensors.append(tensor)
         return len(graph.tensors) - 1
 
     def global_pool_to_mean(self, graph: Any, operator: Any) -> bool:
-        """A pool must keep its input's step, which is coarse for an average. MEAN has its own."""
-        given, pool = graph.tensors[operator.inputs[0]], operator.builtinOptions
-        sides = list(given.shape if given.shapeSignature is None else given.shapeSignature)[1:3]
+        """Make a global pool a MEAN, which has its own scale. The input's is too coarse."""
+        source, pool = graph.tensors[operator.inputs[0]], operator.builtinOptions
+        sides = list(source.shape if source.shapeSignature is None else source.shapeSignature)[1:3]
         plain = pool.padding == schema.Padding.VALID and not pool.fusedActivationFunction
         if not plain or sides != [pool.filterHeight, pool.filterWidth]:
             return False
-        axes = schema.TensorT()
-        axes.shape, axes.type = [2], Type.INT32
+        axes = schema.TensorT([2], Type.INT32)
         operator.inputs.append(self._append(graph, axes, np.array([1, 2])))
         operator.opcodeIndex = self.code("MEAN", 2)
         operator.builtinOptionsType = schema.BuiltinOptions.ReducerOptions
-        operator.builtinOptions = schema.ReducerOptionsT()
-        operator.builtinOptions.keepDims = True
+        operator.builtinOptions = schema.ReducerOptionsT(keepDims=True)
         return True
 
     def finished(self) -> bytes:
-        """The file, less all that running it doesn't need."""
+        """Return the file, less all that running it doesn't need."""
         model, buffers = self.model, [_AlignedBuffer()]
         places: dict[int, int] = {}
         for number, graph in enumerate(model.subgraphs):
@@ -127,13 +122,13 @@ class File:
                 data = model.buffers[tensor.buffer].data
                 if data is not None and tensor.buffer not in places:
                     places[tensor.buffer] = len(buffers)
-                    buffers.append(_AlignedBuffer())
-                    buffers[-1].data = np.frombuffer(bytes(data), np.uint8)
+                    buffers.append(_AlignedBuffer(np.frombuffer(bytes(data), np.uint8)))
                 tensor.buffer = places.get(tensor.buffer, 0)
         # The converter's metadata describes the float file.
         model.buffers, model.metadata, model.metadataBuffer = buffers, None, None
-        model.description = "Kerf"
-        return serialised(model)
+        model.description, builder = "Kerf", _SharingBuilder()
+        builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
+        return bytes(builder.Output())
 
     def _drop_unused_tensors(self, number: int, graph: Any) -> None:
         ends = [*graph.inputs, *graph.outputs]
@@ -151,9 +146,9 @@ class File:
                     port.tensorIndex = places[port.tensorIndex]
 
 
-def stored(values: Array, kind: int) -> Array:
+def _stored(values: Array, kind: int) -> Array:
     if kind != Type.INT4:
-        return values.astype("<i4" if kind == Type.INT32 else "i1").ravel().view(np.uint8)
+        return values.astype(_DTYPES[kind]).ravel().view(np.uint8)
     nibbles = np.zeros(2 * math.ceil(values.size / 2), np.uint8)
     nibbles[: values.size] = values.astype(np.int8).ravel().view(np.uint8) & 0x0F
     return nibbles[::2] | (nibbles[1::2] << 4)

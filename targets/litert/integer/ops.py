@@ -1,10 +1,10 @@
-"""What LiteRT's integer kernels accept."""
+"""These tables say what LiteRT's integer kernels accept."""
 
 from typing import NamedTuple
 
 
 class Product(NamedTuple):
-    """An op that multiplies by a kernel, its input 1."""
+    """A product is an op that multiplies by a kernel, which is its input 1."""
 
     data: int
     bias: int
@@ -43,10 +43,10 @@ READING = {"ARG_MAX", "ARG_MIN", "SHAPE"}
 # fmt: on
 
 FIXED = {"SOFTMAX": (1 / 256, -128), "LOGISTIC": (1 / 256, -128), "TANH": (1 / 128, 0)}
-"""The step and the zero point that their output must have."""
+"""Their output must have this scale and this zero point."""
 
-ONE_STEP = {"BATCH_MATMUL", "GATHER"}
-"""With a kernel as their input, they would have to round it again, to one step for all."""
+ONE_SCALE = {"BATCH_MATMUL", "GATHER"}
+"""With a kernel as their input, they would have to round it again, to one scale for all."""
 
 TOO_COARSE = {"RSQRT", "SQUARED_DIFFERENCE"}
 """They have integer kernels, but a variance spans far more than 8 bits can hold."""
