@@ -20,6 +20,7 @@ class Budgets:
     average_bits: float | None = None
     max_bytes: int | None = None
     max_drop: float | None = None
+    relative_drop: bool = False
     levels_given: bool = False
     """A plan sets every level, so no default budget applies."""
 

@@ -55,11 +55,11 @@ DEFAULT = "weight-sparse"
 LEARNERS = {
     "auto": Entry(
         "joint.planner:JointPlanner",
-        budgets=("max_bytes", "keep_latency", "max_drop"),
+        budgets=("max_bytes", "keep_latency", "max_drop", "relative_drop"),
         flags=(*_CHANNEL_FLAGS, *_ROUNDING_FLAGS),
         place=None,
         delegates=True,
-        default_budget={"max_drop": 1.0},
+        default_budget={"max_drop": 1.0, "relative_drop": True},
     ),
     "weight-sparse": Entry(
         "weight_sparse.learner:WeightSparse",

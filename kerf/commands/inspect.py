@@ -135,6 +135,8 @@ def _advice(
     lines = []
     if subject.task.metric.higher_is_better:
         lines.append(f"{start} --max_drop=1  # the smallest that loses at most a point")
+    else:
+        lines.append(f"{start} --max_drop=1 --relative_drop  # the smallest with 1% more error")
     lines.append(f"{start} --max_bytes={float(f'{size:.2g}'):.0f}  # about 4 bits a weight")
     if can_narrow and target.timed:
         lines.append(f"{start} --keep_latency=0.5  # twice as fast")

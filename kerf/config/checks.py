@@ -86,7 +86,7 @@ def _completed(settings: Settings, console: Console) -> tuple[Settings, Plan | N
     budgets = [budget for entry in chain.values() for budget in entry.budgets]
     _check_budgets(settings, name, budgets)
     last = list(chain.values())[-1]
-    if not settings.changed(BUDGET):
+    if set(settings.changed(BUDGET)) <= {"relative_drop"}:
         settings = dataclasses.replace(settings, **last.default_budget)
     own = {flag for entry in chain.values() for flag in (*entry.options, *entry.flags)}
     others = {flag for entry in LEARNERS.values() for flag in (*entry.options, *entry.flags)} - own
@@ -101,10 +101,12 @@ def _completed(settings: Settings, console: Console) -> tuple[Settings, Plan | N
         # A size still counts: it is judged on the file, which may be trimmed to it.
         unused = [flag for flag in settings.changed(SEARCH, AGENT, BUDGET) if flag != "max_bytes"]
         idle |= dict.fromkeys(unused, "--plan sets every level")
-        no_budgets: dict[str, Any] = dict.fromkeys(set(budgets) - {"max_bytes"})
+        no_budgets = {budget: DEFAULTS[budget] for budget in budgets if budget != "max_bytes"}
         settings = dataclasses.replace(settings, **no_budgets)
     else:
         idle |= _idle_search_flags(settings, name, chain)
+    if settings.relative_drop and settings.max_drop is None:
+        idle["relative_drop"] = "it serves --max_drop"
     if settings.latency_table and not settings.keep_latency:
         idle["latency_table"] = "it serves --keep_latency"
     idle.pop("plan", None)
@@ -119,7 +121,10 @@ def _completed(settings: Settings, console: Console) -> tuple[Settings, Plan | N
 def _check_budgets(settings: Settings, name: str, budgets: Sequence[str]) -> None:
     for budget in settings.changed(BUDGET):
         if budget not in budgets:
-            takes = " or ".join(f"--{other}" for other in budgets) or "no budget"
+            takes = (
+                " or ".join(f"--{other}" for other in budgets if other != "relative_drop")
+                or "no budget"
+            )
             owners = " or ".join(takers(budget))
             raise KerfError(
                 f"--{budget} is a budget for {owners or 'a plug-in'}; {name} takes {takes}."
@@ -246,5 +251,7 @@ def _with_plan(settings: Settings, plan: Plan) -> Settings:
                 "flag out, or edit the plan."
             )
     if settings.learner in delegates:  # Its plans are chains, whose stages take other budgets.
-        settings = dataclasses.replace(settings, max_drop=None, keep_latency=None)
+        settings = dataclasses.replace(
+            settings, max_drop=None, relative_drop=False, keep_latency=None
+        )
     return dataclasses.replace(settings, **wanted)

@@ -65,14 +65,17 @@ class Settings:
         0.0, INPUT, float, "a number added to the scaled input values, or one for each channel",
         one_or_many=True)
     loss: str | None = option(
-        None, INPUT, str, "a Keras loss name", "Default: the compiled model's, or else inferred.")
+        None, INPUT, str, "a Keras loss name, or OUTPUT:NAME for each output",
+        "Default: the compiled model's, or else inferred.")
     metric: str | None = option(
         None, INPUT, str, "a Keras metric name, or several, of which the first is the main one",
-        "Default: the compiled model's, or else inferred.")
+        "OUTPUT:NAME is for one output. loss, perplexity and edit_distance work too. Default: the "
+        "compiled model's, or else inferred.")
     ignore_label: int | None = option(
         None, INPUT, int, "a label that counts in no loss or metric, such as 255 or -1")
     class_weight: str | None = option(
-        None, INPUT, str, "the weight of each class in the loss, such as 0:1,1:20")
+        None, INPUT, str, "the weight of each class in the loss, by number or name",
+        "Example: 0:1,1:20.")
     skip_layers: tuple[str, ...] = option(
         (), INPUT, str, "the layers to leave alone, by name or pattern", "Example: stem,block1_*.",
         many=True)
@@ -106,9 +109,12 @@ class Settings:
         within=_COUNT, parse=bytes_from_text)
     max_drop: float | None = option(
         None, BUDGET, float, "the most of the metric to give up, such as 1 point of accuracy",
-        "For {takers}. A metric such as a squared error is in its own units. Default: 1, if no "
-        "other budget is given.", within=Range(0),
+        "For {takers}. A metric such as a squared error is in its own units, unless "
+        "--relative_drop is on. Default: 1, if no other budget is given.", within=Range(0),
         parse=lambda text: text.strip().removesuffix("%"))
+    relative_drop: bool = option(
+        False, BUDGET, bool, "count --max_drop in percent of the original's error",
+        "For {takers}, with a metric such as a squared error. It is on if no budget is given.")
     keep_cost: float | None = option(
         None, BUDGET, float, "the share of a plug-in learner's own cost that may remain",
         "Default: 0.5.", within=_KEPT)
