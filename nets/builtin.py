@@ -110,6 +110,8 @@ NAMES = tuple(_BODIES)
 
 def build(name: str, samples: Samples, seed: int) -> Any:
     """Return an untrained classifier that fits these samples."""
+    if any(column.is_text for column in samples.inputs.values()):
+        raise KerfError(f"The built-in {name} takes numbers, and x_train holds text.")
     if len(samples.inputs) != 1 or len(samples.labels) != 1:
         raise KerfError(f"The built-in {name} trains on one input and one label: x_train, y_train.")
     (labels,) = samples.labels.values()
@@ -119,7 +121,7 @@ def build(name: str, samples: Samples, seed: int) -> Any:
         raise KerfError(f"The built-in {name} is a classifier, so y_train must hold class numbers.")
     # The mean of 2,048 samples errs by about 2% of their spread, which training absorbs.
     (values,) = samples.draw(2048, 0, "normalise").take(slice(None)).inputs
-    values = values.astype(np.float32) * samples.scale + samples.offset
+    values = values.astype(np.float32)
     if (name != "mlp" and values.ndim == 3) or values.ndim == 1:
         values = values[..., None]
     if name != "mlp" and values.ndim != 4:

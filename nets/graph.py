@@ -1,33 +1,15 @@
-"""This module shows a model's graph as one flat list of steps, with nested models opened up.
+"""This module shows a model's graph as one flat list of steps, with nested models opened up."""
 
-Keras has no public way to read a graph, so `nodes_of` and `operation_of` are where Kerf touches
-its private attributes.
-"""
-
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from kerf.nets.internals import nodes_of
 from kerf.nets.tree import is_graph, join
 from kerf.utils.arrays import Array
-
-
-def functional_of(model: Any) -> Any:
-    return model._functional if isinstance(model, keras.Sequential) else model
-
-
-def nodes_of(model: Any) -> Iterator[Any]:
-    """Yield the calls that make up a graph model, each after those that it depends on."""
-    by_depth = functional_of(model)._nodes_by_depth
-    for depth in sorted(by_depth, reverse=True):
-        yield from (node for node in by_depth[depth] if not node.is_input)
-
-
-def operation_of(tensor: Any) -> Any:
-    return tensor._keras_history.operation
 
 
 def substituted(node: Any, values: Mapping[int, Any]) -> tuple[Any, Any]:

@@ -25,6 +25,13 @@ DEPTHWISE = (layers.DepthwiseConv1D, layers.DepthwiseConv2D)
 SEPARABLE = (layers.SeparableConv1D, layers.SeparableConv2D)
 _CELLS = (layers.SimpleRNNCell, layers.GRUCell, layers.LSTMCell)
 _CONV_LSTMS = (layers.ConvLSTM1D, layers.ConvLSTM2D, layers.ConvLSTM3D)
+_TABLES = ("embeddings", "reverse_embeddings")
+_ELEMENTWISE = (
+    layers.LayerNormalization,
+    layers.RMSNormalization,
+    layers.Normalization,
+    layers.PReLU,
+)
 
 Reader = Callable[[Array], tuple[Array, int]]
 """A reader turns a layer's input into unflattened rows, and says how many axes count them."""
@@ -98,7 +105,7 @@ class Kernel:
     def rows(self, x: Any, pick: Callable[[int], Array] = np.arange) -> Array:
         """Return the rows for one input of `source`. `pick` takes their number and chooses some."""
         assert self.reader is not None
-        view, leading = self.reader(np.asarray(x, dtype=np.float32))
+        view, leading = self.reader(np.asarray(keras.ops.convert_to_numpy(x), np.float32))
         counts = view.shape[:leading]
         chosen = view[np.unravel_index(pick(math.prod(counts)), counts)]
         groups, inputs, _ = self.layout.shape
@@ -115,25 +122,44 @@ def is_altered(layer: Any) -> bool:
 
 
 def find_kernels(net: Net) -> tuple[list[Kernel], dict[str, str]]:
-    """Return the kernels in the order of use, and why other layers' matrices are left out."""
-    kernels: dict[int, Kernel] = {}
-    skipped = {}
+    """Return the kernels in the order of use, and why each other matrix is left as it is.
+
+    Every weight of rank 2 or more is in one of the two. A reason goes by the layer's path, or by
+    the weight's where the layer has a kernel as well.
+    """
+    found: dict[int, Kernel] = {}
     runners = {id(x.cell): x for x in net.layers.values() if isinstance(x, layers.RNN)}
     for path, layer in net.layers.items():
-        weights = own_weights(layer)
-        if is_altered(layer):
-            if weights:
-                skipped[path] = "it uses LoRA or Keras's own quantization"
-            continue
-        found = _kernels_of(path, layer, runners.get(id(layer))) if weights else []
-        for kernel in found:
-            kernels.setdefault(id(kernel.variable), kernel)
-        stock = type(layer).__module__.startswith("keras.")
-        if not found and not stock and any(len(w.shape) > 1 for w in weights.values()):
-            skipped[path or net.model.name] = (
-                f"Kerf doesn't know the layer type {type(layer).__name__}"
-            )
-    return list(kernels.values()), skipped
+        if own_weights(layer) and not is_altered(layer):
+            for kernel in _kernels_of(path, layer, runners.get(id(layer))):
+                found.setdefault(id(kernel.variable), kernel)
+    kernels = list(found.values())
+    with_kernels, skipped = {kernel.layer_path for kernel in kernels}, {}
+    for path in _other_matrices(net, kernels):
+        owner = path.rpartition("/")[0]
+        name = path if owner in with_kernels else owner or net.model.name
+        skipped[name] = _why_no_kernel(net.layers[owner], owner in with_kernels)
+    return kernels, skipped
+
+
+def uncompressed_matrices(net: Net) -> list[Any]:
+    """Return the variables of rank 2 or more that `find_kernels` lists with a reason."""
+    return list(_other_matrices(net, find_kernels(net)[0]).values())
+
+
+def _other_matrices(net: Net, kernels: list[Kernel]) -> dict[str, Any]:
+    taken = {id(kernel.variable) for kernel in kernels}
+    return {p: w for p, w in net.weights.items() if len(w.shape) > 1 and id(w) not in taken}
+
+
+def _why_no_kernel(layer: Any, has_kernel: bool) -> str:
+    if is_altered(layer):
+        return "it uses Keras's own quantization, or LoRA that its own code turns on"
+    if has_kernel:
+        return "it is a bias or another weight beside the layer's kernel"
+    if is_stock(layer, *_ELEMENTWISE):
+        return "its weights act on each value alone"
+    return f"Kerf doesn't know how the layer type {type(layer).__name__} uses its weights"
 
 
 def _kernels_of(path: str, layer: Any, runner: Any) -> list[Kernel]:
@@ -154,9 +180,11 @@ def _kernels_of(path: str, layer: Any, runner: Any) -> list[Kernel]:
         return [_depthwise(at, layer, layer.kernel, layer.bias)]
     if is_stock(layer, *SEPARABLE):
         return _separable(path, layer)
-    if is_stock(layer, layers.Embedding):
-        table = layer.embeddings
-        return [Kernel(join(path, "embeddings"), "embedding", table, _plain(table))]
+    if isinstance(layer, layers.Embedding):
+        # A table is judged by its values alone, so a subclass may use it in any way, as a tied
+        # embedding does.
+        tables = ((name, w) for name, w in own_weights(layer).items() if w.name in _TABLES)
+        return [Kernel(join(path, name), "embedding", w, _plain(w)) for name, w in tables]
     if is_stock(layer, *_CELLS) or isinstance(runner, _CONV_LSTMS):
         return _recurrent(path, layer, runner)
     return []

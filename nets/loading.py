@@ -15,7 +15,9 @@ import keras
 
 from kerf.core.errors import KerfError
 from kerf.nets.configs import code_in, entries, foreign_name, unknown_class
+from kerf.nets.keras2 import saved_model
 from kerf.nets.keras2.operations import OPERATION_LAYERS
+from kerf.nets.keras2.packages import require_keras2
 from kerf.nets.keras2.stand_ins import KERAS2_LAYERS
 from kerf.nets.keras2.translation import HARD_SIGMOID, known_operation, translate
 from kerf.nets.keras2.wrappers import tfmot_classes
@@ -49,14 +51,17 @@ class _File(NamedTuple):
 def load_model(
     path: Path, objects: Mapping[str, Any] | None = None, allow_code: bool = False
 ) -> Any:
-    _refuse_other_formats(path)
+    if not (folder := saved_model.find(path)):
+        _refuse_other_formats(path)
     try:
-        file = _read(path)
+        file = _read_saved_model(folder) if folder else _read(path)
         if (kind := code_in(file.config)) and not allow_code:
             raise KerfError(
                 f"{path} has a {kind} layer, and loading one runs code that comes with the file. "
                 "If you trust it, pass --allow_code."
             )
+        if folder:
+            return _load_saved_model(folder, file, dict(objects or {}), allow_code)
         with _named(path, file.suffix) as named:
             return _load(named, file, dict(objects or {}), allow_code)
     except KerfError:
@@ -77,14 +82,6 @@ def _unknown(path: Path, name: str) -> KerfError:
 
 
 def _refuse_other_formats(path: Path) -> None:
-    if path.name == "saved_model.pb" or (path.is_dir() and any(path.glob("*/saved_model.pb"))):
-        path = path.parent if path.is_file() else next(path.glob("*/saved_model.pb")).parent
-    if (path / "saved_model.pb").is_file():
-        older = " If Keras 2 wrote it, load it with tf_keras and save it as model.h5."
-        raise KerfError(
-            f"{path} is a SavedModel, which has a graph but no layers. {_BRING}"
-            + older * (path / "keras_metadata.pb").is_file()
-        )
     if path.is_dir():
         raise KerfError(f"{path} is a folder, and Kerf needs the Keras model itself. {_BRING}")
     if path.suffix == ".index" or ".data-0" in path.name:
@@ -95,6 +92,12 @@ def _refuse_other_formats(path: Path) -> None:
                 f"{path} is a LiteRT file, which can't be trained or converted back. Kerf needs "
                 f"the Keras model that it was made from. {_BRING}"
             )
+
+
+def _read_saved_model(folder: Path) -> _File:
+    if (config := saved_model.architecture(folder)) is None:
+        raise KerfError(f"{folder} is a SavedModel that has a graph but no layers. {_BRING}")
+    return _File(config, "", "2")
 
 
 def _read(path: Path) -> _File:
@@ -140,12 +143,23 @@ def _load(path: Path, file: _File, objects: dict[str, Any], allow_code: bool) ->
                 raise
     if not allow_code and (name := foreign_name(file.config, objects)):
         raise _unknown(path, name)
+    require_keras2(path)
     import tf_keras
 
     with tfmot_classes():
         old = tf_keras.models.load_model(
             str(path), objects, compile=False, safe_mode=not allow_code
         )
+    return translate(old, objects)
+
+
+def _load_saved_model(folder: Path, file: _File, objects: dict[str, Any], allow_code: bool) -> Any:
+    _check_keras2(file.config, objects)
+    if not allow_code and (name := foreign_name(file.config, objects)):
+        raise _unknown(folder, name)
+    require_keras2(folder)
+    with tfmot_classes():
+        old = saved_model.load(folder, file.config, objects, allow_code)
     return translate(old, objects)
 
 

@@ -10,10 +10,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from kerf.core.column import Column
+from kerf.core.column import Column, as_bytes
 from kerf.core.data import Port, Samples
 from kerf.core.errors import KerfError
-from kerf.nets.graph import Graph, functional_of
+from kerf.nets.graph import Graph
+from kerf.nets.internals import functional_of
 from kerf.nets.ports import graph_ports, legal_name, ports
 from kerf.nets.rewrite import Edit, rewrite, transfer
 from kerf.nets.tree import is_graph, layers_by_path, overridden, weights_by_path
@@ -41,12 +42,13 @@ class Net:
             structure = keras.tree.pack_sequence_as(functional_of(copy).input, places)
             return cls(copy, inputs, outputs, structure)
         arrays = {
-            name: column.read(samples.rows[:1]).astype(_dtype_for(model, column))
+            name: _as_input(model, column, samples.rows[:1])
             for name, column in sorted(samples.inputs.items())
         }
         example: Any = arrays
         if all(name.isdigit() or not name for name in arrays):
             example = list(arrays.values()) if len(arrays) > 1 else next(iter(arrays.values()))
+        example = keras.tree.map_structure(tf.convert_to_tensor, example)
         flat = keras.tree.flatten(example)
         copy = rewrite(model)
         result = copy(example, training=False)
@@ -111,7 +113,9 @@ class Net:
         return [output.numpy() for output in self._traced(*inputs)]
 
 
-def _dtype_for(model: Any, values: Column) -> str:
+def _as_input(model: Any, column: Column, rows: Array) -> Array:
     """Choose a subclassed model's input dtype: integers are tokens if it has an embedding."""
+    if column.is_text:
+        return as_bytes(column.read(rows))
     embeds = any(isinstance(x, keras.layers.Embedding) for x in layers_by_path(model).values())
-    return "int32" if embeds and values.extent.whole else "float32"
+    return column.read(rows).astype("int32" if embeds and column.extent.whole else "float32")

@@ -7,7 +7,8 @@ from typing import Any
 import keras
 
 from kerf.core.data import Port
-from kerf.nets.graph import Graph, Step, functional_of, operation_of
+from kerf.nets.graph import Graph, Step
+from kerf.nets.internals import functional_of, operation_of
 
 _STATES = ("initial_state", "states")
 

@@ -71,7 +71,8 @@ def profile(net: Net, inputs: Sequence[Array]) -> Profile:
     def count_values(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         outputs = call(*args, **kwargs)
         for output in keras.tree.flatten(outputs):
-            size = math.prod(getattr(output, "shape", ()))
+            values = getattr(output, "flat_values", output)  # Split text is a ragged tensor.
+            size = math.prod(getattr(values, "shape", ()))
             result.largest_tensor = max(result.largest_tensor, size)
             result.all_tensors += size
         return outputs

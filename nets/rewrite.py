@@ -8,8 +8,11 @@ from typing import Any
 import keras
 
 from kerf.core.errors import KerfError
-from kerf.nets.graph import functional_of, nodes_of, operation_of, substituted
+from kerf.nets.graph import substituted
+from kerf.nets.internals import functional_of, lambda_output_shape, nodes_of, operation_of
+from kerf.nets.lora import is_mergeable, merged_weights, without_lora
 from kerf.nets.tree import is_graph, layers_by_path, weights_by_path
+from kerf.nets.vocabularies import LOOKUPS, restore_vocabularies, vocabularies
 from kerf.utils.arrays import Array
 from kerf.utils.text import gist
 
@@ -58,16 +61,16 @@ def rewrite(
 
 
 def transfer(source: Any, target: Any, changed: Mapping[str, Array]) -> None:
-    """Give `target` the weights of `source`, but for the changed ones."""
-    theirs = weights_by_path(source)
+    """Give `target` the weights of `source`, but for the changed ones. LoRA terms are merged."""
+    theirs, merged = weights_by_path(source), merged_weights(source, target)
     for path, weight in weights_by_path(target).items():
+        if path in merged:
+            weight.assign(changed.get(path, merged[path]))
+            continue
         weight.assign(changed[path] if path in changed else theirs[path].value)
         if path in theirs and weight.trainable != theirs[path].trainable:
             weight.trainable = theirs[path].trainable
-    sources = layers_by_path(source)
-    for path, layer in layers_by_path(target).items():
-        if isinstance(layer, keras.layers.IntegerLookup) and not layer.get_config()["vocabulary"]:
-            layer.set_vocabulary(sources[path].get_vocabulary())  # It was adapted, not given.
+    for layer in layers_by_path(target).values():
         if isinstance(layer, keras.layers.Normalization):
             layer.finalize_state()  # It computes with copies of its weights.
 
@@ -75,11 +78,12 @@ def transfer(source: Any, target: Any, changed: Mapping[str, Array]) -> None:
 def _copy_layer(layer: Any, changes: Mapping[str, Any]) -> Any:
     if isinstance(layer, keras.layers.Lambda):
         # Its config holds bytecode without the function's globals.
+        shape = lambda_output_shape(layer)
         return keras.layers.Lambda(
-            layer.function, layer._output_shape, layer.mask, layer.arguments, name=layer.name
+            layer.function, shape, layer.mask, layer.arguments, name=layer.name
         )
     try:
-        copy = type(layer).from_config({**_unbuilt(layer.get_config()), **changes})
+        copy = type(layer).from_config({**_config(layer), **changes})
     except Exception as error:
         raise KerfError(
             f"Kerf works on a copy of the model, and can't copy {layer.name!r} "
@@ -87,7 +91,18 @@ def _copy_layer(layer: Any, changes: Mapping[str, Any]) -> Any:
             "returns its constructor's arguments."
         ) from error
     copy.name = layer.name  # A get_config may leave it out, and paths depend on it.
+    if isinstance(layer, keras.Layer):
+        restore_vocabularies(copy, vocabularies(layer))  # The shape of its output may need them.
     return copy
+
+
+def _config(layer: Any) -> dict[str, Any]:
+    config = _unbuilt(layer.get_config())
+    if isinstance(layer, (*LOOKUPS, keras.layers.TextVectorization)) and isinstance(
+        config["vocabulary"], str
+    ):
+        config["vocabulary"] = None  # It names a file, which the exports must not depend on.
+    return without_lora(config, is_mergeable(layer))
 
 
 def _unbuilt(config: Any) -> Any:
@@ -142,5 +157,20 @@ class _Rewriter:
                 self._copies[id(old)] = [self.model(old, keras.tree.flatten(args or kwargs))]
             else:
                 self._copies[id(old)] = edit.layers or [_copy_layer(old, edit.config)]
+                if not edit.layers and isinstance(old, keras.Layer):
+                    self._share_sublayers(old, self._copies[id(old)][0])
         first, *rest = self._copies[id(old)]
         return reduce(lambda x, layer: layer(x), rest, first(*args, **kwargs))
+
+    def _share_sublayers(self, old: Any, new: Any) -> None:
+        """Keep one copy of a layer that other layers hold too, as with a tied embedding."""
+        for name, inner in list(vars(old).items()):
+            if not isinstance(inner, keras.Layer):
+                continue
+            if id(inner) in self._copies:
+                if hasattr(new, name):
+                    delattr(new, name)  # This takes it off the list of sub-layers too.
+                setattr(new, name, self._copies[id(inner)][0])
+            elif isinstance(own := getattr(new, name, None), keras.Layer):
+                self._copies[id(inner)] = [own]
+                self._share_sublayers(inner, own)

@@ -10,6 +10,7 @@ from keras import layers
 
 from kerf.nets.kernels import CONVOLUTIONS, is_stock
 from kerf.nets.net import Net
+from kerf.nets.strides import unit_strides
 from kerf.nets.tree import hooked, overridden
 from kerf.utils.onednn import cpu_flags
 
@@ -37,12 +38,16 @@ def is_plain_convolution(layer: Any) -> bool:
 
 @contextmanager
 def sped_up(net: Net, precision: str) -> Iterator[None]:
-    """Fuse BatchNorm, and run feature maps at this precision, while a graph is traced."""
+    """Fuse BatchNorm, and run feature maps at this precision, while a graph is traced.
+
+    Every gradient must be taken under this, since it also avoids one that crashes oneDNN.
+    """
     norms = [x for x in net.layers.values() if is_stock(x, layers.BatchNormalization)]
     with (
         overridden(net.legal_names),  # Once, since devices call the net from several threads.
         in_float32(net),
         _with_policy([] if precision == "float32" else _lowered_layers(net), f"mixed_{precision}"),
+        unit_strides(net),
         hooked((norm, partial(_fused_batch_norm, norm)) for norm in norms),
     ):
         yield

@@ -7,17 +7,17 @@ from typing import Any
 
 import keras
 
+from kerf.nets.internals import BOOKKEEPING, functional_of
+
 Hook = Callable[..., Any]
 """A hook is called as `hook(call, *args, **kwargs)`, in place of a layer's own `call`."""
-
-_BOOKKEEPING = ("_layers", "_self_", "_tracker", "_functional", "_operations", "_flattened")
 
 
 def is_graph(layer: Any) -> bool:
     """Tell whether this is a Functional or built Sequential model that computes just its graph."""
     own_call = getattr(type(layer).call, "__qualname__", "") if hasattr(layer, "call") else ""
     if own_call == "Sequential.call":
-        return layer._functional is not None
+        return functional_of(layer) is not None
     return own_call == "Functional.call"
 
 
@@ -32,7 +32,7 @@ def _attributes(owner: Any, kind: type) -> dict[int, tuple[str, Any]]:
                 visit(f"{name}_{key}", item)
 
     for name, value in vars(owner).items():
-        if not name.startswith(_BOOKKEEPING) and not name.endswith("trainable_variables"):
+        if not name.startswith(BOOKKEEPING) and not name.endswith("trainable_variables"):
             visit(name.lstrip("_"), value)
     return found
 

@@ -4,18 +4,16 @@ import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from keras.src.backend.common import global_state
-
-_NAMES = "object_name_uids"
+from kerf.nets.internals import name_counts, set_name_counts
 
 
 @contextmanager
 def global_state_kept() -> Iterator[None]:
     """Leave the user's next layer the name and the seed that it would have had."""
-    draws, names = random.getstate(), global_state.get_global_attribute(_NAMES)
-    global_state.set_global_attribute(_NAMES, None if names is None else names.copy())
+    draws, names = random.getstate(), name_counts()
+    set_name_counts(None if names is None else names.copy())
     try:
         yield
     finally:
         random.setstate(draws)
-        global_state.set_global_attribute(_NAMES, names)
+        set_name_counts(names)

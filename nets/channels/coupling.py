@@ -3,7 +3,9 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
+import keras
 import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
@@ -77,7 +79,7 @@ class Coupling:
         for source, why in held.items():
             which = "its" if len(why) == totals[source] else f"{len(why)} of its"
             explained[source] = f"{which} channels stay: {why[0]}"
-        return explained
+        return self.trace.unsupported | explained
 
     def along(self, part: Slice, values: Array) -> Array:
         """Spread a value for each channel over the slice's whole weight."""
@@ -108,6 +110,8 @@ def _trace(net: Net, left_alone: Mapping[str, str]) -> Trace:
         if (reason := _follow(site)) is not None:
             whole.update({id(w): reason for w in getattr(step.operation, "weights", [])})
             trace.edits.pop(id(step.operation), None)
+            if rule_for(step.operation) is None and _has_matrix(step.operation):
+                trace.unsupported[step.path] = _no_rule(step.operation)
         calls.setdefault(id(step.operation), []).append(site)
     for sites in calls.values():
         _tie_calls(trace, sites)
@@ -167,6 +171,22 @@ def _tie_calls(trace: Trace, sites: list[Site]) -> None:
                 trace.pin(
                     channels.numbers, f"the shared {_title(sites[0].step)} also takes fixed ones"
                 )
+
+
+def _has_matrix(operation: Any) -> bool:
+    return any(len(weight.shape) > 1 for weight in getattr(operation, "weights", []))
+
+
+def _no_rule(layer: Any) -> str:
+    """Say that a layer with weights keeps its channels, and what would change that."""
+    kind = type(layer).__name__
+    if isinstance(layer, keras.layers.TimeDistributed):
+        fix = "a Dense layer needs no such wrapper, and weight-sparse or a quantizer takes any"
+    elif type(layer).__module__.startswith("keras."):
+        fix = "try weight-sparse or a quantizer"
+    else:
+        fix = "describe it with kerf.register_layer"
+    return f"its channels stay: Kerf has no rule for {kind}; {fix}"
 
 
 def _title(step: Step) -> str:

@@ -53,6 +53,8 @@ class Trace:
     norms: dict[str, Channels] = field(default_factory=dict)
     """These layers, by path, have statistics that run across channels."""
     heads: dict[str, Array] = field(default_factory=dict)
+    unsupported: dict[str, str] = field(default_factory=dict)
+    """These layers, by path, have a matrix but no rule. Each comes with the advice to give."""
     _first_seen: dict[Any, Array] = field(default_factory=dict)
 
     def new(self, count: int, source: str) -> Array:

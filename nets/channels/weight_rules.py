@@ -7,6 +7,7 @@ import numpy as np
 
 from kerf.nets.channels.elementwise_rules import acts_alone
 from kerf.nets.channels.trace import Channels, Rule, Site, UnsupportedError, count
+from kerf.nets.internals import attention_parts
 from kerf.nets.rewrite import Edit
 from kerf.nets.tree import own_weights
 from kerf.utils.arrays import Array
@@ -100,7 +101,8 @@ def attention(site: Site) -> Channels:
     if given.get("key") is None:
         given["key"] = given["value"]
     read = {n: site.along(-1, site.position(given[n])) for n in ("query", "key", "value")}
-    last = layer._output_dense
+    parts = attention_parts(layer)
+    last = parts["output"]
     if len(last.kernel.shape) != 3:
         raise UnsupportedError("its output has several feature axes")
     if hasattr(layer, "num_query_heads"):
@@ -120,7 +122,7 @@ def attention(site: Site) -> Channels:
         ("key", "key", shared),
         ("value", "value", shared),
     ):
-        if (part := getattr(layer, f"_{name}_dense", None)) is not None:
+        if (part := parts.get(name)) is not None:
             site.cut(part.kernel, 0, read[source], summed=True)
             site.cut(part.kernel, 1, own)
             site.cut(part.bias, 0, own)

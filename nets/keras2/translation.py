@@ -10,13 +10,16 @@ import tensorflow as tf
 
 from kerf.core.errors import KerfError
 from kerf.nets.configs import arguments_of
+from kerf.nets.internals import is_keras2_graph, keras2_ends, nodes_of
 from kerf.nets.keras2.operations import OPERATION_LAYERS, OPERATIONS
 from kerf.nets.keras2.wrappers import is_fake_quantizer, unwrapped, weights_of
+from kerf.nets.vocabularies import LOOKUPS
 from kerf.utils.text import gist
 
 REBUILD = "Rebuild the model in Keras 3, copy its weights with set_weights, and save it again."
 HARD_SIGMOID = f"Keras 3's hard_sigmoid has another slope than Keras 2's. {REBUILD}"
 _INNER = ("layer", "backward_layer", "cell", "cells")
+_WITH_VOCABULARY = (*LOOKUPS, keras.layers.TextVectorization)
 _RENAMED = {("LeakyReLU", "alpha"): "negative_slope", ("ThresholdedReLU", "theta"): "threshold"}
 
 
@@ -40,7 +43,7 @@ class _Translator:
         self._made: dict[int, Any] = {}
 
     def model(self, old: Any) -> Any:
-        if not getattr(old, "_is_graph_network", False):
+        if not is_keras2_graph(old):
             raise KerfError(f"{old.name!r} is a Keras 2 model with no graph to read. {REBUILD}")
         values = {
             id(x): keras.Input(tuple(x.shape[1:]), dtype=x.dtype.name, name=_name(x.node.layer))
@@ -50,20 +53,19 @@ class _Translator:
         def swap(structure: Any) -> Any:
             return tf.nest.map_structure(lambda item: values.get(id(item), item), structure)
 
-        for _, nodes in sorted(old._nodes_by_depth.items(), reverse=True):
-            for node in (node for node in nodes if not node.is_input):
-                try:
-                    made = self._call(node, *swap((node.call_args, node.call_kwargs)))
-                except KerfError:
-                    raise
-                except Exception as error:  # Each layer has errors of its own.
-                    raise KerfError(
-                        f"The Keras 2 layer {node.layer.name!r} has no match in Keras 3 "
-                        f"({gist(error)}). {REBUILD}"
-                    ) from error
-                outputs = map(id, tf.nest.flatten(node.outputs))
-                values.update(zip(outputs, keras.tree.flatten(made), strict=True))
-        ends = swap((old._nested_inputs, old._nested_outputs))
+        for node in nodes_of(old):
+            try:
+                made = self._call(node, *swap((node.call_args, node.call_kwargs)))
+            except KerfError:
+                raise
+            except Exception as error:  # Each layer has errors of its own.
+                raise KerfError(
+                    f"The Keras 2 layer {node.layer.name!r} has no match in Keras 3 "
+                    f"({gist(error)}). {REBUILD}"
+                ) from error
+            outputs = map(id, tf.nest.flatten(node.outputs))
+            values.update(zip(outputs, keras.tree.flatten(made), strict=True))
+        ends = swap(keras2_ends(old))
         return keras.Model(*ends, name=_name(old))
 
     def _call(self, node: Any, args: Any, kwargs: Any) -> Any:
@@ -75,7 +77,7 @@ class _Translator:
             return OPERATIONS[known_operation(old.symbol)](*args, **kwargs)
         if id(old) in self._made:
             return self._made[id(old)](*args, **kwargs)
-        nested = hasattr(old, "_is_graph_network")
+        nested = any(cls.__name__ == "Model" for cls in type(old).__mro__)
         new = self._made[id(old)] = self.model(old) if nested else self._layer(old, node)
         made = new(*args, **kwargs)
         if not nested:
@@ -111,6 +113,9 @@ class _Translator:
             for key, value in config.items()
             if key in taken and not key.endswith("_initializer")
         }
+        if issubclass(cls, _WITH_VOCABULARY):
+            kept = {key: v for key, v in kept.items() if key not in ("dtype", "vocabulary_dtype")}
+            return cls(**{**kept, **_vocabulary(old), "name": _name(old)})
         return cls(**{**kept, "name": _name(old), "dtype": old.dtype_policy.name})
 
     def _activation(self, function: Any) -> Any:
@@ -133,9 +138,15 @@ def _name(layer: Any) -> str:
     return layer.name.replace("/", "_")
 
 
+def _vocabulary(old: Any) -> dict[str, Any]:
+    """Return the arguments that give a lookup layer this one's vocabulary, adapted or not."""
+    if old.get_config()["output_mode"] == "tf_idf":
+        raise KerfError(f"Kerf can't carry over the tf_idf weights of {old.name!r}. {REBUILD}")
+    return {"vocabulary": np.asarray(old.get_vocabulary()).tolist()}
+
+
 def _fill(new: Any, wrapper: Any, old: Any) -> None:
-    if isinstance(new, keras.layers.IntegerLookup):
-        new.set_vocabulary(old.get_vocabulary())
+    if isinstance(new, _WITH_VOCABULARY):
         return
     new.trainable = old.trainable
     new.set_weights(weights_of(wrapper, [weight.name for weight in new.weights]))
@@ -145,12 +156,16 @@ def _fill(new: Any, wrapper: Any, old: Any) -> None:
 
 def _verify(old: Any, new: Any) -> None:
     rng = np.random.default_rng(0)
+    lookups = (layer for layer in old.submodules if type(layer).__name__ == "StringLookup")
+    words = ["word", *(word for layer in lookups for word in layer.get_vocabulary()[-3:])]
 
     def sample(tensor: Any) -> Any:
         shape = (2, *(size or 32 for size in tensor.shape[1:]))
+        if tensor.dtype == tf.string:
+            return tf.constant(rng.choice(words, shape).tolist())
         return tf.constant(rng.uniform(0, 2, shape).astype(tensor.dtype.as_numpy_dtype))
 
-    inputs = tf.nest.map_structure(sample, old._nested_inputs)
+    inputs = tf.nest.map_structure(sample, keras2_ends(old)[0])
     half = any("16" in layer.compute_dtype for layer in old.layers)
     pairs = (tf.nest.flatten(model(inputs, training=False)) for model in (old, new))
     for theirs, ours in zip(*pairs, strict=True):

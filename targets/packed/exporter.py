@@ -9,14 +9,18 @@ from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
+from kerf.core.data import Port
 from kerf.core.errors import ExportError, KerfError
 from kerf.core.quantized import Quantized
 from kerf.evaluation.task import Predict
 from kerf.nets.configs import code_in, drop_unused_arguments, unknown_class
+from kerf.nets.internals import shared_objects
 from kerf.nets.net import Net
 from kerf.nets.rewrite import custom_objects as objects_of
 from kerf.nets.tree import is_graph, layers_by_path, weights_by_path
+from kerf.nets.vocabularies import restore_vocabularies, vocabularies
 from kerf.targets.exporter import Exporter, ExportNotes
 from kerf.targets.packed import Packed, container
 from kerf.targets.packed.tensors import DTYPES
@@ -29,18 +33,14 @@ class PackedExporter(Exporter):
         for name, weight in weights.items():
             if weight.dtype.name not in DTYPES:
                 raise ExportError(f"the weight {name!r} is of type {weight.dtype}")
-        config = keras.saving.serialize_keras_object(net.model)
+        with shared_objects():
+            config = keras.saving.serialize_keras_object(net.model)
         config.pop("compile_config", None)
         about: dict[str, Any] = {"model": config}
         if not is_graph(net.model):
             inputs = [[list(port.zeros().shape[1:]), port.dtype] for port in net.inputs]
             about["call"] = {"structure": net.structure, "inputs": inputs}
-        about["vocabularies"] = {
-            name: [int(token) for token in layer.get_vocabulary()]
-            for name, layer in net.layers.items()
-            if isinstance(layer, keras.layers.IntegerLookup)
-            and not layer.get_config()["vocabulary"]
-        }
+        about["vocabularies"] = vocabularies(net.model)
         container.write(path, about, weights, quantized.weights)
         return ExportNotes()
 
@@ -93,7 +93,7 @@ def load(
             planned = pool.submit(_planned_shapes, manifest, objects, allow_code).result()
         if any(shapes.get(name) != shape for name, shape in planned.items()):
             raise ValueError("its weights don't fit its architecture")
-        return _filled(_built(manifest, objects, allow_code), manifest, weights)
+        return _filled(_built(manifest, objects, allow_code), weights)
     except KerfError:
         raise
     except Exception as error:  # Keras's layers may raise anything.
@@ -110,7 +110,8 @@ def _configured(manifest: Mapping[str, Any], objects: dict[str, Any], allow_code
         raise ValueError("it holds no model")
     config = copy.deepcopy(manifest["model"])  # Keras empties the one that it is given.
     drop_unused_arguments(config)
-    model = keras.saving.deserialize_keras_object(config, objects, not allow_code)
+    with shared_objects():
+        model = keras.saving.deserialize_keras_object(config, objects, not allow_code)
     if not isinstance(model, keras.Model):
         raise ValueError("it holds no model")
     return model
@@ -132,22 +133,22 @@ def _planned_shapes(
 
 def _built(manifest: Mapping[str, Any], objects: dict[str, Any], allow_code: bool) -> Any:
     model = _configured(manifest, objects, allow_code)
+    restore_vocabularies(model, manifest["vocabularies"])
     if call := manifest.get("call"):
         # A subclassed model may make its weights only when it is first called.
-        inputs = [keras.ops.zeros((1, *shape), dtype) for shape, dtype in call["inputs"]]
+        inputs = [Port("", tuple(shape), dtype).zeros() for shape, dtype in call["inputs"]]
+        inputs = list(map(tf.convert_to_tensor, inputs))
         model(keras.tree.map_structure(inputs.__getitem__, call["structure"]), training=False)
     return model
 
 
-def _filled(model: Any, manifest: Mapping[str, Any], weights: Mapping[str, Any]) -> Any:
+def _filled(model: Any, weights: Mapping[str, Any]) -> Any:
     variables = weights_by_path(model)
     if set(variables) != set(weights):
         raise ValueError("its weights don't fit its architecture")
     for name, variable in variables.items():
         variable.assign(weights[name])
-    for name, layer in layers_by_path(model).items():
-        if name in manifest["vocabularies"]:
-            layer.set_vocabulary(manifest["vocabularies"][name])
+    for layer in layers_by_path(model).values():
         if isinstance(layer, keras.layers.Normalization):
             layer.finalize_state()  # It computes with copies of its weights.
     return model

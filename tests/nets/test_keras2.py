@@ -1,16 +1,19 @@
 import json
+import sys
 
 import h5py
 import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
+from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 from tf_keras import layers as old
+from tf_keras.protobuf.saved_metadata_pb2 import SavedMetadata
 
 import kerf
 from kerf.nets.loading import load_model
 from kerf.utils.tfmot import load_tfmot
-from tests.helpers import job_for, noise, zero_share
+from tests.helpers import noise, subject_for, zero_share
 
 IMAGES = noise(40, 6, 6, 3)
 
@@ -68,7 +71,7 @@ def test_tfmots_wrappers_are_taken_off(tmp_path, method):
         model = tfmot.quantization.keras.quantize_model(plain)
     model.save(tmp_path / "wrapped.h5")
     for given in (model, load_model(tmp_path / "wrapped.h5")):
-        net = job_for(given, IMAGES).net
+        net = subject_for(given, IMAGES).net
         assert is_plain(net.model)
         got = net([IMAGES])[0]
         np.testing.assert_allclose(
@@ -102,3 +105,45 @@ def test_an_activation_that_keras_3_changed_is_refused(tmp_path):
     tf_keras.Sequential([old.Dense(2, "hard_sigmoid", input_shape=(3,))]).save(tmp_path / "old.h5")
     with pytest.raises(kerf.KerfError, match="another slope"):
         load_model(tmp_path / "old.h5")
+
+
+@pytest.mark.parametrize("older", [False, True])
+def test_a_saved_model_gives_its_layers_without_loading_its_graph(tmp_path, monkeypatch, older):
+    model = small()
+    model.save(folder := tmp_path / "10", save_traces=False)
+    (tmp_path / "9").mkdir()
+    (tmp_path / "9/saved_model.pb").touch()
+    if older:  # TensorFlow 2.4 kept the layers in the graph's own file.
+        graph = SavedModel.FromString((folder / "saved_model.pb").read_bytes())
+        root = SavedMetadata.FromString((folder / "keras_metadata.pb").read_bytes()).nodes[0]
+        graph.meta_graphs[0].object_graph_def.nodes[0].user_object.metadata = root.metadata
+        (folder / "saved_model.pb").write_bytes(graph.SerializeToString())
+        (folder / "keras_metadata.pb").unlink()
+    monkeypatch.delattr(tf_keras.models, "load_model")
+    np.testing.assert_allclose(load_model(tmp_path)(IMAGES), model(IMAGES), atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["Lambda", "StringLookup"])
+def test_a_saved_model_that_needs_its_code_loads_only_with_the_flag(tmp_path, kind):
+    x, first = tf.constant([["b"], ["a"], ["c"]]), old.StringLookup(output_mode="multi_hot")
+    first.adapt(x)
+    if kind == "Lambda":
+        x, first = tf.constant(noise(3, 1)), old.Lambda(lambda x: x * 2)
+    model = tf_keras.Sequential([tf_keras.Input((1,), dtype=x.dtype), first, old.Dense(2)])
+    model.save(tmp_path / "old")
+    with pytest.raises(kerf.KerfError, match=f"{kind}.*--allow_code"):
+        load_model(tmp_path / "old")
+    loaded = load_model(tmp_path / "old", allow_code=True)
+    np.testing.assert_allclose(loaded(x), model(x), atol=1e-6)
+
+
+@pytest.mark.parametrize("missing", ["tf_keras", "tensorflow_model_optimization"])
+def test_a_missing_package_comes_with_the_command_that_installs_it(tmp_path, monkeypatch, missing):
+    x = tf_keras.Input((3,))
+    for name in ("old", "old.h5"):
+        tf_keras.Model(x, tf.nn.relu(old.Dense(2)(x))).save(tmp_path / name, save_traces=False)
+    monkeypatch.setitem(sys.modules, missing, None)
+    version = ".".join(tf.__version__.split(".")[:2])
+    for name in ("old", "old.h5"):
+        with pytest.raises(kerf.KerfError, match=f'needs {missing}.*no-deps "tf_keras=={version}'):
+            load_model(tmp_path / name)
