@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -34,6 +35,13 @@ class Port:
         return np.full(shape, b"0", object) if self.is_text else np.zeros(shape, self.dtype)
 
 
+class ModelPorts(NamedTuple):
+    """These are a model's ports, where they are known before the data is read."""
+
+    inputs: tuple[Port, ...] = ()
+    outputs: tuple[Port, ...] = ()
+
+
 @dataclass(frozen=True)
 class Batch:
     inputs: list[Array]
@@ -50,16 +58,13 @@ class Batch:
 
 @dataclass(frozen=True)
 class Samples:
-    """Samples are a view of some rows of columns, cast and scaled a batch at a time."""
+    """Samples are a view of some rows of columns, which are read a batch at a time."""
 
     inputs: dict[str, Column]
     labels: dict[str, Column]
     rows: Array
     weights: dict[str, Column] = field(default_factory=dict)
     """These are the sample weights, under the names of the labels that they go with."""
-    dtypes: tuple[str, ...] = ()
-    scale: float = 1.0
-    offset: float = 0.0
     from_training: bool = False
     """It is true of samples cut from the training ones, which the model may have learned."""
 
@@ -75,14 +80,8 @@ class Samples:
 
     def take(self, positions: Array | slice) -> Batch:
         rows = self.rows[positions]
-        inputs = [column.read(rows) for column in self.inputs.values()]
-        for index, dtype in enumerate(self.dtypes):
-            values = inputs[index].astype(dtype, copy=False)
-            if "float" in dtype and (self.scale, self.offset) != (1.0, 0.0):
-                values = (values * self.scale + self.offset).astype(dtype)
-            inputs[index] = values
-        sides = (self.labels, self.weights)
-        return Batch(inputs, *([column.read(rows) for column in side.values()] for side in sides))
+        sides = (self.inputs, self.labels, self.weights)
+        return Batch(*([column.read(rows) for column in side.values()] for side in sides))
 
     def batches(self, size: int) -> Iterator[Batch]:
         """Yield batches in order. A lone last sample joins the one before; see utils/onednn.py."""

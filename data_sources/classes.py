@@ -11,23 +11,22 @@ import numpy as np
 from kerf.core.column import Column
 from kerf.core.data import Samples
 from kerf.core.errors import KerfError
+from kerf.data_sources.text_files import text_file
 from kerf.utils.arrays import Array
 from kerf.utils.console import Console
-from kerf.utils.files import open_text
 from kerf.utils.text import suggestion
 
 
-def listed_names(given: Sequence[str]) -> tuple[str, ...]:
+def listed_names(given: Sequence[str], encoding: str | None) -> tuple[str, ...]:
     """Return the names in --class_names, or in the file that it gives with one to a line."""
     if len(given) == 1:
-        try:
-            with open_text(Path(given[0]).expanduser()) as file:
-                given = [line for line in file if line.strip()]
-        except OSError as error:
+        if not (path := Path(given[0]).expanduser()).is_file():
             raise KerfError(
                 "--class_names is the names with commas between them, or a file with one to a "
-                f"line; can't read {given[0]}: {error.strerror}."
-            ) from error
+                f"line; there is no file {given[0]!r}."
+            )
+        with text_file(path, encoding) as file:
+            given = [line for line in file if line.strip()]
     names = tuple(map(_name, given))
     if repeated := [name for index, name in enumerate(names) if name in names[:index]]:
         raise KerfError(f"--class_names lists {repeated[0]!r} twice. Give each class once.")
@@ -58,7 +57,7 @@ def number_classes(
 
 def _name(value: Any) -> str:
     if isinstance(value, bytes):
-        value = value.decode(errors="replace")
+        value = value.decode(errors="backslashreplace")
     if isinstance(value, float | np.floating) and value % 1 == 0:
         value = int(value)
     return unicodedata.normalize("NFC", str(value)).strip()

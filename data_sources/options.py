@@ -10,5 +10,6 @@ class DataOptions:
     data_dir: str | None = None
     label_column: tuple[str, ...] = ()
     class_names: tuple[str, ...] = ()
-    input_scale: float = 1.0
-    input_offset: float = 0.0
+    encoding: str | None = None
+    input_scale: float | tuple[float, ...] = 1.0
+    input_offset: float | tuple[float, ...] = 0.0

@@ -1,7 +1,8 @@
 """This module finds the table in a .csv file: its separator, header, rows and decimal mark."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -9,9 +10,10 @@ import pandas as pd
 
 from kerf.core.column import rows_per_chunk
 from kerf.core.errors import KerfError
+from kerf.data_sources.features import plain_name
 from kerf.data_sources.numbers import are_numbers, parse_numbers
+from kerf.data_sources.text_files import text_file
 from kerf.utils.arrays import Array
-from kerf.utils.files import open_text
 from kerf.utils.text import gist
 
 Rows = tuple[Array, Array]
@@ -20,32 +22,45 @@ Rows = tuple[Array, Array]
 _SEPARATORS = ("\t", ";", "|", ",", " ")
 _HEAD_ROWS = 30
 """The layout is judged by this many rows, so that the data outnumbers any titles above it."""
+_EVERY_LINE_AS_TEXT = {
+    "dtype": object,
+    "na_filter": False,
+    "skipinitialspace": True,
+    "index_col": False,
+    "skip_blank_lines": False,
+}
 _stripped = np.frompyfunc(lambda cell: cell.strip().strip("\x1a\ufeff"), 1, 1)
 
 
 class Sheet:
     """A sheet is the table in a text file, which is read a chunk at a time."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        heads = {separator: _head(path, separator) for separator in _SEPARATORS}
-        self._separator = max(heads, key=lambda separator: _tidiness(heads[separator][1]))
+    def __init__(
+        self, path: Path, encoding: str | None, text_names: Collection[str] | None = None
+    ) -> None:
+        """Find the table. Where it holds text, `text_names` are names that its header may have."""
+        self.path, self._encoding = path, encoding
+        heads = {separator: self._head(separator) for separator in _SEPARATORS}
+        if text_names is None:
+            self._separator = max(heads, key=lambda separator: _tidiness(heads[separator][1]))
+        else:
+            del heads[" "]
+            self._separator = max(heads, key=lambda s: _text_tidiness(heads[s][1], text_names))
         lines, cells = heads[self._separator]
-        if not (width := _usual_width(cells)):
-            next(_read(path, ","), None)  # It names a quote that is left open.
-            raise KerfError(
-                f"There is no table of numbers in {path}. Give a .csv file with a header and "
-                "a row for each sample."
-            )
-        # Titles above the table fill fewer cells than its rows do.
-        full = (_widths(cells) >= width) & (2 * (cells != "").sum(1) > width - (width > 2))
-        start = int((full & are_numbers(cells).any(1)).argmax())
-        headers = np.flatnonzero(full[: start + _is_header(cells[start:], full[:start].any())])
-        top = headers[-1] if len(headers) else start
-        self.header = list(cells[top, : _widths(cells)[top]]) if len(headers) else []
-        self._start = lines[top] + bool(self.header)
+        if not len(cells) or (text_names is None and not _usual_width(cells)):
+            next(self._read(","), None)  # It names a quote that is left open.
+            raise self._no_table("of numbers " if text_names is None else "")
+        if text_names is None:
+            top, has_header, width = _numeric_layout(cells)
+        else:
+            top, has_header, width = _text_layout(cells, text_names)
+        self.header: list[str] = list(cells[top, : _widths(cells)[top]]) if has_header else []
+        self._start = lines[top] + has_header
         self.width = max(len(self.header), width)
         self.columns: list[int] = np.flatnonzero((cells[top:, : self.width] != "").any(0)).tolist()
+        # Files that were joined repeat their header. One such as 0,1,2 could be a row as well.
+        numeric = are_numbers(cells[top : top + 2])
+        self._skips_repeats = has_header and bool((numeric[-1] & ~numeric[0]).any())
 
     def name(self, column: int) -> str:
         return "".join(self.header[column : column + 1])
@@ -55,10 +70,12 @@ class Sheet:
         return f"{self.path}, line {line}, column {title}"
 
     def chunks(self) -> Iterator[Rows]:
-        """Yield the rows below the header, but for repeats of it."""
-        for lines, cells in _read(self.path, self._separator):
-            names = [self.name(column) for column in range(cells.shape[1])]
-            kept = (lines >= self._start) & (cells != names).any(1)
+        """Yield the rows below the header. There is at least one."""
+        count = 0
+        for lines, cells in self._read(self._separator):
+            kept = lines >= self._start
+            if self._skips_repeats:
+                kept &= (cells != [self.name(column) for column in range(cells.shape[1])]).any(1)
             lines, cells = lines[kept], cells[kept]
             for row in np.flatnonzero((widths := _widths(cells)) > self.width):
                 raise KerfError(
@@ -66,7 +83,10 @@ class Sheet:
                     f"{self.width} columns. Put quotes around any cell that holds the separator."
                 )
             if len(lines):
+                count += len(lines)
                 yield lines, cells
+        if not count:
+            raise self._no_table("")
 
     def decimal_mark(self, columns: Sequence[int]) -> str:
         """Return the mark of the first number that only one of the two can explain."""
@@ -89,31 +109,68 @@ class Sheet:
             )
         return "."
 
+    def _no_table(self, kind: str) -> KerfError:
+        return KerfError(
+            f"There is no table {kind}in {self.path}. Give a .csv file with a header and a row "
+            "for each sample."
+        )
 
-def _read(path: Path, separator: str) -> Iterator[Rows]:
-    """Yield the file's rows that aren't empty, all padded to one width."""
-    with open_text(path) as file:
-        width = 1 + max((line.count(separator) for line in file), default=0)
-    as_text = {"dtype": object, "na_filter": False, "skipinitialspace": True}
-    every_line = {"names": range(width), "index_col": False, "skip_blank_lines": False}
-    size = max(rows_per_chunk((width,)), 2 * _HEAD_ROWS)
-    try:
-        with open_text(path) as file:
-            for frame in pd.read_csv(file, sep=separator, chunksize=size, **as_text, **every_line):
-                cells = _stripped(frame.to_numpy())
-                filled = (cells != "").any(1)
-                yield frame.index.to_numpy()[filled] + 1, cells[filled]
-    except pd.errors.ParserError as error:
-        raise KerfError(f"Can't read {path}: {gist(error)}. Is a quote left open?") from error
+    def _read(self, separator: str) -> Iterator[Rows]:
+        """Yield the file's rows that aren't empty, all padded to one width."""
+        with text_file(self.path, self._encoding) as file:
+            width = 1 + max((line.count(separator) for line in file), default=0)
+            file.seek(0)
+            size = max(rows_per_chunk((width,)), 2 * _HEAD_ROWS)
+            options = {"sep": separator, "names": range(width), "chunksize": size}
+            try:
+                for frame in pd.read_csv(file, **options, **_EVERY_LINE_AS_TEXT):
+                    cells = _stripped(frame.to_numpy())
+                    filled = (cells != "").any(1)
+                    yield frame.index.to_numpy()[filled] + 1, cells[filled]
+            except pd.errors.ParserError as error:
+                raise _QuoteError(
+                    f"Can't read {self.path}: {gist(error)}. Is a quote left open?"
+                ) from error
+
+    def _head(self, separator: str) -> Rows:
+        """Return the first rows, or none where this separator can't be the file's."""
+        lines, cells = np.zeros(0, int), np.zeros((0, 1), object)
+        with suppress(_QuoteError):
+            for more_lines, more in self._read(separator):
+                lines = np.concatenate([lines, more_lines])
+                cells = np.concatenate([cells.reshape(-1, more.shape[1]), more])
+                if len(lines) >= _HEAD_ROWS:
+                    break
+        return lines[:_HEAD_ROWS], cells[:_HEAD_ROWS]
 
 
-def _head(path: Path, separator: str) -> Rows:
-    """Return the first rows, or none where this separator can't be the file's."""
-    try:
-        lines, cells = next(rows for rows in _read(path, separator) if len(rows[0]))
-    except (KerfError, StopIteration):
-        return np.zeros(0, int), np.zeros((0, 1), object)
-    return lines[:_HEAD_ROWS], cells[:_HEAD_ROWS]
+class _QuoteError(KerfError):
+    """The quotes don't pair up, at least under one separator."""
+
+
+def _numeric_layout(cells: Array) -> tuple[int, bool, int]:
+    """Return the table's top row, whether that is a header, and the number of columns."""
+    width = _usual_width(cells)
+    # Titles above the table fill fewer cells than its rows do.
+    full = (_widths(cells) >= width) & (2 * (cells != "").sum(1) > width - (width > 2))
+    start = int((full & are_numbers(cells).any(1)).argmax())
+    if full[:start].any():
+        return int(np.flatnonzero(full[:start])[-1]), True, width
+    return start, _is_header(cells[start:]), width
+
+
+def _text_layout(cells: Array, names: Collection[str]) -> tuple[int, bool, int]:
+    """Do the same for a table with text, where only a known name or numbers below tell a header."""
+    if (known := _known_names(cells, names)).any():
+        return int(known.argmax()), True, 0
+    width = _commonest(_widths(cells))
+    top = int((_widths(cells) >= width).argmax())
+    return top, _is_header(cells[top:]) or not are_numbers(cells[top]).any(), width
+
+
+def _known_names(cells: Array, names: Collection[str]) -> Array:
+    plain = set(map(plain_name, names))
+    return np.array([len(plain.intersection(map(plain_name, row))) for row in cells], int)
 
 
 def _widths(cells: Array) -> Array:
@@ -121,18 +178,22 @@ def _widths(cells: Array) -> Array:
     return cells.shape[1] - (cells != "")[:, ::-1].argmax(1)
 
 
+def _commonest(widths: Array) -> int:
+    return int(max(pd.Series(widths).mode(), default=0))
+
+
 def _usual_width(cells: Array) -> int:
-    return int(max(pd.Series(_widths(cells)[are_numbers(cells).any(1)]).mode(), default=0))
+    return _commonest(_widths(cells)[are_numbers(cells).any(1)])
 
 
-def _is_header(cells: Array, has_header: bool) -> bool:
+def _is_header(cells: Array) -> bool:
     """Tell whether the first row is a header that holds numbers, as pandas's 0, 1, 2 does."""
     names = [cell for cell in cells[0] if cell]
     counting = len(names) > 2 and names == [str(index) for index in range(len(names))]
     numeric = are_numbers(cells)
     below = (numeric | (np.arange(cells.shape[1]) >= _widths(cells)[:, None]))[1:].all(0)
     words = {cell.lower() for cell in cells[0, below & ~numeric[0]]} - {"", "na", "nan", "?"}
-    return not has_header and (counting or bool(words))
+    return counting or bool(words)
 
 
 def _tidiness(cells: Array) -> tuple[bool, int, int, bool]:
@@ -141,3 +202,10 @@ def _tidiness(cells: Array) -> tuple[bool, int, int, bool]:
     even = cells[_widths(cells) == width]
     stuck = sum(bool(re.search(r"\d\s*[\t;|,]|[\t;|]\s*\d", c)) for c in even[~are_numbers(even)])
     return width > 0, -stuck, len(even), width > 1
+
+
+def _text_tidiness(cells: Array, names: Collection[str]) -> tuple[int, int]:
+    """Rank a separator of a table with text. The right one shows known names and even rows."""
+    width = _commonest(_widths(cells))
+    even = int((_widths(cells) == width).sum()) if width > 1 else 0
+    return int(_known_names(cells, names).max(initial=0)), even

@@ -4,10 +4,13 @@ import dataclasses
 import hashlib
 import math
 import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from kerf.core.column import rows_per_chunk
+from kerf.core.column import as_bytes, rows_per_chunk
 from kerf.core.data import Data, Samples
 from kerf.core.errors import KerfError
 from kerf.utils.arrays import Array, generator
@@ -24,9 +27,29 @@ def split_named(word: str) -> str | None:
     return next(matches, None)
 
 
+def split_in(name: str) -> str | None:
+    """Return the one split that a word of a file's name stands for, as in adult_train."""
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", re.sub(r"(?i)(set|data)$", "", name))
+    splits = {split for word in words if (split := split_named(word))}
+    return splits.pop() if len(splits) == 1 else None
+
+
+def by_split(paths: Sequence[Path]) -> dict[str, Path]:
+    """Return the files or folders that are named after a split."""
+    found: dict[str, Path] = {}
+    for path in paths:
+        if (split := split_in(path.stem)) and found.setdefault(split, path) != path:
+            raise KerfError(
+                f"Both {found[split]} and {path} look like the {split} split. Merge them, or "
+                "rename one."
+            )
+    return found
+
+
 def in_fixed_order(samples: Samples) -> Samples:
     """Sort the samples by their hash, since a stream may shuffle and a run must repeat."""
-    return samples.select(np.argsort(fingerprints(samples, with_labels=True), kind="stable"))
+    keys = [weight_fingerprints(samples)] if samples.weights else []
+    return samples.select(np.lexsort([*keys, fingerprints(samples, with_labels=True)]))
 
 
 def make_splits(
@@ -77,13 +100,30 @@ def fingerprints(samples: Samples, with_labels: bool = False) -> Array:
     width = sum(math.prod(column.shape) for column in samples.inputs.values())
     for batch in samples.batches(min(rows_per_chunk((width,)), 256)):
         parts = [
-            values.reshape(len(values), -1)
+            _as_numbers(values).reshape(len(values), -1)
             for _, values in sorted(zip(samples.inputs, batch.inputs, strict=True))
         ]
         parts += [values.reshape(len(values), -1) for values in batch.labels if with_labels]
         rows = np.ascontiguousarray(np.concatenate(parts, axis=1, dtype=np.float32))
-        digests += b"".join(hashlib.sha1(row, usedforsecurity=False).digest()[:8] for row in rows)
+        digests += b"".join(map(_hash, rows))
     return np.frombuffer(digests, dtype=np.uint64)
+
+
+def weight_fingerprints(samples: Samples) -> Array:
+    """Return a 64-bit hash of each sample's weights."""
+    return fingerprints(Samples(samples.weights, {}, samples.rows))
+
+
+def _hash(content: Any) -> bytes:
+    return hashlib.sha1(content, usedforsecurity=False).digest()[:8]
+
+
+def _as_numbers(values: Array) -> Array:
+    """Replace each text by its hash, in four parts that float32 holds exactly."""
+    if values.dtype.kind not in "OSU":
+        return values
+    hashes = b"".join(map(_hash, as_bytes(values).flat))
+    return np.frombuffer(hashes, np.uint16).reshape(*values.shape, 4)
 
 
 def _without(samples: Samples, others: Samples) -> Samples:

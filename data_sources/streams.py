@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from kerf.core.column import Column
+from kerf.core.data import Port
 from kerf.core.errors import KerfError
 from kerf.data_sources.spool import Spool
 from kerf.utils.console import Console
@@ -22,18 +23,16 @@ def is_stream(source: Any) -> bool:
 
 
 def read_stream(
-    stream: Any, split: str, shapes: Shapes, console: Console
-) -> tuple[dict[str, Column], dict[str, Column]]:
-    """Return the inputs and the labels. `shapes` are those of the model's inputs, if known."""
-    title = f"the {split} dataset"
-    sides: tuple[dict[str, Spool], dict[str, Spool]] = ({}, {})
+    stream: Any, split: str, inputs: Sequence[Port], console: Console
+) -> tuple[dict[str, Column], ...]:
+    """Return the inputs, the labels and the sample weights, each by name."""
+    title, shapes = f"the {split} dataset", [port.shape for port in inputs]
+    sides: tuple[dict[str, Spool], ...] = ({}, {}, {})
     count = 0
     try:
         for element in console.track(_batches(stream, title, shapes), f"read {split}"):
-            x, y, weights = keras.utils.unpack_x_y_sample_weight(element)
-            if weights is not None:
-                console.warn(f"The sample weights of {title} are not used.")
-            for spools, part in zip(sides, (x, y), strict=True):
+            parts = keras.utils.unpack_x_y_sample_weight(element)
+            for spools, part in zip(sides, parts, strict=True):
                 for name, values in named_parts(part).items():
                     if name not in spools:
                         spools[name] = Spool(title)
@@ -43,13 +42,12 @@ def read_stream(
         raise
     except Exception as error:  # The user's pipeline may raise anything.
         raise KerfError(
-            f"Reading {title} failed in batch {count}: {gist(error)}. It must give x or (x, y), "
-            "as dense tensors."
+            f"Reading {title} failed in batch {count}: {gist(error)}. It must give x, (x, y) "
+            "or (x, y, sample_weight), as dense tensors."
         ) from error
     if not count:
         raise KerfError(f"There are no samples in {title}.")
-    inputs, labels = ({name: spool.column() for name, spool in side.items()} for side in sides)
-    return inputs, labels
+    return tuple({name: spool.column() for name, spool in side.items()} for side in sides)
 
 
 def _batches(stream: Any, title: str, shapes: Shapes) -> Iterable[Any]:
@@ -81,7 +79,9 @@ def _is_batched(dataset: Any, shapes: Shapes) -> bool:
 def named_parts(value: Any, name: str = "") -> dict[str, Any]:
     """Name the arrays in x or y. As for Model.fit, a list of arrays has one for each port."""
     if isinstance(value, Mapping):
-        return {str(key): item for key, item in value.items()}
-    if isinstance(value, list | tuple) and value and all(getattr(v, "ndim", 0) for v in value):
-        return {str(index): item for index, item in enumerate(value)}
+        return {str(key): item for key, item in value.items() if item is not None}
+    if isinstance(value, list | tuple):
+        given = {str(index): item for index, item in enumerate(value) if item is not None}
+        if given and all(getattr(item, "ndim", 0) for item in given.values()):
+            return given
     return {} if value is None else {name: value}

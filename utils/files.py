@@ -21,11 +21,11 @@ def size_on_disk(path: Path) -> int:
     return sum(item.stat().st_size for item in path.rglob("*") if item.is_file())
 
 
-def open_text(path: Path, errors: str = "replace") -> TextIO:
-    """Open a file as UTF-8, or as UTF-16 where a byte-order mark says so."""
+def open_text(path: Path, encoding: str | None = None) -> TextIO:
+    """Open a file in this encoding, or as UTF-8, or as UTF-16 where a byte-order mark says so."""
     with path.open("rb") as file:
         wide = file.read(2) in (b"\xff\xfe", b"\xfe\xff")
-    return path.open(encoding="utf-16" if wide else "utf-8-sig", errors=errors, newline="")
+    return path.open(encoding=encoding or ("utf-16" if wide else "utf-8-sig"), newline="")
 
 
 def flush_to_disk(path: Path) -> None:

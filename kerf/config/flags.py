@@ -66,7 +66,7 @@ def _expanded(arguments: Sequence[str], parents: tuple[Path, ...]) -> list[str]:
 
 def _read_flagfile(path: Path) -> list[str]:
     try:
-        with open_text(path, "strict") as file:
+        with open_text(path) as file:
             text = file.read()
     except OSError as error:
         raise KerfError(f"Can't read the flagfile {path}: {error.strerror}.") from error

@@ -1,6 +1,7 @@
-"""The user's model and data become a checked `Subject`."""
+"""This module turns the user's model and data into a checked `Subject`."""
 
 import dataclasses
+import math
 from pathlib import Path
 from typing import Any
 
@@ -10,29 +11,36 @@ import numpy as np
 from kerf.config import targets
 from kerf.config.checks import UserObjects
 from kerf.config.settings import Settings
-from kerf.core.data import Data
+from kerf.core.data import Data, ModelPorts, Samples
 from kerf.core.devices import Devices
 from kerf.core.errors import KerfError
 from kerf.core.execution import Execution
 from kerf.core.user_code import call_function, is_function, objects_in
 from kerf.data_sources.binding import bind
-from kerf.data_sources.loading import Wanted, load_data
+from kerf.data_sources.loading import load_data
 from kerf.data_sources.options import DataOptions
-from kerf.data_sources.splits import fingerprints
+from kerf.data_sources.splits import fingerprints, weight_fingerprints
 from kerf.evaluation.chance import warn_near_chance
 from kerf.evaluation.inference import TaskOptions, infer_task
 from kerf.evaluation.subject import Subject, SubjectOptions
 from kerf.nets import builtin
+from kerf.nets.checks import check_copy, check_outputs, check_tokens, warn_of_unknown_words
 from kerf.nets.keras2.translation import is_keras2, translate
 from kerf.nets.loading import load_model
 from kerf.nets.net import Net
+from kerf.nets.ports import graph_ports
 from kerf.nets.tree import is_graph, layers_by_path
 from kerf.recovery.fine_tuning import can_augment
 from kerf.targets.deployment import Deployment, TimingOptions
 from kerf.targets.registry import restore_model
+from kerf.utils.arrays import Array
 from kerf.utils.bundles import digest
 from kerf.utils.console import Console
 from kerf.utils.text import gist, suggestion
+
+_TRIAL_INPUT_VALUES = 400_000
+_TRIAL_OUTPUT_VALUES = 20_000_000
+"""These bound the batch that the task is inferred from: a second's work, and 80 MB of outputs."""
 
 
 def load_inputs(
@@ -53,10 +61,10 @@ def load_inputs(
         source = settings.dataset
     if model is not None and settings.train_steps:
         console.warn("--train_steps has no effect: only built-in nets are trained from scratch.")
-    data = load_data(source, settings.pick(DataOptions), console, _wanted(model))
+    data = load_data(source, settings.pick(DataOptions), console, _known_ports(model))
     if model is None:
         model = builtin.build(str(settings.model), data.train, settings.seed)
-    net, data, outputs = _try_on_data(model, data, settings)
+    net, data, outputs = _try_on_data(model, data, settings, console)
     task_options = settings.pick(TaskOptions, **given.task, original=model, objects=given.objects)
     task, data = infer_task(outputs, data, task_options)
     subject = Subject(net, net, task, data, settings.pick(SubjectOptions))
@@ -76,8 +84,11 @@ def deployment_for(settings: Settings, subject: Subject, execution: Execution) -
 
 def digests(subject: Subject) -> dict[str, str]:
     """These tell whether a resumed run has the same inputs. Some samples stand for the data."""
-    splits = vars(subject.data).values()
-    samples = [(len(s), fingerprints(s.draw(256, 0, "digest"), with_labels=True)) for s in splits]
+    samples = []
+    for split in vars(subject.data).values():
+        drawn = split.draw(256, 0, "digest")
+        weights = [weight_fingerprints(drawn)] if split.weights else []
+        samples.append((len(split), fingerprints(drawn, with_labels=True), *weights))
     return {"model": subject.net.digest(), "dataset": digest(samples)}
 
 
@@ -107,7 +118,7 @@ def _load(settings: Settings, objects: dict[str, Any]) -> Any:
         return call_function(name, "--model")
     if not path.exists():
         raise KerfError(
-            "--model is a .keras, .h5 or .kerf file, module:function, or one of "
+            "--model is a .keras, .h5 or .kerf file, a SavedModel, module:function, or one of "
             f"{', '.join(builtin.NAMES)}; there is no file {name!r}."
             + ("" if path.suffix else suggestion(name, builtin.NAMES))
         )
@@ -115,25 +126,25 @@ def _load(settings: Settings, objects: dict[str, Any]) -> Any:
     return load_model(path, objects, settings.allow_code) if model is None else model
 
 
-def _wanted(model: Any) -> Wanted:
-    if model is None or not is_graph(model):
-        return Wanted()
-    return Wanted([tuple(tensor.shape[1:]) for tensor in model.inputs], len(model.outputs))
+def _known_ports(model: Any) -> ModelPorts:
+    return ModelPorts(*graph_ports(model)) if is_graph(model) else ModelPorts()
 
 
-def _try_on_data(model: Any, data: Data, settings: Settings) -> tuple[Net, Data, dict[str, Any]]:
+def _try_on_data(
+    model: Any, data: Data, settings: Settings, console: Console
+) -> tuple[Net, Data, dict[str, Any]]:
     try:
         net = Net.of(model, data.train)
+        check_outputs(net)
         data = bind(data, net.inputs, net.outputs, settings.pick(DataOptions))
-        _check_tokens(net, data)
+        check_tokens(net, data)
         columns = data.train.inputs
         shaped = (dataclasses.replace(p, example=columns[p.name].shape) for p in net.inputs)
         net = dataclasses.replace(net, inputs=tuple(shaped))
-        values = sum(np.prod(column.shape) for column in columns.values())
-        sample = data.train.draw(int(np.clip(400_000 // values, 4, 64)), 0, "task")
-        inputs = sample.take(slice(None)).inputs
+        inputs = _trial_inputs(net, data.train)
         outputs = dict(zip((p.name for p in net.outputs), net.predict(inputs), strict=True))
-        _check_copy(net.with_model(model), [values[:2] for values in inputs], net)
+        check_copy(net.with_model(model), net, [values[:2] for values in inputs])
+        warn_of_unknown_words(net, inputs, console)
         return net, data, outputs
     except KerfError:
         raise
@@ -144,28 +155,11 @@ def _try_on_data(model: Any, data: Data, settings: Settings) -> tuple[Net, Data,
         ) from error
 
 
-def _check_copy(original: Net, inputs: list[Any], copy: Net) -> None:
-    """Every figure comes from the copy, so it must be the user's model."""
-    for port, theirs, ours in zip(copy.outputs, original(inputs), copy(inputs), strict=True):
-        theirs, ours = np.asarray(theirs, np.float64), np.asarray(ours, np.float64)
-        if np.abs(ours - theirs).max() > 1e-3 * np.abs(theirs).max():
-            raise KerfError(
-                f"A copy of the model gives another {port.name!r} than the model itself. Either a "
-                "layer is random at inference, or it has state that is neither a weight nor in "
-                "its get_config. Make it repeatable, and check that it survives model.save."
-            )
-
-
-def _check_tokens(net: Net, data: Data) -> None:
-    """One bad token would otherwise stop the run whenever its batch came up."""
-    for index, port in enumerate(net.inputs):
-        for step in net.graph.readers.get(index, []) if net.graph else []:
-            if not isinstance(step.operation, keras.layers.Embedding):
-                continue
-            for split in (data.train, data.validation, data.test):
-                (low, high, _), size = split.inputs[port.name].extent, step.operation.input_dim
-                if low < 0 or high >= size:
-                    raise KerfError(
-                        f"The embedding {step.path!r} takes tokens from 0 to {size - 1}, and the "
-                        f"data's run from {low:g} to {high:g}."
-                    )
+def _trial_inputs(net: Net, samples: Samples) -> list[Array]:
+    drawn = samples.draw(64, 0, "task")
+    pair = drawn.take(slice(2)).inputs
+    taken, given = (
+        sum(math.prod(np.shape(x)[1:]) for x in side) for side in (pair, net.predict(pair))
+    )
+    count = min(max(_TRIAL_INPUT_VALUES // taken, 4), max(_TRIAL_OUTPUT_VALUES // given, 2))
+    return drawn.take(slice(count)).inputs

@@ -5,11 +5,15 @@ import numpy as np
 import pytest
 from keras import layers
 
-from kerf.config.settings import Settings
+import kerf
+from kerf.core.data import Port
 from kerf.data_sources.augment import Augmentation
+from kerf.data_sources.binding import bind
 from kerf.data_sources.loading import load_data
+from kerf.data_sources.options import DataOptions
 from kerf.utils.console import Console
-from tests.helpers import chain, job_for, noise
+from tests.data_sources.reading import loaded, x_and_y
+from tests.helpers import chain, noise, subject_for
 
 X = np.arange(300, dtype=np.float32)[:, None]
 
@@ -28,7 +32,7 @@ def values(samples):
     ],
 )
 def test_the_splits_never_overlap_and_lose_nothing(arrays):
-    parts = [values(split) for split in vars(load_data(arrays, Settings(), Console())).values()]
+    parts = [values(split) for split in vars(load_data(arrays, DataOptions(), Console())).values()]
     assert all(parts)
     assert sum(map(len, parts)) == len(set.union(*parts)) == 300
 
@@ -41,9 +45,7 @@ def test_idx_files_are_read_from_a_folder(tmp_path):
             (tmp_path / f"{stem}-{name}-ubyte.gz").write_bytes(
                 gzip.compress(head + array.tobytes())
             )
-    (x,), (y,) = load_data("fashion-mnist", Settings(data_dir=tmp_path), Console()).test.take(
-        slice(None)
-    )
+    x, y = x_and_y(loaded("fashion-mnist", data_dir=tmp_path).test)
     np.testing.assert_array_equal(x[..., 0], images[30:])
     np.testing.assert_array_equal(y, images[30:, 0, 0] % 10)
 
@@ -54,14 +56,14 @@ def test_cifar_binary_files_are_read_from_a_folder(tmp_path):
         [*(f"data_batch_{n}" for n in range(1, 6)), "test_batch"], records, strict=True
     ):
         part.tofile(tmp_path / f"{name}.bin")
-    (x,), (y,) = load_data("cifar10", Settings(data_dir=tmp_path), Console()).test.take(slice(None))
+    x, y = x_and_y(loaded("cifar10", data_dir=tmp_path).test)
     assert (y[2], x[2, 5, 7, 1]) == (records[5, 2, 0], records[5, 2, 1 + 1024 + 5 * 32 + 7])
 
 
 def test_values_reach_the_model_unscaled_unless_asked():
     model, pixels = chain((1,), layers.Dense(2)), np.arange(100, dtype=np.uint8)
-    plain = values(job_for(model, pixels).data.test)
-    scaled = values(job_for(model, pixels, input_scale=0.5, input_offset=-1).data.test)
+    plain = values(subject_for(model, pixels).data.test)
+    scaled = values(subject_for(model, pixels, input_scale=0.5, input_offset=-1).data.test)
     assert plain <= set(range(100))
     assert scaled == {value / 2 - 1 for value in plain}
 
@@ -69,7 +71,7 @@ def test_values_reach_the_model_unscaled_unless_asked():
 def test_labels_in_any_form_give_the_same_accuracy(convnet, digits):
     x, y = digits
     for labels in (y, y[:, None], y.astype(float), np.eye(10)[y]):
-        job = job_for(
+        subject = subject_for(
             convnet,
             {
                 "x_train": x[:99, ..., 0],
@@ -79,7 +81,7 @@ def test_labels_in_any_form_give_the_same_accuracy(convnet, digits):
             },
         )
         by_hand = np.mean(np.argmax(convnet(x[99:]), -1) == y[99:])
-        assert job.evaluate(job.net, job.data.test, "") == pytest.approx(by_hand)
+        assert subject.evaluate(subject.net, subject.data.test, "") == pytest.approx(by_hand)
 
 
 @pytest.mark.parametrize(
@@ -94,8 +96,8 @@ def test_labels_in_any_form_give_the_same_accuracy(convnet, digits):
     ],
 )
 def test_the_meaning_of_the_outputs_is_inferred(units, activation, labels, kind):
-    job = job_for(chain((4,), layers.Dense(units, activation)), (noise(60, 4), labels))
-    assert job.task.heads[0].kind.name == kind
+    subject = subject_for(chain((4,), layers.Dense(units, activation)), (noise(60, 4), labels))
+    assert subject.task.heads[0].kind.name == kind
 
 
 def test_augmentation_only_moves_and_mirrors():
@@ -105,3 +107,16 @@ def test_augmentation_only_moves_and_mirrors():
     _, rows, columns, _ = np.nonzero(moved)
     assert len(rows) == 300
     assert (set(rows), set(columns)) == ({6, 7, 8, 9, 10}, {2, 3, 4, 5, 6, 9, 10, 11, 12, 13})
+
+
+@pytest.mark.parametrize(
+    ("shape", "spread"), [((2, 2, 3), (3,)), ((3, 2, 2), (3, 1, 1)), ((3, 3, 3), (3,))]
+)
+def test_each_channel_may_have_its_own_scale_and_offset(shape, spread):
+    x = np.random.default_rng(0).integers(256, size=(20, *shape), dtype=np.uint8)
+    options = DataOptions(input_scale=(1.0, 0.5, 2.0), input_offset=(0.0, -1.0, 8.0))
+    test = bind(loaded(x), [Port("x", shape, "float32")], [], options).test
+    by_hand = x[test.rows] * np.reshape([1, 0.5, 2], spread) + np.reshape([0, -1, 8], spread)
+    np.testing.assert_array_equal(test.take(slice(None)).inputs[0], by_hand)
+    with pytest.raises(kerf.KerfError, match="one for each channel of a float input; got 4"):
+        bind(loaded(x), [Port("x", shape, "float32")], [], DataOptions(input_scale=(1, 2, 3, 4)))

@@ -6,10 +6,11 @@ from keras import layers
 from PIL import Image
 
 import kerf
-from kerf.config.settings import Settings
-from kerf.data_sources.loading import Wanted, load_data
+from kerf.data_sources.loading import load_data
+from kerf.data_sources.options import DataOptions
 from kerf.utils.console import Console
-from tests.helpers import chain, job_for, noise
+from tests.data_sources.reading import rows, taking, warnings_of
+from tests.helpers import chain, noise, subject_for
 
 X = np.round(noise(40, 2), 2).astype(float)
 Y = np.arange(40) % 2
@@ -17,15 +18,7 @@ NAMES = np.array(["cat", "dog"])
 CLEAN = "a,b,kind\n" + "".join(f"{a},{b},{NAMES[y]}\n" for (a, b), y in zip(X, Y, strict=True))
 
 
-def rows(source, wanted=None, **settings):
-    """Every sample with its label, whatever the split and the order."""
-    data = load_data(source, Settings(**settings), Console(quiet=True), wanted)
-    batches = [split.take(slice(None)) for split in vars(data).values()]
-    table = [np.column_stack([v.reshape(len(v), -1) for v in (*x, *y)]) for x, y in batches]
-    return sorted(np.concatenate(table).astype(np.float32).tolist())
-
-
-WANTED = sorted(np.column_stack([X, Y]).astype(np.float32).tolist())
+EXPECTED = sorted(np.column_stack([X, Y]).astype(np.float32).tolist())
 
 
 @pytest.mark.parametrize(
@@ -43,7 +36,7 @@ WANTED = sorted(np.column_stack([X, Y]).astype(np.float32).tolist())
 )
 def test_a_table_reads_the_same_however_it_was_saved(tmp_path, content):
     (tmp_path / "t.CSV").write_bytes(content)
-    assert rows(tmp_path / "t.CSV", label_column="kind") == WANTED
+    assert rows(tmp_path / "t.CSV", label_column="kind") == EXPECTED
 
 
 @pytest.mark.parametrize(
@@ -74,26 +67,26 @@ class Batches(keras.utils.PyDataset):
 
 
 def test_streams_and_text_labels_give_the_samples_that_arrays_do():
-    single, wanted = tf.data.Dataset.from_tensor_slices((X, Y)), Wanted([(2,)])
-    assert rows((X, NAMES[Y])) == rows(Batches()) == WANTED
-    assert rows(single, wanted) == rows(single.batch(6), wanted) == WANTED
-    assert rows({"train": single.take(30), "test": (X[30:], Y[30:])}, wanted) == WANTED
-    assert rows((X, NAMES[1 - Y]), class_names="dog,cat") == WANTED
+    single, wanted = tf.data.Dataset.from_tensor_slices((X, Y)), taking((2,))
+    assert rows((X, NAMES[Y])) == rows(Batches()) == EXPECTED
+    assert rows(single, wanted) == rows(single.batch(6), wanted) == EXPECTED
+    assert rows({"train": single.take(30), "test": (X[30:], Y[30:])}, wanted) == EXPECTED
+    assert rows((X, NAMES[1 - Y]), class_names="dog,cat") == EXPECTED
     with pytest.raises(kerf.KerfError, match="no end"):
         rows(single.repeat())
 
 
 def test_a_stream_that_shuffles_gives_the_same_splits_each_time():
     stream = tf.data.Dataset.from_tensor_slices((X, Y)).shuffle(40).batch(8)
-    first, second = (load_data(stream, Settings(), Console(quiet=True)).test for _ in range(2))
-    np.testing.assert_array_equal(first.take(slice(None))[0], second.take(slice(None))[0])
+    first, second = (load_data(stream, DataOptions(), Console(quiet=True)).test for _ in range(2))
+    np.testing.assert_array_equal(first.take(slice(None)).inputs, second.take(slice(None)).inputs)
 
 
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
 def test_an_array_too_large_to_hold_is_read_row_by_row(tmp_path, save):
     x = noise(600, 1000)
     save(tmp_path / "d.npz", X_train=x)
-    train = load_data(tmp_path / "d.npz", Settings(), Console(quiet=True)).train
+    train = load_data(tmp_path / "d.npz", DataOptions(), Console(quiet=True)).train
     np.testing.assert_array_equal(
         train.take([5, 6, 300, 2]).inputs[0], x[train.rows[[5, 6, 300, 2]]]
     )
@@ -114,24 +107,24 @@ def pictures(tmp_path):
 
 def test_a_folder_of_mixed_images_fits_the_model(pictures):
     wanted = [[8.0 * shade] * 48 + [shade % 2] for shade in range(24)]
-    assert rows(pictures, Wanted([(4, 4, 3)])) == wanted
+    assert rows(pictures, taking((4, 4, 3))) == wanted
 
 
 def test_an_unreadable_image_is_named(pictures):
     (pictures / "dog/broken.jpg").write_bytes(b"\xff\xd8 no more")
     with pytest.raises(kerf.KerfError, match=r"broken\.jpg"):
-        rows(pictures, Wanted([(4, 4, 3)]))
+        rows(pictures, taking((4, 4, 3)))
 
 
 def test_wrong_preprocessing_is_noticed(convnet, digits):
-    assert job_for(convnet, digits).console.warnings == []
-    (warning,) = job_for(convnet, digits, input_scale=0.001).console.warnings
+    assert warnings_of(convnet, digits) == []
+    (warning,) = warnings_of(convnet, digits, input_scale=0.001)
     assert "near chance" in warning
-    assert job_for(convnet, digits[0]).console.warnings == []
-    (warning,) = job_for(convnet, digits[0], input_scale=1e-6).console.warnings
+    assert warnings_of(convnet, digits[0]) == []
+    (warning,) = warnings_of(convnet, digits[0], input_scale=1e-6)
     assert "one answer for every sample" in warning
 
 
 def test_classes_that_the_model_lacks_are_refused():
     with pytest.raises(kerf.KerfError, match="has 3 classes, and the labels name 2"):
-        job_for(chain((2,), layers.Dense(3, "softmax")), (X, NAMES[Y]))
+        subject_for(chain((2,), layers.Dense(3, "softmax")), (X, NAMES[Y]))
