@@ -1,11 +1,13 @@
 """An option declares, converts and checks one setting, for the flags and the API alike."""
 
 import dataclasses
+import json
 import math
 import numbers
 import os
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
@@ -56,15 +58,21 @@ class Option:
         if not (self.many or self.one_or_many):
             return self._convert_one(name, value)
         if isinstance(value, str):
-            value = [item.strip() for item in value.split(",") if item.strip()]
+            value = _items(value)
         items = value if isinstance(value, Iterable) else [value]
         values = tuple(self._convert_one(name, item) for item in items)
         return values[0] if self.one_or_many and len(values) == 1 else values
 
     def to_text(self, value: Any) -> str:
         """Return one line that `convert` reads back as this value."""
-        text = ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
-        return " ".join(text.splitlines())
+        if not isinstance(value, tuple):
+            return " ".join(str(value).splitlines())
+        items = list(map(str, value))
+        text = ",".join(items)
+        # A flagfile's reader takes off quotes around a value, and ends it at any line break.
+        if _items(text) == items and text.isprintable() and not text.startswith(("'", '"')):
+            return text
+        return json.dumps(items, ensure_ascii=not text.isprintable())
 
     def _convert_one(self, name: str, value: Any) -> Any:
         lead = f"--{name} is {self.help}"
@@ -102,6 +110,14 @@ class Option:
             hint = f" Did you mean {meant:g}?" if meant in self.within else ""
         wanted = f"a whole number, {self.within}" if whole else str(self.within)
         raise KerfError(f"{lead}, {wanted}; got {value}.{hint}")
+
+
+def _items(text: str) -> list[str]:
+    """Split a list at its commas. Items that hold commas come as JSON: ["a, b", "c"]."""
+    with suppress(ValueError):
+        if text.lstrip().startswith("[") and all(isinstance(x, str) for x in json.loads(text)):
+            return json.loads(text)
+    return [item.strip() for item in text.split(",") if item.strip()]
 
 
 def _as_share(value: Any) -> float:

@@ -9,6 +9,8 @@ from keras import layers
 
 import kerf
 from kerf.config import flags
+from kerf.config.settings import Settings
+from kerf.run.flagfile import flagfile
 from tests.helpers import ROOT, chain, noise
 
 
@@ -45,7 +47,7 @@ def nothing_is_trained(monkeypatch):
         ({"learner": "uniform-quant", "activation_bits": 4}, "8, or 32 for float"),
         ({"learner": "uniform-quant", "max_bytes": "9KB"}, "budget for auto or mixed-quant"),
         ({"learner": "uniform-quant", "activation_bits": "float", "integer_io": True}, "needs"),
-        ({"learner": "uniform-quant", "granularity": "bucket", "activation_bits": 8}, "all float"),
+        ({"learner": "uniform-quant", "granularity": "bucket", "activation_bits": 8}, "one scale"),
         ({"learner": "mixed-quant", "max_bytes": "4,5KB"}, "such as 45000 or 45KB"),
         ({"learner": "mixed-quant", "max_bytes": "1KB"}, "out of reach"),
         ({"learner": "mixed-quant", "max_bytes": "99KB", "exports": "keras"}, "leaves out"),
@@ -144,6 +146,34 @@ def test_a_flagfile_reads_the_same_however_it_was_saved(tmp_path, encoding):
         False,
         4,
     )
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("tench, Tinca tinca", "thé"),
+        ('"a"', '"b"'),
+        ("'tis", "a\\", "dogs'"),
+        ("two\nlines", "e\x85f", " a"),
+        ('["a"', '"b"]'),
+        ("[0,5)", "[5,9]"),
+    ],
+)
+def test_any_class_names_come_back_from_flags_txt(tmp_path, names):
+    (tmp_path / "flags.txt").write_text(flagfile(Settings(class_names=names)), "utf-8")
+    assert flags.parse([f"--flagfile={tmp_path / 'flags.txt'}"]).class_names == names
+
+
+@pytest.mark.parametrize("text", ['"a",b', "[1],[2]", "[1,2]", "a\\,b", "5' 2\",6'"])
+def test_a_list_that_is_not_json_is_split_at_every_comma(text):
+    assert flags.parse([f"--class_names={text}"]).class_names == tuple(text.split(","))
+
+
+def test_numbers_for_each_channel_come_back_from_flags_txt(tmp_path):
+    given = flags.parse(["--input_scale=0.5", "--input_offset=-1,0.25,2"])
+    (tmp_path / "flags.txt").write_text(flagfile(given), "utf-8")
+    again = flags.parse([f"--flagfile={tmp_path / 'flags.txt'}"])
+    assert (again.input_scale, again.input_offset) == (0.5, (-1, 0.25, 2))
 
 
 class Forgetful(layers.Layer):
