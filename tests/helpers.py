@@ -41,9 +41,6 @@ def subject_for(model, data, /, **settings):
     return load_inputs(*given, Console(quiet=True))[1]
 
 
-job_for = subject_for
-
-
 def chain_for(model, data, /, **settings):
     """The pipeline's chain before it has done any work. Its `first` is the learner."""
     objects, console = UserObjects(model, data), Console(quiet=True)

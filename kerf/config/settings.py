@@ -38,7 +38,8 @@ class Settings:
         "{learners}; a chain such as channel-pruned,uniform-quant; or a plug-in's name or "
         "module:Class. Default: that of --plan, or else weight-sparse.")
     model: str | None = option(
-        None, INPUT, str, "a .keras, .h5 or .kerf file, module:function, or a built-in net",
+        None, INPUT, str,
+        "a .keras, .h5 or .kerf file, a Keras 2 SavedModel, module:function, or a built-in net",
         "lenet (default), mlp, resnet20, resnet32, resnet56, mobilenet-v1, mobilenet-v2.")
     custom_objects: tuple[str, ...] = option(
         (), INPUT, str, "the modules or .py files that define the model's own layers", many=True)
@@ -46,16 +47,17 @@ class Settings:
         False, INPUT, bool, "load Lambda layers and other code in the model file, which runs it")
     dataset: str | None = option(
         None, INPUT, str,
-        "a .npz or .csv file, a folder of images, module:function, or a built-in set",
+        "a .npz or .csv file, a folder of images or tables, module:function, or a built-in set",
         "digits (default for built-in nets), mnist, fashion-mnist, cifar10.")
     data_dir: str | None = option(
         None, INPUT, str, "a folder that holds a built-in set's files, in place of a download")
     label_column: tuple[str, ...] = option(
-        (), INPUT, str, "the columns of a .csv file that hold labels, by name or place from 1",
+        (), INPUT, str, "the columns of a table that hold labels, by name or place from 1",
         "-1 is the last. Default: none.", many=True)
     class_names: tuple[str, ...] = option(
         (), INPUT, str, "the classes in the model's order, or a file with one to a line",
-        "Default: the labels' names, sorted.", many=True)
+        "Names with commas go in a file, or in a JSON list. Default: the labels' names, sorted.",
+        many=True)
     encoding: str | None = option(
         None, INPUT, str, "the encoding of a .csv file, such as windows-1252", "Default: UTF-8.")
     input_scale: float | tuple[float, ...] = option(

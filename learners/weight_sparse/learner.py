@@ -12,7 +12,7 @@ from kerf.core.space import Choice, Space, Unit, additive_cost
 from kerf.learners.base import Levels
 from kerf.learners.kernel_learner import KernelLearner, Solver
 from kerf.learners.weight_sparse.gradual import GradualMask, Stages
-from kerf.nets.kernels import Kernel
+from kerf.nets.kernels import Kernel, uncompressed_matrices
 from kerf.recovery.compressed import Compressed
 from kerf.recovery.hints import whole_hints
 from kerf.refit.admm import Pruner
@@ -44,7 +44,8 @@ class WeightSparse(KernelLearner):
 
     def prepare(self) -> None:
         self._pattern = parse_pattern(self.options.sparsity_pattern)
-        self._total = sum(kernel.size for kernel in self.subject.kernels)
+        others = sum(math.prod(each.shape) for each in uncompressed_matrices(self.subject.net))
+        self._total = sum(kernel.size for kernel in self.subject.kernels) + others
         super().prepare()
 
     def misfit(self, kernel: Kernel) -> str | None:

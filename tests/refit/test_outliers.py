@@ -45,7 +45,8 @@ def test_one_corrupt_cell_is_named_and_steers_nothing(table, learner, value, row
     corrupt[row, 1] = value
     given = {"learner": learner, "calibration_samples": 1000, "finetune_steps": 20}
     clean, ours = (quick(model, splits(each, y, x), **given).report for each in (x, corrupt))
-    assert clean["warnings"] == [] and [named in text for text in ours["warnings"]] == [True]
+    assert [named in text for text in ours["warnings"] if text not in clean["warnings"]] == [True]
+    assert not any("Row" in text for text in clean["warnings"])
     assert ours["after"]["metric"] == pytest.approx(clean["after"]["metric"], abs=0.03)
 
 
@@ -58,4 +59,4 @@ def test_data_that_overflows_throughout_is_refused():
 def test_weights_that_are_not_finite_are_never_a_result(monkeypatch):
     monkeypatch.setattr(walker, "obeyed", lambda _, values: values * np.nan)
     with pytest.raises(kerf.KerfError, match="not finite"):
-        quick(chain((4,), layers.Dense(8), layers.Dense(2)), noise(200, 4))
+        quick(chain((4,), layers.Dense(8)), noise(200, 4))

@@ -37,7 +37,7 @@ def test_a_kernel_is_regressed_from_the_students_inputs_to_the_teachers_outputs(
     student, x = walked(model, noise(3000, 8, seed=1), {"first/kernel": first})
     second = student.get_layer("second")
     assert_least_squares(second, student.get_layer("first")(x), model(x).numpy())
-    assert np.abs(second.kernel - model.get_layer("second").kernel).numpy().max() > 0.1
+    assert np.abs(second.kernel - model.get_layer("second").kernel).max() > 0.1
 
 
 def test_a_residual_branch_also_makes_up_for_the_error_of_its_shortcut():
