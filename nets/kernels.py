@@ -124,8 +124,8 @@ def is_altered(layer: Any) -> bool:
 def find_kernels(net: Net) -> tuple[list[Kernel], dict[str, str]]:
     """Return the kernels in the order of use, and why each other matrix is left as it is.
 
-    Every weight of rank 2 or more is in one of the two. A reason goes by the layer's path, or by
-    the weight's where the layer has a kernel as well.
+    Every weight of rank 2 or more, but for biases, is in one of the two. A reason goes by the
+    layer's path, or by the weight's where the layer has a kernel as well.
     """
     found: dict[int, Kernel] = {}
     runners = {id(x.cell): x for x in net.layers.values() if isinstance(x, layers.RNN)}
@@ -149,6 +149,9 @@ def uncompressed_matrices(net: Net) -> list[Any]:
 
 def _other_matrices(net: Net, kernels: list[Kernel]) -> dict[str, Any]:
     taken = {id(kernel.variable) for kernel in kernels}
+    # The bias of a GRU or of attention has two axes, and is no more a matrix than any other.
+    layers_with_kernels = (net.layers[kernel.layer_path] for kernel in kernels)
+    taken |= {id(getattr(layer, "bias", None)) for layer in layers_with_kernels}
     return {p: w for p, w in net.weights.items() if len(w.shape) > 1 and id(w) not in taken}
 
 
@@ -156,7 +159,7 @@ def _why_no_kernel(layer: Any, has_kernel: bool) -> str:
     if is_altered(layer):
         return "it uses Keras's own quantization, or LoRA that its own code turns on"
     if has_kernel:
-        return "it is a bias or another weight beside the layer's kernel"
+        return "Kerf doesn't know how the layer uses this weight beside its kernel"
     if is_stock(layer, *_ELEMENTWISE):
         return "its weights act on each value alone"
     return f"Kerf doesn't know how the layer type {type(layer).__name__} uses its weights"

@@ -166,10 +166,11 @@ def test_every_matrix_is_a_kernel_or_is_listed():
     ]
     net = net_of(randomised(chain((5,), *stack, dtype="int32")), TOKENS)
     kernels, skipped = find_kernels(net)
-    assert set(skipped) == {"own", "gated", "extended/spare", "slopes", "gru/cell/bias"}
+    assert set(skipped) == {"own", "gated", "extended/spare", "slopes"}
     assert [kernel.size for kernel in kernels if kernel.kind == "embedding"] == [36, 36]
     seen = [*(kernel.variable for kernel in kernels), *uncompressed_matrices(net)]
-    assert sorted(map(id, seen)) == sorted(id(w) for w in net.model.weights if w.ndim > 1)
+    matrices = (w for w in net.model.weights if w.ndim > 1 and w.name != "bias")
+    assert sorted(map(id, seen)) == sorted(map(id, matrices))
 
 
 class Sampling(layers.Layer):
