@@ -18,6 +18,13 @@ _WITH_UNIT = re.compile(
     rf"-?([A-Z]{{0,2}}[$€£¥₹]|[A-Z]{{3}} ) ?{_AMOUNT}[kKM]?|{_AMOUNT}([$€£¥₹%]|°?[^\W\d]{{1,3}})"
 )
 
+ColumnOrders = dict[frozenset[str], list[str]]
+"""For each set of columns that make one array, this is their order in the first table read."""
+
+
+class MissingColumnError(KerfError):
+    """A table has no column of the name that is needed."""
+
 
 class Group(NamedTuple):
     """A group is the columns that make one input or one label."""
@@ -43,6 +50,7 @@ class Header:
 
     title: str
     names: Mapping[int, str]
+    orders: ColumnOrders
 
     def find_labels(self, given: Sequence[str]) -> list[int]:
         """Return the columns that --label_column gives by name or by place."""
@@ -55,7 +63,7 @@ class Header:
             is_place = re.fullmatch(r"-?[1-9]\d*", name) and abs(int(name)) <= len(everywhere)
             if column is None and not is_place:
                 listed = self._listed(everywhere) if any(self.names.values()) else "no header"
-                raise KerfError(
+                raise MissingColumnError(
                     "--label_column is a column's name, or its place from 1 (-1 is the last), and "
                     f"{self.title} has no {name!r}. It has {listed}."
                     + suggestion(name, filter(None, self.names.values()))
@@ -65,6 +73,7 @@ class Header:
 
     def label_groups(self, columns: list[int], outputs: Sequence[Port]) -> list[Group]:
         """Give each output its column, by name or in order, or else make them all one label."""
+        columns = self._in_first_order(columns)
         if len(outputs) > 1 and columns:
             named = self._matches(outputs, columns)
             if len(named) == len(columns):
@@ -78,7 +87,7 @@ class Header:
     ) -> list[Group]:
         """Give each input of one value the column of its name. One more may take all the rest."""
         if not inputs:
-            return [Group("", columns)]
+            return [Group("", self._in_first_order(columns))]
         named = self._matches([port for port in inputs if _width(port) == 1], columns)
         groups = [Group(port.name, [column], port.is_text) for port, column in named.items()]
         rest = [column for column in columns if column not in named.values()]
@@ -89,14 +98,21 @@ class Header:
             return groups
         port = unnamed[0]
         if len(unnamed) > 1 or (_width(port) == 1 != len(rest) and (named or port.is_text)):
-            raise KerfError(
+            raise MissingColumnError(
                 f"The model's inputs take the columns of their own names, and {self.title} has "
                 f"none for {gist(', '.join(repr(port.alias) for port in unnamed))}. It has "
                 f"{self._listed(columns)}.{suggestion(port.alias, (self.names[c] for c in rest))}"
             )
         if not rest or _width(port) not in (None, len(rest)):
             raise self._wrong_width(port, rest, has_labels)
-        return [*groups, Group(port.name, rest, port.is_text)]
+        return [*groups, Group(port.name, self._in_first_order(rest), port.is_text)]
+
+    def _in_first_order(self, columns: list[int]) -> list[int]:
+        """Put the columns in the order that the training table has them in."""
+        places = {self.names[column]: column for column in columns}
+        if len(places) < len(columns):
+            return columns
+        return [places[name] for name in self.orders.setdefault(frozenset(places), list(places))]
 
     def _wrong_width(self, port: Port, columns: list[int], has_labels: bool) -> KerfError:
         spare = len(columns) - (_width(port) or 1)

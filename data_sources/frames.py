@@ -6,7 +6,7 @@ from typing import Any
 
 from kerf.core.data import ModelPorts
 from kerf.core.errors import KerfError
-from kerf.data_sources.features import Group, Header
+from kerf.data_sources.features import ColumnOrders, Group, Header
 from kerf.utils.arrays import Array
 from kerf.utils.console import Console
 
@@ -17,10 +17,15 @@ def is_frame(value: Any) -> bool:
 
 
 def read_frame(
-    frame: Any, label_column: Sequence[str], ports: ModelPorts, labelled: bool, console: Console
+    frame: Any,
+    label_column: Sequence[str],
+    ports: ModelPorts,
+    labelled: bool,
+    orders: ColumnOrders,
+    console: Console,
 ) -> tuple[dict[str, Array], dict[str, Array]]:
     """Return the inputs and the labels. `labelled` says that the labels come separately."""
-    header = _header(frame)
+    header = _header(frame, orders)
     labels = header.find_labels(label_column)
     features = [column for column in header.names if column not in labels]
     if not features:
@@ -34,14 +39,14 @@ def read_frame(
     return _arrays(frame, inputs), _arrays(frame, header.label_groups(labels, ports.outputs))
 
 
-def read_label_frame(frame: Any, ports: ModelPorts) -> dict[str, Array]:
+def read_label_frame(frame: Any, ports: ModelPorts, orders: ColumnOrders) -> dict[str, Array]:
     """Return a DataFrame of labels as one label, or as one for each output."""
-    header = _header(frame)
+    header = _header(frame, orders)
     return _arrays(frame, header.label_groups(list(header.names), ports.outputs))
 
 
-def _header(frame: Any) -> Header:
-    return Header("the DataFrame", dict(enumerate(map(str, frame.columns))))
+def _header(frame: Any, orders: ColumnOrders) -> Header:
+    return Header("the DataFrame", dict(enumerate(map(str, frame.columns))), orders)
 
 
 def _arrays(frame: Any, groups: Sequence[Group]) -> dict[str, Array]:

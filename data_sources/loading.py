@@ -13,11 +13,12 @@ from kerf.core.user_code import call_function, is_function
 from kerf.data_sources import builtin
 from kerf.data_sources.arrays import checked_splits
 from kerf.data_sources.classes import listed_names, number_classes
+from kerf.data_sources.features import ColumnOrders
 from kerf.data_sources.frames import is_frame, read_frame, read_label_frame
 from kerf.data_sources.image_folders import has_images, read_images
 from kerf.data_sources.npz import read_npz
 from kerf.data_sources.options import DataOptions
-from kerf.data_sources.splits import by_split, in_fixed_order, make_splits, split_named
+from kerf.data_sources.splits import by_split, in_fixed_order, make_splits, split_in, split_named
 from kerf.data_sources.streams import is_stream, read_stream
 from kerf.utils.console import Console
 from kerf.utils.text import suggestion
@@ -35,18 +36,22 @@ def load_data(
     if isinstance(source, str | os.PathLike):
         source = _opened(os.fspath(source), options, ports, console)
     arrays, streamed, has_table = {}, [], False
-    for key, value in _as_mapping(source).items():
+    orders: ColumnOrders = {}
+    # The training table comes first, since the others' columns are put in its order.
+    given = sorted(_as_mapping(source).items(), key=lambda item: split_in(str(item[0])) != "train")
+    for key, value in given:
         if (split := split_named(str(key))) is None or value is None:
             arrays[key] = value
             continue
         if isinstance(value, str | os.PathLike):
-            value, has_table = _read_table(Path(value).expanduser(), options, ports, console), True
+            value = _read_table(Path(value).expanduser(), options, ports, orders, console)
+            has_table = True
         elif is_stream(value):
             value = read_stream(value, split, ports.inputs, console)
             streamed.append(split)
         parts = value if _is_sample_tuple(value) and not _is_inputs(value, ports) else (value,)
         arrays |= {f"{letter}_{key}": part for letter, part in zip("xyw", parts, strict=False)}
-    takes_labels = _expand_frames(arrays, options, ports, console)
+    takes_labels = _expand_frames(arrays, options, ports, orders, console)
     if options.label_column and not (has_table or takes_labels):
         console.warn("--label_column has no effect: it is for a .csv file or a lone DataFrame.")
     found = number_classes(checked_splits(arrays, console), class_names, console)
@@ -88,12 +93,14 @@ def _is_table(path: Path) -> bool:
     return suffix not in (".npz", *_UNREAD_SUFFIXES) and not zipfile.is_zipfile(path)
 
 
-def _read_table(path: Path, options: DataOptions, ports: ModelPorts, console: Console) -> Any:
+def _read_table(
+    path: Path, options: DataOptions, ports: ModelPorts, orders: ColumnOrders, console: Console
+) -> Any:
     if not (path.is_file() and _is_table(path)):
         raise KerfError(f"A split that is given by its path is a .csv file, and {path} is none.")
     from kerf.data_sources.tables import read_table  # It imports pandas, which is slow.
 
-    return read_table(path, options, ports, console)
+    return read_table(path, options, ports, orders, console)
 
 
 def _as_mapping(source: Any) -> Mapping[str, Any]:
@@ -128,7 +135,11 @@ def _is_inputs(value: tuple[Any, ...], ports: ModelPorts) -> bool:
 
 
 def _expand_frames(
-    arrays: dict[str, Any], options: DataOptions, ports: ModelPorts, console: Console
+    arrays: dict[str, Any],
+    options: DataOptions,
+    ports: ModelPorts,
+    orders: ColumnOrders,
+    console: Console,
 ) -> bool:
     """Replace each DataFrame by its arrays, and tell whether --label_column applied to any."""
     takes_labels = False
@@ -137,11 +148,11 @@ def _expand_frames(
         if split_named(split.strip("_ -")) is None:  # It is for one port, or is not used.
             continue
         if letter != "x":
-            arrays[key] = read_label_frame(frame, ports)
+            arrays[key] = read_label_frame(frame, ports, orders)
             continue
         labelled = any(arrays.get(f"{y}{split}") is not None for y in "yY")
         columns = () if labelled else options.label_column
-        arrays[key], labels = read_frame(frame, columns, ports, labelled, console)
+        arrays[key], labels = read_frame(frame, columns, ports, labelled, orders, console)
         if labels:
             arrays[f"y{split}"], takes_labels = labels, True
     return takes_labels

@@ -12,7 +12,7 @@ from kerf.core.column import rows_per_chunk
 from kerf.core.errors import KerfError
 from kerf.data_sources.features import plain_name
 from kerf.data_sources.numbers import are_numbers, parse_numbers
-from kerf.data_sources.text_files import text_file
+from kerf.data_sources.text_files import is_undecoded, text_file, wrong_encoding
 from kerf.utils.arrays import Array
 from kerf.utils.text import gist
 
@@ -28,6 +28,7 @@ _EVERY_LINE_AS_TEXT = {
     "skipinitialspace": True,
     "index_col": False,
     "skip_blank_lines": False,
+    "encoding_errors": "surrogateescape",
 }
 _stripped = np.frompyfunc(lambda cell: cell.strip().strip("\x1a\ufeff"), 1, 1)
 
@@ -63,7 +64,20 @@ class Sheet:
         self._skips_repeats = has_header and bool((numeric[-1] & ~numeric[0]).any())
 
     def name(self, column: int) -> str:
-        return "".join(self.header[column : column + 1])
+        return "".join(self.header[column : column + 1]).encode(errors="replace").decode()
+
+    def check_header(self) -> None:
+        """Refuse a header that could not be decoded."""
+        if any(map(is_undecoded, self.header)):
+            raise wrong_encoding(f"The header of {self.path}", self._encoding)
+
+    def cells(self, rows: Rows, columns: Sequence[int]) -> Array:
+        """Return the cells of these columns, and refuse one that could not be decoded."""
+        cells = rows[1][:, columns]
+        if is_undecoded("".join(cells.flat)):
+            row, at = np.argwhere(np.vectorize(is_undecoded)(cells))[0]
+            raise wrong_encoding(self.place(rows[0][row], columns[at]), self._encoding)
+        return cells
 
     def place(self, line: int, column: int) -> str:
         title = repr(self.name(column)) if self.name(column) else column + 1
@@ -75,7 +89,7 @@ class Sheet:
         for lines, cells in self._read(self._separator):
             kept = lines >= self._start
             if self._skips_repeats:
-                kept &= (cells != [self.name(column) for column in range(cells.shape[1])]).any(1)
+                kept &= (cells[:, : len(self.header)] != np.array(self.header, object)).any(1)
             lines, cells = lines[kept], cells[kept]
             for row in np.flatnonzero((widths := _widths(cells)) > self.width):
                 raise KerfError(
@@ -117,7 +131,8 @@ class Sheet:
 
     def _read(self, separator: str) -> Iterator[Rows]:
         """Yield the file's rows that aren't empty, all padded to one width."""
-        with text_file(self.path, self._encoding) as file:
+        # Bytes of another encoding do no harm in a title or in a column that isn't used.
+        with text_file(self.path, self._encoding, "surrogateescape") as file:
             width = 1 + max((line.count(separator) for line in file), default=0)
             file.seek(0)
             size = max(rows_per_chunk((width,)), 2 * _HEAD_ROWS)
@@ -201,7 +216,9 @@ def _tidiness(cells: Array) -> tuple[bool, int, int, bool]:
     width = _usual_width(cells)
     even = cells[_widths(cells) == width]
     stuck = sum(bool(re.search(r"\d\s*[\t;|,]|[\t;|]\s*\d", c)) for c in even[~are_numbers(even)])
-    return width > 0, -stuck, len(even), width > 1
+    # Under a wrong separator a title is as wide as the rows, and must not count for it.
+    count = int((_widths(cells)[_numeric_layout(cells)[0] :] == width).sum()) if width else 0
+    return width > 0, -stuck, count, width > 1
 
 
 def _text_tidiness(cells: Array, names: Collection[str]) -> tuple[int, int]:

@@ -9,7 +9,7 @@ import numpy as np
 from kerf.core.column import Column
 from kerf.core.data import ModelPorts
 from kerf.core.errors import KerfError
-from kerf.data_sources.features import Group, Header, has_unit
+from kerf.data_sources.features import ColumnOrders, Group, Header, MissingColumnError, has_unit
 from kerf.data_sources.numbers import are_numbers, parse_numbers
 from kerf.data_sources.options import DataOptions
 from kerf.data_sources.sheet import Rows, Sheet
@@ -21,22 +21,21 @@ _MISSING = ("", "?", "-", "na", "n/a", "#n/a", "nan", "null")
 
 
 def read_table(
-    path: Path, options: DataOptions, ports: ModelPorts, console: Console
+    path: Path, options: DataOptions, ports: ModelPorts, orders: ColumnOrders, console: Console
 ) -> tuple[dict[str, Column], dict[str, Column]]:
     """Return the table's inputs and its labels, each by name."""
     names = [*(port.alias for port in ports.inputs), *options.label_column]
     has_text = any(port.is_text for port in ports.inputs)
     sheet = Sheet(path, options.encoding, names if has_text else None)
     _, (first, *_) = next(sheet.chunks())
-    header = Header(str(path), {column: sheet.name(column) for column in sheet.columns})
-    label_columns = header.find_labels(options.label_column)
-    features = [column for column in sheet.columns if column not in label_columns]
-    if sheet.header and features and re.fullmatch(r"|Unnamed: 0", sheet.name(features[0])):
-        console.warn(f"The first column of {path} has no name, so it is taken for row numbers.")
-        features.pop(0)
-    if not features:
-        raise KerfError(f"{path} has no column besides its labels. Is the separator unusual?")
-    inputs = header.input_groups(features, ports.inputs, bool(label_columns), console)
+    header = Header(str(path), {column: sheet.name(column) for column in sheet.columns}, orders)
+    try:
+        label_columns = header.find_labels(options.label_column)
+        features = _features(sheet, label_columns, console)
+        inputs = header.input_groups(features, ports.inputs, bool(label_columns), console)
+    except MissingColumnError:
+        sheet.check_header()
+        raise
     labels = [
         group._replace(is_text=_is_class(first[group.columns], options.class_names))
         for group in header.label_groups(label_columns, ports.outputs)
@@ -51,6 +50,18 @@ def read_table(
     return _columns(inputs, input_spools), _columns(labels, label_spools)
 
 
+def _features(sheet: Sheet, label_columns: list[int], console: Console) -> list[int]:
+    features = [column for column in sheet.columns if column not in label_columns]
+    if sheet.header and features and re.fullmatch(r"|Unnamed: 0", sheet.name(features[0])):
+        console.warn(
+            f"The first column of {sheet.path} has no name, so it is taken for row numbers."
+        )
+        features.pop(0)
+    if not features:
+        raise KerfError(f"{sheet.path} has no column besides its labels. Is the separator unusual?")
+    return features
+
+
 def _columns(groups: Sequence[Group], spools: Sequence[Spool]) -> dict[str, Column]:
     return {group.name: spool.column() for group, spool in zip(groups, spools, strict=True)}
 
@@ -61,7 +72,7 @@ def _is_class(cells: Array, classes: Sequence[str]) -> bool:
 
 def _input_values(sheet: Sheet, rows: Rows, group: Group, mark: str) -> Array:
     if group.is_text:
-        return rows[1][:, group.columns]
+        return sheet.cells(rows, group.columns)
     fix = "Correct it, drop the column, or give it as --label_column if it holds the labels."
     return _numbers(sheet, rows, group.columns, mark, fix)
 
@@ -72,18 +83,18 @@ def _label_values(
     if not group.is_text:
         fix = "If the labels are classes, give --class_names."
         return _numbers(sheet, rows, group.columns, mark, fix)
-    (lines, table), (column,) = rows, group.columns
-    for line, cell in zip(lines, table[:, column], strict=True):
+    (column,), cells = group.columns, sheet.cells(rows, group.columns)[:, 0]
+    for line, cell in zip(rows[0], cells, strict=True):
         if cell.lower() in _MISSING and cell not in classes:
             raise KerfError(
                 f"{sheet.place(line, column)}: the label is missing ({cell!r}). Fill or drop "
                 "such rows; if that is a class, list it in --class_names."
             )
-    return table[:, column]
+    return cells
 
 
 def _numbers(sheet: Sheet, rows: Rows, columns: list[int], mark: str, fix: str) -> Array:
-    lines, cells = rows[0], rows[1][:, columns]
+    lines, cells = rows[0], sheet.cells(rows, columns)
     values = parse_numbers(cells, mark)
     for row, at in np.argwhere(np.isnan(values)):
         raise KerfError(f"{sheet.place(lines[row], columns[at])}: {_fault(cells[row, at], fix)}")

@@ -1,5 +1,6 @@
 """This module opens a user's text file, with errors that say what to do."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,11 +11,10 @@ from kerf.utils.files import open_text
 
 
 @contextmanager
-def text_file(path: Path, encoding: str | None) -> Iterator[TextIO]:
-    """Yield the open file. Bytes that the encoding doesn't allow are an error, never replaced."""
+def text_file(path: Path, encoding: str | None, errors: str = "strict") -> Iterator[TextIO]:
     try:
         try:
-            file = open_text(path, encoding)
+            file = open_text(path, encoding, errors)
         except LookupError as error:
             raise KerfError(
                 f"--encoding is a text encoding, such as cp1252 or shift_jis; got {encoding!r}."
@@ -24,7 +24,16 @@ def text_file(path: Path, encoding: str | None) -> Iterator[TextIO]:
     except OSError as error:
         raise KerfError(f"Can't read {path}: {error.strerror}.") from error
     except UnicodeError as error:
-        raise KerfError(
-            f"{path} is not {encoding or 'UTF-8'} text. Give its encoding, such as --encoding "
-            "cp1252 for a file from Windows in a Western language, or save it as UTF-8."
-        ) from error
+        raise wrong_encoding(str(path), encoding) from error
+
+
+def is_undecoded(text: str) -> bool:
+    """Tell whether text that was read with surrogateescape held bytes that its encoding lacks."""
+    return bool(re.search("[\udc80-\udcff]", text))
+
+
+def wrong_encoding(place: str, encoding: str | None) -> KerfError:
+    return KerfError(
+        f"{place} is not {encoding or 'UTF-8'} text. Give the file's encoding, such as --encoding "
+        "cp1252 for one from Windows in a Western language, or save it as UTF-8."
+    )

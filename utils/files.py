@@ -21,11 +21,12 @@ def size_on_disk(path: Path) -> int:
     return sum(item.stat().st_size for item in path.rglob("*") if item.is_file())
 
 
-def open_text(path: Path, encoding: str | None = None) -> TextIO:
+def open_text(path: Path, encoding: str | None = None, errors: str = "strict") -> TextIO:
     """Open a file in this encoding, or as UTF-8, or as UTF-16 where a byte-order mark says so."""
     with path.open("rb") as file:
         wide = file.read(2) in (b"\xff\xfe", b"\xfe\xff")
-    return path.open(encoding=encoding or ("utf-16" if wide else "utf-8-sig"), newline="")
+    encoding = encoding or ("utf-16" if wide else "utf-8-sig")
+    return path.open(encoding=encoding, errors=errors, newline="")
 
 
 def flush_to_disk(path: Path) -> None:

@@ -105,13 +105,31 @@ def test_a_column_that_does_not_fit_is_named(frame, message):
 def test_windows_1252_is_refused_until_the_flag_names_it(tmp_path):
     text = "x,drink\n" + "".join(f"{n},{['thè', 'thé'][n % 2]}\n" for n in range(20))
     path = written(tmp_path, text, "cp1252")
-    with pytest.raises(kerf.KerfError, match=r"not UTF-8 text.*--encoding cp1252"):
+    with pytest.raises(kerf.KerfError, match=r"line 2, column 'drink' is not UTF-8.*--encoding"):
         rows(path, label_column="drink")
     with pytest.raises(kerf.KerfError, match="--encoding is a text encoding"):
         rows(path, encoding="window-1252")
     assert rows(path, label_column="drink", encoding="cp1252") == [[n, n % 2] for n in range(20)]
     labels = loaded(path, label_column="drink", encoding="cp1252").train.labels
     assert labels[""].classes == ("thè", "thé")
+
+
+def test_another_encoding_does_no_harm_where_no_text_is_needed(tmp_path):
+    text = "Relevé\ntempérature,année\n" + "".join(f"{n},{n % 2}\n" for n in range(20))
+    path = written(tmp_path, text, "cp1252")
+    assert rows(path, label_column="-1") == [[n, n % 2] for n in range(20)]
+    with pytest.raises(kerf.KerfError, match=r"header of .* is not UTF-8 text.*--encoding"):
+        rows(path, label_column="année")
+
+
+@pytest.mark.parametrize("model", [None, taking((2,))])
+def test_the_columns_of_other_splits_are_put_in_the_training_tables_order(tmp_path, model):
+    frame = pd.DataFrame({"b": np.arange(20), "a": -1, "y": 1})
+    frames = {"test": frame[15:][["y", "a", "b"]], "train": frame[:15]}
+    for split, each in frames.items():
+        each.to_csv(tmp_path / f"{split}.csv", index=False)
+    for source in (frames, tmp_path):
+        assert rows(source, model, label_column="y") == frame.to_numpy().tolist()
 
 
 def test_a_row_that_equals_a_header_of_numbers_stays_and_a_repeated_header_goes(tmp_path):
@@ -151,3 +169,9 @@ def test_unused_columns_are_listed():
     console = Console(quiet=True)
     loaded(PEOPLE, ports(("age", (1,), "float32")), console)
     assert console.warnings == ["These columns of the DataFrame are not used: note, zip, rich."]
+
+
+def test_the_header_tells_two_whole_numbers_from_one_with_a_decimal_comma(tmp_path):
+    body = "".join(f"{n},5\n" for n in range(20))
+    assert rows(written(tmp_path, f"Title\na,b\n{body}")) == [[n, 5] for n in range(20)]
+    assert rows(written(tmp_path, f"Title\na\n{body}")) == [[n + 0.5] for n in range(20)]
