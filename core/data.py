@@ -51,10 +51,6 @@ class Batch:
     weights: list[Array]
     """There is one array for each of `labels`, by sample or by position, or none at all."""
 
-    def __iter__(self) -> Iterator[list[Array]]:
-        """Unpack as inputs and labels."""
-        return iter((self.inputs, self.labels))
-
 
 @dataclass(frozen=True)
 class Samples:

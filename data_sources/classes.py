@@ -27,6 +27,10 @@ def listed_names(given: Sequence[str], encoding: str | None) -> tuple[str, ...]:
             )
         with text_file(path, encoding) as file:
             given = [line for line in file if line.strip()]
+        if not given:
+            raise KerfError(
+                f"--class_names gives {path}, which is empty. Write a name on each line."
+            )
     names = tuple(map(_name, given))
     if repeated := [name for index, name in enumerate(names) if name in names[:index]]:
         raise KerfError(f"--class_names lists {repeated[0]!r} twice. Give each class once.")
@@ -60,7 +64,7 @@ def _name(value: Any) -> str:
         value = value.decode(errors="backslashreplace")
     if isinstance(value, float | np.floating) and value % 1 == 0:
         value = int(value)
-    return unicodedata.normalize("NFC", str(value)).strip()
+    return unicodedata.normalize("NFC", str(value)).replace("\u00a0", " ").strip()
 
 
 def _are_numbers(names: Sequence[str], columns: Sequence[Column]) -> bool:

@@ -65,8 +65,9 @@ def _check_types(frame: Any, group: Group) -> None:
                 f"The DataFrame's column {name!r} holds NaN or nothing in row {missing.argmax()}. "
                 "Fill or drop such rows."
             )
-        if _holds_text(values) and not group.is_text:
+        kind = "times" if values.dtype.kind in "mM" else "text" if _holds_text(values) else None
+        if kind and not group.is_text:
             raise KerfError(
-                f"The DataFrame's column {name!r} holds text, and the model takes numbers. "
+                f"The DataFrame's column {name!r} holds {kind}, and the model takes numbers. "
                 "Convert it, drop it, or give it as label_column if it holds the labels."
             )

@@ -3,11 +3,11 @@
 import dataclasses
 import os
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from kerf.core.data import Data, ModelPorts
+from kerf.core.data import Data, ModelPorts, Port
 from kerf.core.errors import KerfError
 from kerf.core.user_code import call_function, is_function
 from kerf.data_sources import builtin
@@ -21,7 +21,7 @@ from kerf.data_sources.options import DataOptions
 from kerf.data_sources.splits import by_split, in_fixed_order, make_splits, split_in, split_named
 from kerf.data_sources.streams import is_stream, read_stream
 from kerf.utils.console import Console
-from kerf.utils.text import suggestion
+from kerf.utils.text import gist, suggestion
 
 _UNREAD_SUFFIXES = (".xls", ".xlsx", ".ods", ".parquet", ".npy", ".gz", ".zip", ".json")
 
@@ -54,6 +54,7 @@ def load_data(
     takes_labels = _expand_frames(arrays, options, ports, orders, console)
     if options.label_column and not (has_table or takes_labels):
         console.warn("--label_column has no effect: it is for a .csv file or a lone DataFrame.")
+    _drop_unused_inputs(arrays, ports.inputs, console)
     found = number_classes(checked_splits(arrays, console), class_names, console)
     found |= {split: in_fixed_order(found[split]) for split in streamed}
     return make_splits(found["train"], found.get("val"), found.get("test"), console)
@@ -156,3 +157,16 @@ def _expand_frames(
         if labels:
             arrays[f"y{split}"], takes_labels = labels, True
     return takes_labels
+
+
+def _drop_unused_inputs(arrays: dict[str, Any], inputs: Sequence[Port], console: Console) -> None:
+    """Take the model's inputs out of a dict that holds more, as `dict(frame)` does."""
+    names = {name for port in inputs for name in (port.name, port.alias)}
+    unused: dict[str, None] = {}
+    for key, value in arrays.items():
+        is_x = inputs and str(key)[:1] in ("x", "X") and isinstance(value, Mapping)
+        if is_x and all(port.name in value or port.alias in value for port in inputs):
+            unused |= {str(name): None for name in value if name not in names}
+            arrays[key] = {name: part for name, part in value.items() if name in names}
+    if unused:
+        console.warn(f"The model has no input for these parts of x: {gist(', '.join(unused))}.")

@@ -1,5 +1,6 @@
 """This module checks, before any work, that a model can be copied and that its data suits it."""
 
+import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -8,7 +9,6 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from kerf.core.column import as_bytes
 from kerf.core.data import Data, Port
 from kerf.core.errors import KerfError
 from kerf.nets.graph import Step
@@ -62,16 +62,27 @@ def check_tokens(net: Net, data: Data) -> None:
 
 
 def warn_of_unknown_words(net: Net, inputs: Sequence[Array], console: Console) -> None:
-    """Warn where a lookup knows none of the values, which it would take without complaint."""
+    """Warn of values that a lookup spells otherwise, since it takes them without complaint."""
     for port, step in _first_steps(net, keras.layers.StringLookup):
-        values = inputs[net.inputs.index(port)].ravel()
-        known = step.operation.get_vocabulary(include_special_tokens=False)
-        if port.is_text and len(known) and set(values).isdisjoint(as_bytes(np.array(known))):
+        known = list(map(str, step.operation.get_vocabulary(include_special_tokens=False)))
+        if not (port.is_text and known):
+            continue
+        values = {value.decode(errors="replace") for value in inputs[net.inputs.index(port)].flat}
+        unknown, spellings = sorted(values.difference(known)), {_folded(k): k for k in known}
+        near = [value for value in unknown if _folded(value) in spellings]
+        if near or len(unknown) == len(values):
+            value = (near or unknown)[0]
+            share = "knows none" if len(unknown) == len(values) else "doesn't know some"
             console.warn(
-                f"{step.path!r} knows none of the values of {port.name!r}: the data has "
-                f"{values[0].decode(errors='replace')!r}, and its vocabulary {str(known[0])!r}. "
-                "Check the spelling, the spaces and --encoding."
+                f"{step.path!r} {share} of the values of {port.name!r}: the data has {value!a}, "
+                f"and its vocabulary {spellings.get(_folded(value), known[0])!a}. Check the "
+                "spelling, the spaces and --encoding."
             )
+
+
+def _folded(word: str) -> str:
+    """Return a word without the case, padding, full stop and Unicode form that exports vary."""
+    return unicodedata.normalize("NFKC", word).casefold().strip().removesuffix(".")
 
 
 def _first_steps(net: Net, kind: type) -> Iterator[tuple[Port, Step]]:

@@ -1,6 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import tensorflow as tf
 
 import kerf
 from kerf.core.data import ModelPorts, Port
@@ -93,9 +94,10 @@ def test_text_is_told_apart_by_its_content_and_not_by_its_address(tmp_path):
         (PEOPLE.rename(columns={"zip": "zap"}), "none for 'zip'.*Did you mean zap"),
         (PEOPLE.assign(zip=7), "'zip' takes string, and the data has numbers"),
         (PEOPLE.assign(Age="old"), "column 'Age' holds text"),
+        (PEOPLE.assign(Age=pd.Timestamp("2020-01-01")), "column 'Age' holds times"),
         (PEOPLE.assign(zip=PEOPLE.zip.where(PEOPLE.Age != 33)), "'zip' holds NaN .* in row 3"),
     ],
-    ids=range(4),
+    ids=range(5),
 )
 def test_a_column_that_does_not_fit_is_named(frame, message):
     with pytest.raises(kerf.KerfError, match=message):
@@ -175,3 +177,22 @@ def test_the_header_tells_two_whole_numbers_from_one_with_a_decimal_comma(tmp_pa
     body = "".join(f"{n},5\n" for n in range(20))
     assert rows(written(tmp_path, f"Title\na,b\n{body}")) == [[n, 5] for n in range(20)]
     assert rows(written(tmp_path, f"Title\na\n{body}")) == [[n + 0.5] for n in range(20)]
+
+
+def test_a_dict_may_hold_more_columns_than_the_model_takes():
+    model = ports(("Age", (1,), "float32"), outputs=["out"])
+    columns = {name: values.to_numpy() for name, values in PEOPLE.items()}
+    pair = columns, np.arange(20) % 2
+    for source in (pair, tf.data.Dataset.from_tensor_slices(pair).batch(8)):
+        console = Console(quiet=True)
+        assert rows(source, model, console) == [[30 + n, n % 2] for n in range(20)]
+        assert console.warnings == ["The model has no input for these parts of x: note, zip, rich."]
+
+
+def test_a_file_of_class_names_gives_the_order_however_it_was_typed(tmp_path):
+    frame = pd.DataFrame({"x": np.arange(20), "y": ["thé vert", "a, b"] * 10})
+    names = written(tmp_path, "the\u0301\u00a0vert \r\n\r\na, b", "utf-8-sig")
+    wanted = [[n, n % 2] for n in range(20)]
+    assert rows(frame, label_column="y", class_names=str(names)) == wanted
+    with pytest.raises(kerf.KerfError, match="which is empty"):
+        rows(frame, label_column="y", class_names=str(written(tmp_path, "\n")))

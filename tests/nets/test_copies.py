@@ -96,6 +96,14 @@ def test_a_vocabulary_that_knows_none_of_the_data_gets_a_warning():
     assert "knows none of the values" in warnings_of(model, WORDS)[0]
 
 
+@pytest.mark.parametrize("tea", ["the\u0301", "Thé", " thé", "thé", "coffee"])
+def test_a_value_that_the_vocabulary_spells_otherwise_gets_a_warning(tea):
+    lookup = layers.StringLookup(vocabulary=["e", tea], output_mode="multi_hot")
+    warnings = warnings_of(chain((1,), lookup, layers.Dense(2), dtype="string"), WORDS)
+    wanted = f"the data has 'th\\xe9', and its vocabulary {tea!a}"
+    assert [wanted in each for each in warnings] == [True] * (tea not in ("thé", "coffee"))
+
+
 def test_lora_is_merged_into_plain_kernels():
     tokens = keras.Input((5,), dtype="int32")
     attention = layers.MultiHeadAttention(2, 2)
