@@ -2,50 +2,77 @@
 
 import numpy as np
 
+from kerf.evaluation.head import Form, Head, Kind
+from kerf.evaluation.labels import wild_rows
 from kerf.evaluation.subject import Subject
-from kerf.evaluation.task import Kind
 from kerf.utils.arrays import Array
 from kerf.utils.console import Console
 
 _LEAST_SKILL = 0.1
 """This is far below any useful model, so that a merely weak one raises no alarm."""
+_MOST_ANSWERS = 1_000_000
 
 
 def warn_near_chance(subject: Subject, console: Console) -> None:
-    answers, labels = _answers(subject)
-    decides = subject.task.head.kind is not Kind.VALUES
-    if labels is not None and _skill(answers, labels, decides) < _LEAST_SKILL:
-        fault = "scores near chance on this data"
-    elif labels is None and decides and len(np.unique(answers)) == 1:
+    head = subject.task.head
+    if head.form is Form.FREE or (head.labels is None and head.kind is Kind.VALUES):
+        return
+    answers, truth = _answers(subject)
+    if head.labels is None and len(np.unique(_decided(head, answers))) == 1:
         fault = "gives one answer for every sample, which any model can agree with"
+    elif head.labels is not None and len(truth) and _skill(head, answers, truth) < _LEAST_SKILL:
+        fault = "scores near chance on this data"
     else:
         return
-    inputs = subject.score_samples.take(slice(32)).inputs[0]
+    inputs = subject.score_samples.take(slice(32)).inputs
+    advice = "Check the text and --class_names"
+    for numbers in [values for values in inputs if values.dtype.kind not in "OSU"][:1]:
+        advice = (
+            f"Its input runs from {float(numbers.min()):g} to {float(numbers.max()):g}. Check "
+            "--input_scale, --input_offset and --class_names"
+        )
     console.warn(
-        f"The original model {fault}, so the preprocessing is probably "
-        f"off. Its input runs from {inputs.min():g} to {inputs.max():g}. Check --input_scale, "
-        "--input_offset and --class_names against how it was trained."
+        f"The original model {fault}, so the preprocessing is probably off. {advice} against how "
+        "it was trained."
     )
 
 
-def _answers(subject: Subject) -> tuple[Array, Array | None]:
-    """Return the original's classes or values, and their labels, for up to a million answers."""
-    head, answers, labels = subject.task.head, [], []
-    for batch in subject.batches(subject.score_samples):
-        output = subject.net.predict(batch.inputs)[subject.task.judged].astype(np.float32)
-        answers.append(output if head.kind is Kind.VALUES else head.decide(output))
-        labels += batch.labels[:1]
-        if sum(part.size for part in answers) > 1_000_000:
+def _answers(subject: Subject) -> tuple[Array, Array]:
+    """Return the answers that count and their labels. Of many classes, only the chosen is kept."""
+    head, ours, truths = subject.task.head, [], []
+    gauges = subject.task.gauges[:1]
+    for (batch,) in subject.answers(subject.net.predict, subject.score_samples, gauges):
+        answers = head.decide(batch.output) if head.picks_class else batch.output
+        counted = batch.each(answers) > 0
+        ours.append(answers[counted])
+        if head.labels is not None:
+            truth = head.classes(batch.labels) if head.labels.are_classes else batch.labels
+            truths.append(np.asarray(truth)[counted])
+        if sum(map(len, ours)) > _MOST_ANSWERS:
             break
-    return np.concatenate(answers), np.concatenate(labels) if labels else None
+    return np.concatenate(ours), np.concatenate(truths or [[]])
 
 
-def _skill(ours: Array, truth: Array, decides: bool) -> float:
+def _decided(head: Head, answers: Array) -> Array:
+    return answers if head.picks_class else head.decide(answers).astype(int)
+
+
+def _skill(head: Head, answers: Array, truth: Array) -> float:
     """Return Cohen's kappa for classes, or R^2 for values. 1 is perfect, and 0 is a guess."""
-    if decides:
-        truth = np.rint(truth)
-        shares = [(ours == c).mean() * (truth == c).mean() for c in np.unique(truth)]
-        missed, guessed = (ours != truth).mean(), 1 - sum(shares)
-    else:
-        missed, guessed = np.square(ours - truth).mean(), truth.var(axis=0).mean()
+    assert head.labels is not None
+    if not head.labels.are_classes:
+        errors = np.asarray(head.probabilities(answers), float) - truth
+        usual = np.isfinite(errors) & ~wild_rows(np.nan_to_num(errors), 0.98)
+        return _gain(np.square(errors[usual]).mean(), truth.var())
+    ours, size = _decided(head, answers), max(head.width, 2)
+    by_luck = np.bincount(ours, None, size) @ np.bincount(truth, None, size) / len(truth) ** 2
+    kappa = _gain((ours != truth).mean(), 1 - by_luck)
+    # A useful model of a rare class may never cross the threshold, but it ranks that class higher.
+    if head.labels.rare and not head.picks_class and 0 < truth.mean() < 1:
+        ranks = np.searchsorted(np.sort(answers[truth == 0]), answers[truth == 1])
+        return max(kappa, 2 * float(ranks.mean()) / np.count_nonzero(truth == 0) - 1)
+    return kappa
+
+
+def _gain(missed: float, guessed: float) -> float:
     return float(1 - missed / guessed) if guessed > 0 else 1.0

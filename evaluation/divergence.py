@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,9 @@ from kerf.evaluation.subject import Subject
 from kerf.nets.net import Net
 from kerf.nets.speedups import sped_up
 from kerf.nets.tree import Hook, hooked
+
+_MOST_KEPT = 50_000_000
+"""Beyond these 200 MB, as with a vocabulary at each token, the teacher runs again each time."""
 
 
 class Comparison:
@@ -31,19 +33,26 @@ class Comparison:
     ) -> None:
         """Devices take whole batches in turn, and all workers must then measure together."""
         size = min(subject.profile.batch_size(64), max(math.ceil(len(samples) / SUBSET_DIVISOR), 2))
-        count = len(net.inputs)
-        batches = [
-            list(map(tf.constant, (*batch.inputs, *subject.teacher.predict(batch.inputs))))
-            for batch in samples.batches(size)
-        ]
-        self._sizes = [len(batch[0]) for batch in batches]
-        specs = [tf.TensorSpec((None, *x.shape[1:]), x.dtype) for x in batches[0]]
-        divergence = partial(subject.task.divergence, centred=centred)
+        task, teacher = subject.task, subject.teacher
+        values = len(samples) * sum(math.prod(head.shape) for head in task.heads)
+        kept = values <= _MOST_KEPT
+        batches = []
+        for batch in samples.batches(size):
+            targets = teacher.predict(batch.inputs) if kept else []
+            parts = (batch.inputs, batch.labels, batch.weights, targets)
+            batches.append([list(map(tf.constant, part)) for part in parts])
+        self._sizes = [len(batch[0][0]) for batch in batches]
+        specs = [[tf.TensorSpec((None, *x.shape[1:]), x.dtype) for x in xs] for xs in batches[0]]
+        if not kept:  # It is traced before the hooks, which may be on its own layers.
+            teach = tf.function(teacher.__call__, autograph=False).get_concrete_function(specs[0])
+
+        def divergence(inputs: Any, labels: Any, weights: Any, targets: Any) -> Any:
+            outputs = net(inputs)
+            counts = task.weights(outputs, labels, weights)
+            return task.divergence(outputs, targets or teach(inputs), counts, centred=centred)
+
         with sped_up(net, subject.precision), hooked(hooks):
-            self._traced = tf.function(
-                lambda *tensors: divergence(net(tensors[:count]), tensors[count:]),
-                autograph=False,
-            ).get_concrete_function(*specs)
+            self._traced = tf.function(divergence, autograph=False).get_concrete_function(*specs)
         devices = devices or Devices()
         first = max(len(batches) // SUBSET_DIVISOR, 1)
         self._subset = self._runner(devices, batches[:first])

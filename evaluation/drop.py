@@ -7,12 +7,16 @@ import numpy as np
 import tensorflow as tf
 
 from kerf.core.report import DropReport
-from kerf.evaluation.metric import ACCURACY
+from kerf.evaluation.gauges import Gauge
+from kerf.evaluation.measurement import standard_error
+from kerf.evaluation.meters import Accuracy, Agreement
 from kerf.evaluation.subject import Subject
 from kerf.evaluation.task import SCORING_TEMPERATURE
 from kerf.nets.net import Net
+from kerf.utils.arrays import Array
 
-_PARTS = 20
+STANDARD_ERRORS = 2.0
+"""One-sided 95% takes 1.64. The rest pays for keeping the smallest of several tries."""
 
 
 class Drop(NamedTuple):
@@ -20,58 +24,69 @@ class Drop(NamedTuple):
     margin: float
     """The margin is one standard error."""
     by_agreement: bool
+    metric: str
 
     @property
     def bound(self) -> float:
-        return self.value + self.margin if math.isfinite(self.value) else math.inf
+        bound = self.value + STANDARD_ERRORS * self.margin
+        return bound if math.isfinite(bound) else math.inf
 
     def figures(self) -> DropReport:
-        return {"drop": self.value, "margin": self.margin, "by_agreement": self.by_agreement}
+        return {
+            "drop": self.value,
+            "margin": self.margin,
+            "by_agreement": self.by_agreement,
+            "of": self.metric,
+        }
 
     def __str__(self) -> str:
         how = ", estimated from its agreement with the original" if self.by_agreement else ""
-        return f"{self.value:.3g} ± {self.margin:.2g}{how}"
+        return f"{self.value:.3g} ± {self.margin:.2g} of {self.metric}{how}"
 
 
-def judge_drop(subject: Subject, net: Net) -> Drop:
+def judge_drop(subject: Subject, net: Net, relative: bool = False) -> Drop:
+    """Return the drop with the highest bound, among the main metrics of the labelled outputs."""
     net = net.with_model(net.model)  # `predict` keeps its first graph, which may lack a hook.
-    learned = subject.data.validation.from_training and subject.task.metric == ACCURACY
-    return (_by_agreement if learned else _by_metric)(subject, net)
+    samples, drops = subject.data.validation, []
+    held = [gauge for gauge in subject.task.gauges if gauge.held]
+    before, after = (subject.measure(x.predict, samples, gauges=held) for x in (subject.net, net))
+    for gauge, old, new in zip(held, before, after, strict=True):
+        lost = gauge.metric.drop(old, new, relative)
+        margin = max(standard_error(lost), _one_answer(subject, gauge, lost))
+        drops.append(Drop(float(lost[0]), margin, False, gauge.title))
+        if samples.from_training and type(gauge.meter) is Accuracy:
+            drops.append(_by_agreement(subject, net, gauge))
+    return max(drops, key=lambda drop: drop.bound)
 
 
-def _by_metric(subject: Subject, net: Net) -> Drop:
-    samples = subject.data.validation
-
-    def drop_on(rows: slice) -> float:
-        part = samples.select(rows)
-        return subject.task.metric.drop(
-            *(subject.evaluate(x.predict, part) for x in (subject.net, net))
-        )
-
-    count = int(np.clip(len(samples) // 8, 2, _PARTS))
-    parts = [drop_on(slice(first, None, count)) for first in range(count)]
-    margin = float(np.nan_to_num(np.nanstd(parts, ddof=1))) / count**0.5
-    # That none of a few samples changed doesn't show that none would.
-    least = 50 / len(samples) if subject.task.metric.higher_is_better else 0.0
-    return Drop(drop_on(slice(None)), max(margin, least), False)
+def _one_answer(subject: Subject, gauge: Gauge, lost: Array) -> float:
+    """Return the points that one answer is worth. That none changed doesn't show that none would."""
+    head = subject.task.heads[gauge.output]
+    answers = len(subject.data.validation) * math.prod(head.shape[:-1])
+    if isinstance(gauge.meter, Accuracy | Agreement):
+        return 100 / answers
+    if not gauge.metric.higher_is_better or lost.any():
+        return 0.0
+    return 100 / answers / (head.labels.rare[1] if head.labels and head.labels.rare else 1)
 
 
-def _by_agreement(subject: Subject, net: Net) -> Drop:
+def _by_agreement(subject: Subject, net: Net, gauge: Gauge) -> Drop:
     """Each changed answer counts for how much likelier the original holds its own to be.
 
-    For a calibrated original that is the expected loss of accuracy. One that has learned these
-    samples is too sure of them, so its probabilities are softened.
+    For a calibrated original that is the expected loss of accuracy, and no label enters it. One
+    that has learned these samples is too sure of them, so its probabilities are softened.
     """
-    head, index, losses = subject.task.head, subject.task.judged, []
-    for batch in subject.batches(subject.data.validation):
-        theirs, ours = (each.predict(batch.inputs)[index] for each in (subject.net, net))
-        scores = head.scores(theirs) / SCORING_TEMPERATURE
+    head, sums = subject.task.heads[gauge.output], []
+    for (ours,) in subject.answers(net.predict, subject.data.validation, [gauge], compared=True):
+        scores, chosen = head.scores(ours.teacher) / SCORING_TEMPERATURE, head.decide(ours.output)
         if head.picks_class:
             chances = tf.nn.softmax(scores).numpy()
-            chosen = np.take_along_axis(chances, head.decide(ours)[..., None], axis=-1)[..., 0]
-            gaps = chances.max(axis=-1) - chosen
+            gaps = chances.max(-1) - np.take_along_axis(chances, chosen[..., None], -1)[..., 0]
         else:
-            gaps = np.abs(np.tanh(scores.numpy() / 2)) * (head.decide(ours) != head.decide(theirs))
-        losses.append(100 * gaps.reshape(len(gaps), -1).mean(axis=1))
-    each = np.concatenate(losses)
-    return Drop(float(each.mean()), max(float(each.std()) / len(each) ** 0.5, 50 / len(each)), True)
+            gaps = np.abs(np.tanh(scores.numpy() / 2)) * (chosen != head.decide(ours.teacher))
+        weights = ours.each(gaps)
+        sums.append([x.reshape(len(x), -1).sum(axis=1) for x in (100 * gaps * weights, weights)])
+    losses, weights = np.concatenate(sums, axis=1)
+    mean = losses.sum() / weights.sum()
+    margin = np.linalg.norm(losses - mean * weights) / weights.sum()
+    return Drop(float(mean), float(margin), True, gauge.title)

@@ -1,27 +1,56 @@
-"""The task is inferred from the model's outputs and the labels."""
+"""The task is what the user asks for, or else what the model was compiled with, or else inferred."""
 
-import dataclasses
 import math
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
-from kerf.core.column import Column
-from kerf.core.data import Batch, Data, Samples
+from kerf.core.data import Data, Samples
 from kerf.core.errors import KerfError
-from kerf.evaluation.metric import ACCURACY, AGREEMENT, DEVIATION, Metric
-from kerf.evaluation.task import Head, Kind, Task
+from kerf.core.user_code import objects_in
+from kerf.evaluation import labels as labelling
+from kerf.evaluation.choices import ALL, by_output, class_weights
+from kerf.evaluation.compiled import compiled_task
+from kerf.evaluation.gauges import LOSS, OWN_NAMES, Gauge, meter_for
+from kerf.evaluation.head import Form, Head, Kind
+from kerf.evaluation.losses import (
+    Formula,
+    Loss,
+    default_loss,
+    find_loss,
+    name_of,
+    on_logits,
+    stock_title,
+)
+from kerf.evaluation.meters import Answers, RareRecall
+from kerf.evaluation.metric import AGREEMENT, DEVIATION, Metric
+from kerf.evaluation.task import Task
+from kerf.evaluation.weighting import Weights
 from kerf.utils.arrays import Array
 from kerf.utils.text import gist, suggestion
 
+_MOST_LABELS = 1_000_000
+"""The shares of the classes and the mean of the weights are taken from at most this many."""
+_MOST_NAMED = 5
 
-@dataclasses.dataclass(frozen=True)
+
+@dataclass(frozen=True)
 class TaskOptions:
-    loss: str | None
-    metric: str | None
+    loss: Any = None
+    metric: Any = None
+    class_weight: Any = None
+    ignore_label: int | None = None
+    original: Any = None
+    """This is the user's model, and `model` is its file if it came from one."""
+    model: str | None = None
+    objects: Mapping[str, Any] = field(default_factory=dict)
+    custom_objects: tuple[str, ...] = ()
+    allow_code: bool = False
 
 
 def infer_task(outputs: Mapping[str, Array], data: Data, options: TaskOptions) -> tuple[Task, Data]:
@@ -29,150 +58,242 @@ def infer_task(outputs: Mapping[str, Array], data: Data, options: TaskOptions) -
 
     `outputs` are the original model's by name, on a few samples.
     """
-    splits = [data.train, data.validation, data.test]
-    compares = options.metric in (AGREEMENT.name, DEVIATION.name)
-    if not data.train.labels and (options.loss or (options.metric and not compares)):
-        raise KerfError(
-            f"The data has no labels, so there is no --loss, and --metric is {AGREEMENT.name} or "
-            f"{DEVIATION.name}."
-        )
-    heads: list[Head] = []
-    for name, raw in outputs.items():
-        output = np.asarray(raw, dtype=np.float32)
-        if not np.isfinite(output).all():
+    inference = _Inference(outputs, data, options)
+    return inference.task(), inference.data
+
+
+class _Inference:
+    def __init__(self, outputs: Mapping[str, Array], data: Data, options: TaskOptions) -> None:
+        self.data, self._options, self._notes = data, options, list[str]()
+        self._outputs = {name: labelling.usual_outputs(raw) for name, raw in outputs.items()}
+        self._objects = {**objects_in(options.custom_objects), **options.objects}
+        self._labelled = list(data.train.labels)
+        self._losses = self._asked(options.loss, "loss")
+        self._metrics = self._asked(options.metric, "metric")
+        self._compiled: dict[str, dict[str, list[Any]]] = {}
+        if self._labelled and options.original is not None:
+            given = (options.original, options.model, self._objects, options.allow_code)
+            for key, value in compiled_task(*given).items():
+                with self._or_noted(key):
+                    self._compiled[key] = by_output(value, list(outputs), key)
+        elif not self._labelled:
+            self._check_unlabelled()
+
+    def _asked(self, given: Any, flag: str) -> dict[str, list[Any]]:
+        found, judged = by_output(given, list(self._outputs), flag), self._judged
+        for name in (name for name in found if found[name] and name not in (ALL, *judged)):
+            raise KerfError(f"--{flag} names the output {name!r}, and the data has no labels for it.")
+        return found
+
+    @property
+    def _judged(self) -> list[str]:
+        return self._labelled or list(self._outputs)[:1]
+
+    def _check_unlabelled(self) -> None:
+        options, asked = self._options, [x for each in self._metrics.values() for x in each]
+        if self._losses or any(x not in (AGREEMENT.name, DEVIATION.name) for x in asked):
             raise KerfError(
-                "The model's outputs on this data hold NaN or infinity. Check its weights, "
-                "--input_scale and --input_offset."
+                f"The data has no labels, so there is no --loss, and --metric is {AGREEMENT.name} "
+                f"or {DEVIATION.name}."
             )
-        spread = float(output.var(axis=0).mean()) or float(np.square(output).mean()) or 1.0
-        if name not in data.train.labels:
-            decides = options.metric == AGREEMENT.name and not heads and not data.train.labels
-            heads.append(Head(_unlabelled_kind(output, decides), spread, None))
-            continue
-        kind = _kind(output, data.train.labels[name], options.loss)
-        heads.append(Head(kind, spread, _loss(options.loss, kind, output.shape[-1])))
-        splits = [_with_labels(split, name, heads[-1], output.shape[1:]) for split in splits]
-    data = Data(*splits)
-    default = _default_metric(next((h for h in heads if h.loss), heads[0]))
-    task = Task(tuple(heads), Metric.named(options.metric) if options.metric else default)
-    arrays = list(outputs.values())
-    _try_out(task, arrays, data.train.take(np.zeros(len(arrays[0]), dtype=int)), options)
-    return task, data
+        if options.class_weight is not None or options.ignore_label is not None:
+            raise KerfError("The data has no labels, so leave out --class_weight and --ignore_label.")
 
-
-def _sums_to_one(output: Array) -> bool:
-    if output.ndim < 2 or output.shape[-1] < 2 or output.min() < 0:
-        return False
-    return bool(np.allclose(output.sum(axis=-1), 1, atol=2e-2))
-
-
-def _unlabelled_kind(output: Array, decides: bool) -> Kind:
-    """Only the user can tell logits from other values, by asking for the agreement."""
-    if _sums_to_one(output):
-        return Kind.PROBABILITIES
-    if not decides:
-        return Kind.VALUES
-    if output.min() >= 0 and output.max() <= 1:
-        return Kind.BINARY_PROBABILITIES
-    return Kind.LOGITS if output.ndim > 1 and output.shape[-1] > 1 else Kind.BINARY_LOGITS
-
-
-def _kind(output: Array, labels: Column, loss: str | None) -> Kind:
-    if _sums_to_one(output):
-        return Kind.PROBABILITIES
-    loss = (loss or "").lower()
-    if loss and not re.search("entropy|hinge|^[bc]ce$", loss):
-        return Kind.VALUES
-    if output.ndim > 1 and output.shape[-1] > 1 and math.prod(labels.shape) != output[0].size:
-        return Kind.LOGITS if labels.extent.whole else Kind.VALUES
-    low, high, whole = labels.extent
-    if not loss and not labels.classes and not (whole and low >= 0 and high <= 1):
-        return Kind.VALUES
-    if output.min() >= 0 and output.max() <= 1:
-        return Kind.BINARY_PROBABILITIES
-    return Kind.LOGITS if labels.is_one_hot and "binary" not in loss else Kind.BINARY_LOGITS
-
-
-def _with_labels(split: Samples, name: str, head: Head, shape: tuple[int, ...]) -> Samples:
-    labels = split.labels[name]
-    wanted = shape
-    if head.picks_class:
-        wanted = shape[:-1]
-        if labels.shape == shape:
-            labels = labels.mapped(lambda values: values.argmax(axis=-1))
-    if [n for n in labels.shape if n != 1] != [n for n in wanted if n != 1]:
-        raise KerfError(
-            f"Each label has shape {split.labels[name].shape}, which doesn't fit the model's "
-            f"output {name!r} of shape {shape}. Give class numbers, or labels of that shape."
-        )
-    classes = shape[-1] if head.picks_class else 2
-    if labels.classes and len(labels.classes) != classes:
-        raise KerfError(
-            f"The model's output {name!r} has {classes} classes, and the labels name "
-            f"{len(labels.classes)}: {gist(', '.join(labels.classes), 100)}. Give all of the "
-            "model's classes, in its order, as --class_names."
-        )
-    low, high, whole = labels.extent
-    if head.picks_class and not (whole and low >= 0 and high < classes):
-        raise KerfError(
-            f"The model's output {name!r} has {shape[-1]} classes, so labels are whole numbers "
-            f"from 0 to {shape[-1] - 1}; these run from {low:g} to {high:g}. If they stand for "
-            "those, list them in the model's order as --class_names."
-        )
-    dtype = np.int32 if head.picks_class else np.float32
-    labels = labels.reshaped(wanted).mapped(lambda values: values.astype(dtype))
-    return dataclasses.replace(split, labels={**split.labels, name: labels})
-
-
-def _loss(name: str | None, kind: Kind, classes: int) -> Any:
-    from_logits = kind in (Kind.LOGITS, Kind.BINARY_LOGITS)
-    picks_class = kind in (Kind.PROBABILITIES, Kind.LOGITS)
-    if name is None:
-        name = "sparse_categorical_crossentropy" if picks_class else "binary_crossentropy"
-        name = "mean_squared_error" if kind is Kind.VALUES else name
-    try:
-        loss = keras.losses.get(name)
-    except (ValueError, TypeError) as error:
-        raise KerfError(
-            f"--loss is a Keras loss name; got {name!r}.{suggestion(name, dir(keras.losses))}"
-        ) from error
-    title = getattr(loss, "__name__", type(loss).__name__).lower()
-    options = {"from_logits": from_logits} if "crossentropy" in title else {}
-    if isinstance(loss, keras.losses.Loss):
-        loss, options = type(loss)(**options), {}
-    one_hot = picks_class and "sparse" not in title
-
-    def mean_loss(labels: Any, output: Any) -> Any:
-        labels = keras.ops.one_hot(labels, classes) if one_hot else labels
-        return keras.ops.mean(loss(labels, output, **options))
-
-    mean_loss.__name__ = name
-    return mean_loss
-
-
-def _default_metric(head: Head) -> Metric:
-    if head.loss is None:
-        return DEVIATION if head.kind is Kind.VALUES else AGREEMENT
-    return Metric.named("mean_squared_error") if head.kind is Kind.VALUES else ACCURACY
-
-
-def _try_out(task: Task, outputs: Sequence[Array], batch: Batch, options: TaskOptions) -> None:
-    """Fail now, not after the search, if the user's loss or metric doesn't suit the model."""
-    if task.metric in (ACCURACY, AGREEMENT) and task.head.kind is Kind.VALUES:
-        raise KerfError(
-            f"--metric {task.metric.name} needs classes, and the model gives values. Try mae."
-        )
-    try:
-        task.evaluate(lambda _: list(outputs), [batch], lambda _: list(outputs))
-    except Exception as error:
-        raise KerfError(
-            f"--metric is a Keras metric name that suits the model; {task.metric.name!r} failed: "
-            f"{gist(error, 120)}.{suggestion(task.metric.name, ['accuracy', *dir(keras.metrics)])}"
-        ) from error
-    if options.loss:
+    @contextmanager
+    def _or_noted(self, what: str) -> Iterator[None]:
+        """The user didn't ask for what the model was compiled with, so it must not stop the run."""
         try:
-            task.label_loss(batch.labels, outputs)
-        except Exception as error:
+            yield
+        except KerfError as error:
+            self._notes.append(f"The compiled model's {what} is not used: {error}")
+
+    def _from_compile(self, key: str, name: str) -> list[Any]:
+        found = self._compiled.get(key, {})
+        return found.get(name, found.get(ALL, []))
+
+    def task(self) -> Task:
+        heads, losses, gauges = [], {}, list[Gauge]()
+        for index, (name, output) in enumerate(self._outputs.items()):
+            if name in self._labelled:
+                losses[index] = self._loss(name)
+                heads.append(losses[index].formula.head)
+            else:
+                asked = self._metrics.get(name) or self._metrics.get(ALL, [])
+                decides = name in self._judged and AGREEMENT.name in asked
+                heads.append(labelling.unlabelled_head(name, output, decides))
+            if name in self._judged:
+                first = heads[gauges[0].output] if gauges else heads[index]
+                gauges += self._gauges(index, heads[index], losses.get(index), first)
+        for head in heads:
+            if head.kind is Kind.VALUES and head.form is Form.DENSE:
+                self._drop_wild_labels(head)
+        return Task(tuple(heads), losses, _titled(gauges, heads), tuple(self._notes))
+
+    def _loss(self, name: str) -> Loss:
+        if asked := self._losses.get(name) or self._losses.get(ALL):
+            if len(asked) > 1:
+                raise KerfError(
+                    "--loss is one loss for all outputs, or one for each, as in "
+                    f"{name}:{name_of(asked[0])}."
+                )
+            return self._fitted(name, asked[0])
+        for given in self._from_compile("loss", name)[:1]:
+            with self._or_noted(f"loss {name_of(given)}"):
+                return self._fitted(name, given)
+        return self._fitted(name, None)
+
+    def _fitted(self, name: str, given: Any) -> Loss:
+        """Settle an output's meaning under this loss, and put its labels in that form."""
+        output, function = self._outputs[name], find_loss(given, self._objects)
+        ignored = self._ignored(name, function)
+        head = labelling.labelled_head(name, output, self.data.train.labels[name], function, ignored)
+        assert head.labels is not None
+        data = Data(*(labelling.with_labels(split, head) for split in vars(self.data).values()))
+        truth, weights = _some_labels(data.train, name)
+        labels = replace(head.labels, rare=labelling.rare_class(head, truth))
+        head = replace(head, labels=replace(labels, class_weights=self._class_weights(head)))
+        if function is None:
+            given = default_loss(head.kind, labels.form)
+            function = find_loss(given, {})
+        if isinstance(given, str) and head.kind in (Kind.LOGITS, Kind.BINARY_LOGITS):
+            function = function if output.min() >= 0 and output.max() <= 1 else on_logits(function)
+        formula = Formula(name_of(given), function, head)
+        try:
+            sample = _sample(head, output, data.train)
+            with tf.GradientTape() as tape:
+                tape.watch(watched := tf.constant(output))
+                value = Loss(formula)(sample.labels, watched, sample.weights)
+            if tape.gradient(value, watched) is None or not np.isfinite(value):
+                raise ValueError("it gives no finite value with a gradient")
+        except Exception as error:  # The user's function may raise anything.
             raise KerfError(
-                f"--loss {options.loss} doesn't suit this model and its labels: {gist(error)}."
+                f"--loss {formula.name} doesn't suit this model and its labels: {gist(error)}."
             ) from error
+        self.data, shares = data, self._from_compile("loss_weights", name)
+        factors = (head.class_weights(truth), weights)
+        means = (1.0 if each is None else float(np.mean(each)) or 1.0 for each in factors)
+        share = float(shares[0]) if shares else 1.0 if self._compiled.get("loss_weights") else None
+        return Loss(formula, _unit(formula, output), share, *means)
+
+    def _ignored(self, name: str, loss: Any) -> int | None:
+        output, ignored = self._outputs[name], self._options.ignore_label
+        if ignored is None:
+            metrics = [*self._metrics.get(name, ()), *self._metrics.get(ALL, ())]
+            metrics += self._from_compile("metrics", name)
+            found = (getattr(each, "ignore_class", None) for each in (loss, *metrics))
+            return next((int(each) for each in found if each is not None), None)
+        # A padding token of 0 in one output doesn't strike out class 0 of a whole sample's label.
+        by_position = any(self._outputs[each].ndim > 2 for each in self._labelled)
+        is_class = output.ndim <= 2 and 0 <= ignored < max(output[0].size, 2)
+        return None if by_position and is_class else ignored
+
+    def _class_weights(self, head: Head) -> Array | None:
+        given, outputs = self._options.class_weight, self._labelled
+        if isinstance(given, Mapping) and any(isinstance(x, Mapping) for x in given.values()):
+            self._asked(dict.fromkeys(given, "weights"), "class_weight")
+            given = given.get(head.name)
+        elif head.name != outputs[0]:
+            return None
+        if given is None:
+            return None
+        if head.labels is None or not head.labels.are_classes:
+            raise KerfError(
+                f"--class_weight needs classes, and the labels of {head.name!r} are not. Give "
+                "sample weights instead."
+            )
+        return class_weights(given, max(head.width, 2), self.data.train.labels[head.name].classes)
+
+    def _gauges(self, index: int, head: Head, loss: Loss | None, first: Head) -> list[Gauge]:
+        sample = _sample(head, self._outputs[head.name], self.data.train)
+        formula = loss.formula if loss else None
+
+        def gauge(given: Any, compiled: bool = False, weighted: bool = True) -> Gauge:
+            try:  # It is better to fail now than after the search.
+                metric, meter = meter_for(given, formula, head, sample, self._objects, compiled)
+                meter.result(meter.update(meter.start, sample))
+            except Exception as error:  # The user's function may raise anything.
+                known = [*OWN_NAMES, *dir(keras.metrics)]
+                hint = "" if name_of(given) in known else suggestion(name_of(given), known)
+                raise KerfError(
+                    f"--metric {name_of(given)} doesn't suit this model and its labels: "
+                    f"{gist(error, 160)}.{hint}"
+                ) from error
+            return Gauge(metric, meter, index, weighted)
+
+        alike = (head.kind is Kind.VALUES) == (first.kind is Kind.VALUES)
+        asked = self._metrics.get(head.name) or (self._metrics.get(ALL, []) if alike else [])
+        found = [gauge(given) for given in asked]
+        for key in () if found else ("metrics", "weighted_metrics"):
+            for given in self._from_compile(key, head.name):
+                with self._or_noted("metric"):
+                    found.append(gauge(given, True, key == "weighted_metrics"))
+        found = found or [gauge(self._default_metric(head, formula))]
+        if head.labels and head.labels.rare:
+            names, number = self.data.train.labels[head.name].classes, head.labels.rare[0]
+            metric = Metric(f"recall of class {names[number] if names else number}", True)
+            found.append(Gauge(metric, RareRecall(head), index))
+        return [replace(found[0], held=True), *found[1:]]
+
+    def _default_metric(self, head: Head, loss: Formula | None) -> str:
+        if loss is None or head.labels is None:
+            return DEVIATION.name if head.kind is Kind.VALUES else AGREEMENT.name
+        title = stock_title(loss.function)
+        if head.form is Form.FREE:
+            return "edit_distance" if title == "ctc" else LOSS
+        if head.kind is not Kind.VALUES:
+            return "accuracy" if head.labels.are_classes else LOSS
+        by_flag = isinstance(self._options.loss, str) and title
+        return "mean_squared_error" if by_flag or title == "meansquarederror" else LOSS
+
+    def _drop_wild_labels(self, head: Head) -> None:
+        """One such label would outweigh all others, in training and in judging a drop."""
+        splits = {"train": self.data.train, "validation": self.data.validation}
+        marks = labelling.wild_labels(head, list(splits.values()))
+        for (key, split), wild in zip(splits.items(), marks, strict=True):
+            if 0 < len(rows := np.sort(split.rows[wild])) < len(split):
+                more = f" and {len(rows) - _MOST_NAMED} more" if len(rows) > _MOST_NAMED else ""
+                origin = "training" if key == "train" or split.from_training else key
+                self._notes.append(
+                    f"Row {', '.join(map(str, rows[:_MOST_NAMED]))}{more} of the {origin} data "
+                    "(counting samples from 0) has a label far beyond the others, such as a code "
+                    "for a missing one. Compression leaves it out; check that it is right."
+                )
+                self.data = replace(self.data, **{key: split.select(~wild)})
+
+
+def _some_labels(samples: Samples, name: str) -> tuple[Array, Array | None]:
+    """Return labels and sample weights, without reading the inputs."""
+    count = max(_MOST_LABELS // math.prod(samples.labels[name].shape), 2)
+    rows = np.sort(samples.draw(count, 0, "labels").rows)
+    weights = samples.weights.get(name)
+    return samples.labels[name].read(rows), weights.read(rows) if weights else None
+
+
+def _sample(head: Head, output: Array, samples: Samples) -> Answers:
+    """Return answers to try a function on. The labels need not be those of these outputs."""
+    if head.labels is None:
+        return Answers(output, None, output, Weights())
+    rows = np.resize(samples.draw(len(output), 0, "labels").rows, len(output))
+    labels, weights = samples.labels[head.name].read(rows), samples.weights.get(head.name)
+    return Answers(output, labels, output, head.weights(labels, weights and weights.read(rows)))
+
+
+def _unit(formula: Formula, output: Array) -> float:
+    """Return the loss of always answering the mean, were the original's outputs the labels."""
+    head = formula.head
+    if stock_title(formula.function) == "ctc":  # It adds up over the steps.
+        return float(head.shape[0])
+    if head.kind is not Kind.VALUES or head.form is Form.FREE:
+        return 1.0
+    guess = np.broadcast_to(output.mean(axis=0), output.shape)
+    unit = float(np.mean(formula.values(tf.constant(output), guess, Weights())))
+    return unit if 0 < unit < math.inf else 1.0
+
+
+def _titled(gauges: list[Gauge], heads: list[Head]) -> tuple[Gauge, ...]:
+    several, titles = len({gauge.output for gauge in gauges}) > 1, list[str]()
+    for gauge in gauges:
+        title = f"{heads[gauge.output].name} " * several + gauge.metric.name
+        title = f"weighted {title}" if title in titles and gauge.weighted else title
+        titles.append(f"{title} {len(titles) + 1}" if title in titles else title)
+    return tuple(replace(gauge, title=title) for gauge, title in zip(gauges, titles, strict=True))

@@ -1,12 +1,10 @@
-"""A metric is the figure by which a model is judged."""
+"""A metric is a figure by which a model is judged."""
 
-import re
+import math
 from dataclasses import dataclass
+from typing import Any
 
-_LOWER_IS_BETTER = re.compile(
-    r"error|entropy|hinge|divergence|poisson|cosh|huber|false|deviation|^(mse|mae|mape|msle|kld)$",
-    re.IGNORECASE,
-)
+import numpy as np
 
 
 @dataclass(frozen=True)
@@ -14,22 +12,34 @@ class Metric:
     name: str
     higher_is_better: bool
 
-    @classmethod
-    def named(cls, name: str) -> "Metric":
-        return cls(name, not _LOWER_IS_BETTER.search(name))
-
     @property
     def is_percentage(self) -> bool:
-        return "accuracy" in self.name.lower() or self == AGREEMENT
+        name = self.name.lower()
+        return "accuracy" in name or name.startswith("recall of") or self == AGREEMENT
 
-    def drop(self, before: float, after: float) -> float:
-        """Return what was lost in the unit of --max_drop: points of a score, or an error's own."""
-        return 100 * (before - after) if self.higher_is_better else after - before
+    def drop(self, before: Any, after: Any, relative: bool = False) -> Any:
+        """Return what was lost in the unit of --max_drop: points of a score, or an error's own.
+
+        A `relative` drop is in percent of the original's error. A deviation has none to start
+        from, and is a share of the variance already.
+        """
+        if self.higher_is_better:
+            return 100 * (before - after)
+        if not relative:
+            return after - before
+        return 100 * (after - before) / (1 if self == DEVIATION else np.abs(before) + 1e-30)
+
+    def unit(self, relative: bool) -> str:
+        return "%" * (relative and not self.higher_is_better)
 
     def text(self, value: float) -> str:
+        if math.isnan(value):
+            return "none"
         return f"{value:.2%}" if self.is_percentage else f"{value:.4g}"
 
     def change_text(self, change: float) -> str:
+        if math.isnan(change):
+            return ""
         return f"{100 * change:+.2f}" if self.is_percentage else f"{change:+.3g}"
 
 

@@ -1,14 +1,20 @@
 """The subject is the model that is being compressed, with its teacher, its task and its data."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from kerf.core.data import Batch, Data, Samples
 from kerf.core.errors import KerfError
+from kerf.evaluation.gauges import Gauge
+from kerf.evaluation.measurement import PARTS, Measurement, measure
+from kerf.evaluation.meters import KERAS_BATCH, Answers
 from kerf.evaluation.task import Predict, Task
+from kerf.evaluation.weighting import mask_of
 from kerf.nets.kernels import Kernel, find_kernels
 from kerf.nets.net import Net
 from kerf.nets.profile import Profile, profile
@@ -95,10 +101,61 @@ class Subject:
     def evaluate(
         self, predict: Predict, samples: Samples, console: Console | None = None, label: str = ""
     ) -> float:
-        """Return the metric of a model or a loaded file. A console shows the progress."""
+        """Return the main metric of a model or a loaded file."""
+        main = self.task.gauges[:1]
+        return float(self.measure(predict, samples, console, label, main, parts=1)[0, 0])
+
+    def measure(
+        self,
+        predict: Predict,
+        samples: Samples,
+        console: Console | None = None,
+        label: str = "",
+        gauges: Sequence[Gauge] = (),
+        parts: int = PARTS,
+    ) -> Measurement:
+        """Return every metric, or those of `gauges`. A console shows the progress."""
+        gauges, size = gauges or self.task.gauges, -(-len(samples) // parts)
+        if any(gauge.meter.pools for gauge in gauges):
+            size = -(-size // KERAS_BATCH) * KERAS_BATCH
+        else:  # Files are often sorted by class, and the parts must be alike.
+            samples = samples.draw(len(samples), 0, "parts")
         count = -(-len(samples) // self.profile.batch_size())
-        batches = (console or Console(quiet=True)).track(self.batches(samples), label, count)
-        return self.task.evaluate(predict, batches, self.teacher.predict)
+        batches = self.answers(predict, samples, gauges)
+        return measure(gauges, (console or Console(quiet=True)).track(batches, label, count), size)
+
+    def answers(
+        self, predict: Predict, samples: Samples, gauges: Sequence[Gauge], compared: bool = False
+    ) -> Iterator[list[Answers]]:
+        """Yield what each gauge needs of each batch."""
+        task, compared = self.task, compared or any(gauge.meter.compares for gauge in gauges)
+        for batch in self.batches(samples):
+            outputs, masks = predict(batch.inputs), self._masks(*batch.inputs)
+            theirs = self.teacher.predict(batch.inputs) if compared else None
+            labels, weights = task.by_output(batch.labels), task.by_output(batch.weights)
+            found = []
+            for gauge in gauges:
+                index, truth = gauge.output, labels.get(gauge.output)
+                given = weights.get(index) if gauge.weighted else None
+                counts = task.heads[index].weights(truth, given, masks.get(index))
+                output = np.asarray(outputs[index], np.float32)
+                teacher = theirs and np.asarray(theirs[index], np.float32)
+                found.append(Answers(output, truth, teacher, counts))
+            yield found
+
+    @cached_property
+    def _masks(self) -> Callable[..., dict[int, Any]]:
+        """Files return no Keras masks, so the original's serve. The rest of its graph is pruned."""
+
+        def masks(*inputs: Any) -> dict[int, Any]:
+            found = enumerate(map(mask_of, self.teacher(inputs)))
+            return {index: mask for index, mask in found if mask is not None}
+
+        if any(len(head.shape) > 1 for head in self.task.heads):
+            traced = tf.function(masks, autograph=False).get_concrete_function(*self.teacher.specs)
+            if traced.structured_outputs:
+                return traced
+        return lambda *_: {}
 
     def affordable(self, flops: float, least: int, most: int) -> int:
         """Return how many forward passes these FLOPs pay for. Counting, unlike timing, repeats."""

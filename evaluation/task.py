@@ -1,16 +1,17 @@
 """A task says what a model's outputs mean, and so how to compare, train and judge them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from enum import Enum
 from typing import Any
 
-import keras
-import numpy as np
 import tensorflow as tf
 
-from kerf.core.data import Batch
-from kerf.evaluation.metric import ACCURACY, AGREEMENT, DEVIATION, Metric
+from kerf.evaluation.gauges import Gauge
+from kerf.evaluation.head import Head, Kind
+from kerf.evaluation.losses import Loss
+from kerf.evaluation.meters import Accuracy
+from kerf.evaluation.metric import Metric
+from kerf.evaluation.weighting import Weights, mask_of
 from kerf.utils.arrays import Array
 
 Predict = Callable[[Sequence[Array]], list[Array]]
@@ -19,143 +20,84 @@ Predict = Callable[[Sequence[Array]], list[Array]]
 SCORING_TEMPERATURE = 2.0
 """It softens class distributions, so that a confident model still tells which classes are close."""
 
-_ENOUGH_FOR_A_MEAN = 16
-"""In a smaller batch, the mean error holds too much of each sample's own to be taken out."""
-
-
-class Kind(Enum):
-    PROBABILITIES = "class probabilities"
-    LOGITS = "class logits"
-    BINARY_PROBABILITIES = "yes-or-no probabilities"
-    BINARY_LOGITS = "yes-or-no logits"
-    VALUES = "values"
-
-
-@dataclass(frozen=True)
-class Head:
-    """A head is one output of the model."""
-
-    kind: Kind
-    spread: float
-    """This is the variance of the teacher's output, which makes errors in values comparable."""
-    loss: Any
-    """This is a Keras loss on (labels, output), or None without labels."""
-
-    @property
-    def picks_class(self) -> bool:
-        return self.kind in (Kind.PROBABILITIES, Kind.LOGITS)
-
-    def scores(self, output: Any) -> Any:
-        """Return the output on an unbounded scale: logits, or values of unit variance."""
-        output = tf.cast(output, tf.float32)
-        if self.kind is Kind.PROBABILITIES:
-            return tf.math.log(output + 1e-30)
-        if self.kind is Kind.BINARY_PROBABILITIES:
-            return tf.math.log(output + 1e-7) - tf.math.log(1 - output + 1e-7)
-        return output / self.spread**0.5 if self.kind is Kind.VALUES else output
-
-    def divergence(self, output: Any, teacher: Any, temperature: float, centred: bool) -> Any:
-        """Return T^2 KL(teacher || output) (Hinton et al., 2015), or the squared error.
-
-        If `centred`, an error that the whole batch shares doesn't count.
-        """
-        ours, theirs = self.scores(output), self.scores(teacher)
-        if centred:
-            enough = tf.cast(tf.shape(ours)[0] >= _ENOUGH_FOR_A_MEAN, tf.float32)
-            axes = range(max(len(ours.shape) - 1, 1))
-            ours -= enough * tf.reduce_mean(ours - theirs, list(axes))
-        if self.kind is Kind.VALUES:
-            return tf.reduce_mean(tf.square(ours - theirs))
-        if not self.picks_class:
-            ours, theirs = (tf.stack([z, tf.zeros_like(z)], axis=-1) for z in (ours, theirs))
-        ours, theirs = (tf.nn.log_softmax(z / temperature) for z in (ours, theirs))
-        return temperature**2 * tf.reduce_mean(tf.reduce_sum(tf.exp(theirs) * (theirs - ours), -1))
-
-    def decide(self, output: Array) -> Array:
-        if self.picks_class:
-            return output.argmax(axis=-1)
-        return output > (0.5 if self.kind is Kind.BINARY_PROBABILITIES else 0.0)
-
 
 @dataclass(frozen=True)
 class Task:
     heads: tuple[Head, ...]
-    metric: Metric
-    """It judges one output. Without labels it compares the model with its teacher."""
+    losses: Mapping[int, Loss]
+    """Each output that has labels has one, in the order of a batch's labels."""
+    gauges: tuple[Gauge, ...]
+    """The first is the main one. Without labels it compares the model with its teacher."""
+    notes: tuple[str, ...] = ()
+    """These are warnings for the user."""
 
     @property
     def labelled(self) -> bool:
-        return self.head.loss is not None
+        return bool(self.losses)
+
+    @property
+    def metric(self) -> Metric:
+        return self.gauges[0].metric
+
+    @property
+    def by_accuracy(self) -> bool:
+        return type(self.gauges[0].meter) is Accuracy
 
     @property
     def judged(self) -> int:
-        """Return the output that the metric is about: the first with labels, or the first."""
-        return next((index for index, head in enumerate(self.heads) if head.loss), 0)
+        """Return the output that the main metric is about."""
+        return self.gauges[0].output
 
     @property
     def head(self) -> Head:
         return self.heads[self.judged]
 
+    def by_output(self, arrays: Sequence[Any]) -> dict[int, Any]:
+        """Return a batch's labels or sample weights by the number of their output."""
+        return dict(zip(self.losses, arrays, strict=False))
+
+    def weights(
+        self, outputs: Sequence[Any], labels: Sequence[Any], sample_weights: Sequence[Any]
+    ) -> list[Weights]:
+        """Return what each answer counts for in training and in the search, for each output."""
+        truths, given = self.by_output(labels), self.by_output(sample_weights)
+        return [
+            self.losses[index].weights(truths[index], given.get(index), mask)
+            if index in truths
+            else Weights().within(mask)
+            for index, mask in enumerate(map(mask_of, outputs))
+        ]
+
     def divergence(
         self,
         outputs: Sequence[Any],
         teacher: Sequence[Any],
+        weights: Sequence[Weights],
         temperature: float = SCORING_TEMPERATURE,
         centred: bool = False,
     ) -> Any:
-        triples = zip(self.heads, outputs, teacher, strict=True)
-        each = [head.divergence(a, b, temperature, centred) for head, a, b in triples]
+        each = [
+            counts.mean(head.divergences(ours, theirs, temperature, centred))
+            for head, ours, theirs, counts in zip(self.heads, outputs, teacher, weights, strict=True)
+        ]
         return tf.add_n(each) / len(each)
 
-    def label_loss(self, labels: Sequence[Any], outputs: Sequence[Any]) -> Any:
-        pairs = [pair for pair in zip(self.heads, outputs, strict=True) if pair[0].loss]
-        losses = [
-            head.loss(label, tf.cast(output, tf.float32))
-            / (head.spread if head.kind is Kind.VALUES else 1.0)
-            for (head, output), label in zip(pairs, labels, strict=True)
-        ]
-        return tf.add_n(losses) / len(losses)
+    def label_loss(
+        self, labels: Sequence[Any], outputs: Sequence[Any], weights: Sequence[Weights]
+    ) -> Any:
+        """Outputs count by the compiled `loss_weights`, or else equally, whatever their units."""
+        total, unit = 0.0, 0.0
+        for (index, loss), truth in zip(self.losses.items(), labels, strict=True):
+            share = 1 / loss.unit if loss.share is None else loss.share
+            total += share * loss(truth, outputs[index], weights[index])
+            unit += share * loss.unit
+        return total / (unit or 1.0)
 
-    def evaluate(self, predict: Predict, batches: Any, original: Predict) -> float:
-        """Return the metric over an iterable of batches."""
-        head, index = self.head, self.judged
-        own = self.metric in (ACCURACY, AGREEMENT, DEVIATION)
-        meter, total, count = None, 0.0, 0
-        batch: Batch
-        for batch in batches:
-            output = np.asarray(predict(batch.inputs)[index], dtype=np.float32)
-            if not own:
-                meter = meter or _keras_metric(self.metric.name, output.shape[-1])
-                meter.update_state(*self._for_keras(batch.labels[0], output))
-                continue
-            if self.metric == ACCURACY:
-                values = head.decide(output) == batch.labels[0]
-            elif self.metric == AGREEMENT:
-                values = head.decide(output) == head.decide(original(batch.inputs)[index])
-            else:
-                values = np.square(output - original(batch.inputs)[index]) / head.spread
-            total, count = total + float(values.sum(dtype=float)), count + values.size
-        return float(np.mean(meter.result())) if meter else total / count
-
-    def _for_keras(self, labels: Array, output: Array) -> tuple[Any, Any]:
-        """Return the labels and outputs in the form that Keras's metrics assume."""
-        head = self.head
-        if _is_iou(self.metric.name):
-            return labels, head.decide(output).astype(np.int32)
-        if head.picks_class and "sparse" not in self.metric.name.lower():
-            labels = np.eye(output.shape[-1], dtype=np.float32)[labels]
-        squash = {Kind.LOGITS: tf.nn.softmax, Kind.BINARY_LOGITS: tf.sigmoid}.get(head.kind)
-        return labels, squash(output) if squash else output
-
-
-def _is_iou(name: str) -> bool:
-    return name.lower().replace("_", "") in ("iou", "miou", "meaniou")
-
-
-def _keras_metric(name: str, width: int) -> Any:
-    if _is_iou(name):
-        return keras.metrics.MeanIoU(max(width, 2))
-    metric = keras.metrics.get(name)
-    if isinstance(metric, keras.metrics.Metric):
-        return metric
-    return keras.metrics.MeanMetricWrapper(metric)
+    @property
+    def loss_unit(self) -> float:
+        """Return the size of Keras's loss where `label_loss` is 1. Penalties are in its units."""
+        total = 0.0
+        for loss in self.losses.values():
+            weight = loss.mean_class_weight * loss.mean_sample_weight
+            total += (1.0 if loss.share is None else loss.share) * weight * loss.unit
+        return total or (self.head.spread if self.head.kind is Kind.VALUES else 1.0)

@@ -8,8 +8,8 @@ from typing import Any
 from kerf.core.constraint import ActivationRange, Constraint, Constraints
 from kerf.core.quantized import Quantized
 from kerf.core.report import LearnerFigures
+from kerf.evaluation.head import Kind
 from kerf.evaluation.subject import Subject
-from kerf.evaluation.task import Kind
 from kerf.nets.net import Net
 from kerf.nets.tree import Hook
 from kerf.recovery.hints import Hint

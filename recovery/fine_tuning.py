@@ -10,7 +10,6 @@ from kerf.core.execution import Execution
 from kerf.core.report import RecoveryReport
 from kerf.data_sources.augment import Augmentation, shifted
 from kerf.evaluation.divergence import Comparison
-from kerf.evaluation.metric import ACCURACY
 from kerf.evaluation.subject import Subject
 from kerf.nets.net import Net
 from kerf.recovery.compressed import Compressed
@@ -64,7 +63,8 @@ def joined(earlier: RecoveryReport | None, figures: RecoveryReport) -> RecoveryR
 
 
 def _curve(losses: Array) -> list[float]:
-    return [float(part.mean()) for part in np.array_split(losses, min(_CURVE_POINTS, len(losses)))]
+    parts = np.array_split(losses, min(_CURVE_POINTS, len(losses)))
+    return [float(np.nanmean(part)) if np.isfinite(part).any() else np.nan for part in parts]
 
 
 def recover(
@@ -106,7 +106,12 @@ def recover(
     recipe = Recipe(_LABEL, steps, size, rate, distill, augmentation, factor)
     losses = train(subject, compressed, recipe, execution, execution.clock.deadline(time_share))
     after = divergence()
-    kept = after < before or (np.isfinite(after) and _metric_improved(subject, compressed, start))
+    # A weight can be NaN where no validation sample reaches, such as in a rare token's embedding.
+    finite = np.isfinite(after) and not any(
+        "float" in old.dtype.name and (np.isfinite(old) > np.isfinite(new.numpy())).any()
+        for old, new in zip(start, variables, strict=True)
+    )
+    kept = finite and (after < before or _metric_improved(subject, compressed, start))
     if not kept:
         console.say("Fine-tuning did no better on the validation samples, so it is undone.")
         assign(variables, start)
@@ -126,28 +131,32 @@ def distill_weight(subject: Subject, compressed: Compressed, asked: float | None
     """Return the teacher's share of the loss. Labels that it gets wrong teach more than it."""
     if asked is not None:
         return asked
-    if compressed.hints and subject.task.metric == ACCURACY:
+    if compressed.hints and subject.task.by_accuracy:
         right = subject.evaluate(subject.teacher.predict, subject.calibration_samples)
         return 0.15 if right < _MEMORISED else 0.5
     return 0.5
 
 
 def _metric_improved(subject: Subject, compressed: Compressed, start: list[Any]) -> bool:
-    """Tell whether the labels took the model away from its teacher to a better metric."""
+    """Tell whether the labels took the model away from its teacher to better metrics."""
     if not subject.task.labelled:
         return False
     earlier = compressed.net.copy()
     earlier.model.set_weights(start[: len(earlier.model.weights)])
+    held = [gauge for gauge in subject.task.gauges if gauge.held]
     old, new = (
-        subject.evaluate(net.predict, subject.data.validation) for net in (earlier, compressed.net)
+        subject.measure(net.predict, subject.data.validation, gauges=held, parts=1)[:, 0]
+        for net in (earlier, compressed.net)
     )
-    return new > old if subject.task.metric.higher_is_better else new < old
+    drops = np.array([gauge.metric.drop(a, b) for gauge, a, b in zip(held, old, new, strict=True)])
+    return bool((drops <= 0).all() and drops.any())
 
 
 def can_augment(net: Net, asked: bool | None = None) -> bool:
     """Tell whether the model takes one image, and has no output that must move with it."""
     first = any(getattr(x, "data_format", "") == "channels_first" for x in net.layers.values())
-    images = len(net.inputs) == 1 and len(net.inputs[0].shape) == 3 and not first
+    port, *others = net.inputs
+    images = not others and len(port.shape) == 3 and not first and not port.is_text
     possible = images and all(len(port.shape) <= 1 for port in net.outputs)
     if asked and not possible:
         raise KerfError(

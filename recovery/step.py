@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 from keras import layers
 
-from kerf.core.constraint import constrained
+from kerf.core.constraint import Constraints, Mask, constrained
 from kerf.core.devices import Devices
 from kerf.data_sources.augment import Augmentation
 from kerf.evaluation.subject import Subject
@@ -31,6 +31,8 @@ _VECTOR_RATE = 0.014
 _TEMPERATURE = 4.0  # This is the customary temperature for distilling a classifier.
 _HINT_WEIGHT = 50.0
 """This fades with the rate: hints steer well early on, but later they crowd out the outputs."""
+_LEAST_PENALTY = 0.5
+"""Regularisers and `add_loss` share the labels' weight, and keep this much if the teacher leads."""
 _LOSS_SCALE = 1024.0
 """It keeps small gradients within float16's range."""
 _RANDOM = (layers.Dropout, layers.GaussianDropout, layers.GaussianNoise, layers.AlphaDropout)
@@ -52,61 +54,88 @@ class Recipe:
 def traced_step(
     subject: Subject, student: Compressed, recipe: Recipe, devices: Devices
 ) -> tuple[Any, list[Any]]:
-    """Return a function of the step's number, the rates' factor and a batch, with its state."""
+    """Return the step, which gives its loss, and the optimizer's state.
+
+    The step takes its number, the rates' factor, the highest loss to learn from, and the batch's
+    inputs, labels and sample weights. It learns nothing from a batch whose loss is higher or whose
+    gradient is not finite, and gives NaN for it.
+    """
     task, net = subject.task, student.net
     weights, optimizer = _optimizer(subject, student, recipe)
     distill = recipe.distill if task.labelled else 1.0
     example = next(subject.data.train.shuffled(recipe.batch_size, 0))
-    count, size = len(example.inputs), len(example.inputs[0])
+    size = len(example.inputs[0])
     scale = _LOSS_SCALE if subject.precision == "float16" else 1.0
     held = {id(net.weights[path]) for path in student.constraints}
     moving = [v for v in net.model.non_trainable_variables if id(v) not in held]
     teacher, hinted = subject.teacher, student.hints and distill
     hints = HintLoss(teacher, net, student.hints, example.inputs) if hinted else None
+    regularised = [weight for weight in net.model.trainable_weights if weight.regularizer]
 
-    def learn(factor: Any, tensors: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    def learn(factor: Any, batch: Sequence[Sequence[Any]]) -> tuple[list[Any], list[Any]]:
         rows = devices.rows(size)
-        tensors = [tensor[rows] for tensor in tensors] if devices.replicas > 1 else tensors
-        inputs, labels = tensors[:count], tensors[count:]
+        batch = [[x[rows] for x in part] for part in batch] if devices.replicas > 1 else batch
+        inputs, labels, sample_weights = batch
         targets = teacher(inputs) if distill else []
         with tf.GradientTape() as tape:
             values = [
                 (net.weights[path], constrained(tf.convert_to_tensor(net.weights[path]), chain))
                 for path, chain in student.constraints.items()
             ]
-            with keras.StatelessScope(values) as scope:
+            with keras.StatelessScope(values, collect_losses=True) as scope:
                 outputs = net(inputs, training=True)
-            loss = distill * task.divergence(outputs, targets, _TEMPERATURE) if distill else 0.0
+                penalties = [*scope.losses, *(w.regularizer(w.value) for w in regularised)]
+            counts, loss = task.weights(outputs, labels, sample_weights), 0.0
+            if distill:
+                loss += distill * task.divergence(outputs, targets, counts, _TEMPERATURE)
             if hints:
                 loss += _HINT_WEIGHT * factor**2 * hints()
             if distill < 1:
-                loss += (1 - distill) * task.label_loss(labels, outputs)
+                loss += (1 - distill) * task.label_loss(labels, outputs, counts)
+            if penalties:
+                total = tf.add_n([tf.reduce_sum(tf.cast(x, tf.float32)) for x in penalties])
+                loss += max(1 - distill, _LEAST_PENALTY) * total / task.loss_unit
             loss *= scale * (rows.stop - rows.start) / size
         return [loss, *tape.gradient(loss, weights)], list(map(scope.get_current_value, moving))
 
-    def step(number: Any, factor: Any, *tensors: Any) -> Any:
-        (loss, *gradients), moved = devices.summed(partial(learn, factor, tensors))
-        for variable, value in zip(moving, moved, strict=True):
-            if value is not None:
-                variable.assign(value)
+    def step(number: Any, factor: Any, ceiling: Any, *batch: Sequence[Any]) -> Any:
+        (loss, *gradients), moved = devices.summed(partial(learn, factor, batch))
+        gradients = [None if g is None else tf.convert_to_tensor(g) for g in gradients]
         if scale != 1:
             gradients = [None if g is None else _unscaled(g) for g in gradients]
+        squares = sum(tf.cast(tf.nn.l2_loss(g), tf.float32) for g in gradients if g is not None)
+        sound = tf.math.is_finite(loss + squares) & (loss / scale <= ceiling)
+        for variable, value in zip(moving, moved, strict=True):
+            if value is not None:
+                taken = sound | (not value.dtype.is_floating)  # Random seeds move on regardless.
+                variable.assign(tf.where(taken, value, variable.value))
+        gradients = [g if g is None else tf.where(sound, g, tf.cast(0, g.dtype)) for g in gradients]
         optimizer.apply(gradients, number, factor)
-        return loss / scale
+        obey(net, student.constraints)
+        return tf.where(sound, loss / scale, math.nan)
 
-    specs = [tf.TensorSpec(x.shape, x.dtype) for x in (*example.inputs, *example.labels)]
+    parts = (example.inputs, example.labels, example.weights)
+    specs = [[tf.TensorSpec(x.shape, tf.as_dtype(x.dtype)) for x in part] for part in parts]
     with ExitStack() as stack:
         for each in {id(net): net, id(teacher): teacher}.values():
             stack.enter_context(sped_up(each, subject.precision))
         _prepare_layers(stack, net, devices, size)
         stack.enter_context(hooked([*student.hooks(), *(hints.hooks if hints else ())]))
-        scalar = tf.TensorSpec(())
-        function = tf.function(step, autograph=False).get_concrete_function(scalar, scalar, *specs)
+        scalars = [tf.TensorSpec(())] * 3
+        function = tf.function(step, autograph=False).get_concrete_function(*scalars, *specs)
     return function, optimizer.state()
 
 
+def obey(net: Net, constraints: Constraints) -> None:
+    """Apply the weights' own Keras constraints, such as NonNeg, as Keras's optimizers do."""
+    for path, weight in net.weights.items():
+        if weight.trainable and weight.constraint is not None:
+            # What a mask hides must not count towards a norm.
+            masks = [each for each in constraints.get(path, ()) if isinstance(each, Mask)]
+            weight.assign(weight.constraint(constrained(tf.convert_to_tensor(weight), masks)))
+
+
 def _unscaled(gradient: Any) -> Any:
-    gradient = tf.convert_to_tensor(gradient)
     return tf.where(tf.math.is_finite(gradient), gradient / _LOSS_SCALE, tf.zeros_like(gradient))
 
 

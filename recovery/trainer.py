@@ -1,7 +1,9 @@
 """The training loop keeps a net within its constraints while it learns."""
 
 import math
+import statistics
 
+import numpy as np
 import tensorflow as tf
 
 from kerf.core.constraint import Constraints, projected
@@ -11,17 +13,24 @@ from kerf.evaluation.subject import Subject
 from kerf.nets.net import Net
 from kerf.recovery.compressed import Compressed
 from kerf.recovery.progress import Progress
-from kerf.recovery.step import Recipe, traced_step
+from kerf.recovery.step import Recipe, obey, traced_step
 from kerf.utils.arrays import generator
 
 _WARM_UP = 0.05
 """The rate rises over this share of the steps, while the optimizer's averages are still noisy."""
+_EXTREME = 100.0
+"""A batch with this many times the recent loss, and that of a guess, holds a corrupt sample."""
+_PATIENCE = 20
+"""After this many batches in a row that can't be learned from, the fault is in the weights."""
 
 
 def train(
     subject: Subject, student: Compressed, recipe: Recipe, execution: Execution, deadline: float
 ) -> list[float]:
-    """Train the net in place, project it onto its constraints, and return each step's loss."""
+    """Train the net in place, project it onto its constraints, and return each step's loss.
+
+    The loss is NaN for a batch that was left out.
+    """
     net, constraints, seed = student.net, student.constraints, subject.options.seed
     _seed_random_layers(net, seed)
     state = [*net.model.variables, *(v for c in student.all_constraints() for v in c.state())]
@@ -34,16 +43,29 @@ def train(
         inputs = (batch := next(batches)).inputs
         if recipe.augmentation != Augmentation():
             inputs = [recipe.augmentation(inputs[0], generator(seed, "augment", step))]
-        numbers = (step + 1.0, _schedule(place, recipe.steps))
-        progress.losses.append(float(run(*map(tf.constant, (*numbers, *inputs, *batch.labels)))))
-        if not math.isfinite(progress.losses[-1]):
+        numbers = (step + 1.0, _schedule(place, recipe.steps), _ceiling(progress.losses))
+        parts = [list(map(tf.constant, part)) for part in (inputs, batch.labels, batch.weights)]
+        progress.losses.append(float(run(*map(tf.constant, numbers), *parts)))
+        if np.isnan(progress.losses[-_PATIENCE:]).sum() == _PATIENCE:
             execution.console.warn(
                 "Training diverged and was stopped. Try a lower --learning_rate."
             )
             break
+    else:
+        if skipped := int(np.isnan(progress.losses).sum()):
+            execution.console.warn(
+                f"Training left out {skipped} of {len(progress.losses):,} batches, whose loss was "
+                "extreme or not finite. Look for extreme values in the data and its labels."
+            )
     advance(net, constraints, recipe.steps, recipe.steps)
+    obey(net, constraints)
     project(net, constraints)
     return progress.losses
+
+
+def _ceiling(losses: list[float]) -> float:
+    recent = [abs(loss) for loss in losses[-_PATIENCE:] if math.isfinite(loss)]
+    return _EXTREME * max(statistics.median(recent), 1.0) if recent else math.inf
 
 
 def project(net: Net, constraints: Constraints) -> None:

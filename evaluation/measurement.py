@@ -1,0 +1,48 @@
+"""Metrics are measured in one streaming pass, which also gives their sampling errors."""
+
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+from typing import TypeAlias
+
+import numpy as np
+
+from kerf.evaluation.gauges import Gauge
+from kerf.evaluation.meters import Answers
+from kerf.utils.arrays import Array
+
+PARTS = 20
+"""This many tell a standard error to within about a sixth."""
+
+Measurement: TypeAlias = Array
+"""Each gauge has a row: its value, and then its value without each part of the samples in turn."""
+
+
+def measure(
+    gauges: Sequence[Gauge], batches: Iterable[Sequence[Answers]], part_size: int
+) -> Measurement:
+    """Each batch has answers for each gauge. Only the meters' sums outlive it."""
+    states = [gauge.meter.start for gauge in gauges]
+    marks, seen = [states], 0
+    for batch in batches:
+        size = len(batch[0].output)
+        cuts = [0, *range(-seen % part_size or part_size, size, part_size), size]
+        for start, stop in pairwise(cuts):
+            states = [
+                gauge.meter.update(state, answers.rows(slice(start, stop)))
+                for gauge, state, answers in zip(gauges, states, batch, strict=True)
+            ]
+            marks += [states] if (seen + stop) % part_size == 0 else []
+        seen += size
+    marks += [states] if seen % part_size else []
+    rows = []
+    for gauge, history in zip(gauges, zip(*marks, strict=True), strict=True):
+        parts = np.diff(history, axis=0) if len(history) > 2 else []
+        sums = [history[-1], *(history[-1] - part for part in parts)]
+        rows.append([gauge.meter.result(each) for each in sums])
+    return np.array(rows)
+
+
+def standard_error(row: Array) -> float:
+    """Return the jackknife's, for a row of a measurement or any function of several such rows."""
+    others = row[1:][np.isfinite(row[1:])]
+    return float(others.std() * (len(others) - 1) ** 0.5) if len(others) else 0.0
