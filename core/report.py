@@ -30,6 +30,8 @@ class DropReport(TypedDict, total=False):
     drop: float
     margin: float
     by_agreement: bool
+    of: str
+    unit: str
 
 
 class LearnerFigures(TypedDict, total=False):
@@ -61,19 +63,23 @@ class RecoveryReport(TypedDict, total=False):
     loss_curve: list[float]
 
 
-class ModelReport(TypedDict, total=False):
+class MetricFigures(TypedDict, total=False):
     metric: float
+    metrics: dict[str, float]
+
+
+class ModelReport(MetricFigures, total=False):
     metric_with_8_bit_activations: float
+    metrics_with_8_bit_activations: dict[str, float]
     parameters: int
     nonzero_kernel_weights: int
     sparsity: float
     flops: int
 
 
-class FileReport(TypedDict, total=False):
+class FileReport(MetricFigures, total=False):
     skipped: str
     path: str
-    metric: float
     largest_output_error: float
     bytes_before: int
     bytes: int
@@ -103,18 +109,27 @@ class MetricReport(TypedDict):
     higher_is_better: bool
 
 
+class GaugeReport(MetricReport):
+    output: str
+    held: bool
+    standard_error: float
+    standard_error_of_change: float
+
+
 class Report(TypedDict):
     format: str
     version: int
     software: dict[str, str]
     model: str
     metric: MetricReport
+    metrics: dict[str, GaugeReport]
     samples: dict[str, int]
     precision: str
     devices: int
     timing: dict[str, int]
     before: ModelReport
     after: ModelReport
+    uncompressed: dict[str, int]
     stages: list[StageReport]
     recovery: RecoveryReport
     shortened: list[str]

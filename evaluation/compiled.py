@@ -47,7 +47,7 @@ def _stored(path: Path) -> dict[str, Any]:
 
 
 def _restored(config: Any, module: Any, objects: Mapping[str, Any], allow_code: bool) -> Any:
-    """Import nothing that the file names. What can't be restored stays a name, which fails later."""
+    """Import nothing that the file names. What can't be restored stays a name, to fail later."""
     if isinstance(config, list):
         return [_restored(item, module, objects, allow_code) for item in config]
     if not isinstance(config, dict):

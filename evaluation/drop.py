@@ -25,6 +25,7 @@ class Drop(NamedTuple):
     """The margin is one standard error."""
     by_agreement: bool
     metric: str
+    unit: str
 
     @property
     def bound(self) -> float:
@@ -37,11 +38,12 @@ class Drop(NamedTuple):
             "margin": self.margin,
             "by_agreement": self.by_agreement,
             "of": self.metric,
+            "unit": self.unit,
         }
 
     def __str__(self) -> str:
         how = ", estimated from its agreement with the original" if self.by_agreement else ""
-        return f"{self.value:.3g} ± {self.margin:.2g} of {self.metric}{how}"
+        return f"{self.value:.3g}{self.unit} ± {self.margin:.2g}{self.unit} of {self.metric}{how}"
 
 
 def judge_drop(subject: Subject, net: Net, relative: bool = False) -> Drop:
@@ -53,14 +55,14 @@ def judge_drop(subject: Subject, net: Net, relative: bool = False) -> Drop:
     for gauge, old, new in zip(held, before, after, strict=True):
         lost = gauge.metric.drop(old, new, relative)
         margin = max(standard_error(lost), _one_answer(subject, gauge, lost))
-        drops.append(Drop(float(lost[0]), margin, False, gauge.title))
+        drops.append(Drop(float(lost[0]), margin, False, gauge.title, gauge.metric.unit(relative)))
         if samples.from_training and type(gauge.meter) is Accuracy:
             drops.append(_by_agreement(subject, net, gauge))
     return max(drops, key=lambda drop: drop.bound)
 
 
 def _one_answer(subject: Subject, gauge: Gauge, lost: Array) -> float:
-    """Return the points that one answer is worth. That none changed doesn't show that none would."""
+    """Return the points that one answer is worth. That none changed doesn't mean none would."""
     head = subject.task.heads[gauge.output]
     answers = len(subject.data.validation) * math.prod(head.shape[:-1])
     if isinstance(gauge.meter, Accuracy | Agreement):
@@ -89,4 +91,4 @@ def _by_agreement(subject: Subject, net: Net, gauge: Gauge) -> Drop:
     losses, weights = np.concatenate(sums, axis=1)
     mean = losses.sum() / weights.sum()
     margin = np.linalg.norm(losses - mean * weights) / weights.sum()
-    return Drop(float(mean), float(margin), True, gauge.title)
+    return Drop(float(mean), float(margin), True, gauge.title, "")

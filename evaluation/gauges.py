@@ -12,10 +12,10 @@ from kerf.evaluation import meters
 from kerf.evaluation.head import Form, Head, Kind
 from kerf.evaluation.losses import Formula, name_of, stock_title
 from kerf.evaluation.meters import Answers, FunctionMeter, KerasMeter, Meter
-from kerf.evaluation.metric import AGREEMENT, DEVIATION, Metric
+from kerf.evaluation.metric import AGREEMENT, COMPARING, COSINE, DEVIATION, Metric
 
 LOSS = "loss"
-OWN_NAMES = ("accuracy", "mean_iou", "perplexity", "edit_distance", AGREEMENT.name, DEVIATION.name)
+OWN_NAMES = ("accuracy", "mean_iou", "perplexity", "edit_distance", *COMPARING)
 _LOWER_IS_BETTER = re.compile(
     r"error|entropy|hinge|divergence|poisson|cosh|huber|false|deviation|loss|perplex|distance"
     r"|(^|_)(r?mse|mae|mape|msle|kld|[bc]ce|[wc]er|nll)($|_)",
@@ -81,6 +81,9 @@ def _own(name: str, head: Head, compiled: bool) -> tuple[Metric, Meter] | None:
     decides = head.labels is not None and head.labels.are_classes
     if name == DEVIATION.name:
         return DEVIATION, meters.Deviation(head)
+    if name == COSINE.name:
+        _require(head.width > 1, "an output that is a vector")
+        return COSINE, meters.Cosine(head)
     if name == AGREEMENT.name:
         _require(decides or head.kind is not Kind.VALUES, "classes, and the model gives values")
         return AGREEMENT, meters.Agreement(head)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kerf.evaluation.weighting import Weights
+from kerf.evaluation.weighting import Weights, over
 from kerf.utils.arrays import Array
 
 _ENOUGH_FOR_A_MEAN = 16
@@ -81,22 +81,25 @@ class Head:
         squash = {Kind.LOGITS: tf.nn.softmax, Kind.BINARY_LOGITS: tf.sigmoid}.get(self.kind)
         return squash(output) if squash else output
 
-    def divergences(self, output: Any, teacher: Any, temperature: float, centred: bool) -> Any:
-        """Return each answer's T^2 KL(teacher || output) (Hinton et al., 2015) or squared error.
+    def divergence(
+        self, output: Any, teacher: Any, weights: Weights, temperature: float, centred: bool
+    ) -> Any:
+        """Return T^2 KL(teacher || output) (Hinton et al., 2015), or the squared error.
 
         If `centred`, an error that the whole batch shares doesn't count.
         """
         ours, theirs = self.scores(output), self.scores(teacher)
         if centred:
             enough = tf.cast(tf.shape(ours)[0] >= _ENOUGH_FOR_A_MEAN, tf.float32)
-            axes = range(max(len(ours.shape) - 1, 1))
-            ours -= enough * tf.reduce_mean(ours - theirs, list(axes))
+            axes, each = list(range(max(len(ours.shape) - 1, 1))), over(weights.combined, ours)
+            total = tf.reduce_sum(tf.math.multiply_no_nan(ours - theirs, each), axes)
+            ours -= enough * tf.math.divide_no_nan(total, tf.reduce_sum(each, axes))
         if self.kind is Kind.VALUES:
-            return tf.square(ours - theirs)
+            return weights.mean(tf.square(ours - theirs))
         if not self.picks_class:
             ours, theirs = (tf.stack([z, tf.zeros_like(z)], axis=-1) for z in (ours, theirs))
         ours, theirs = (tf.nn.log_softmax(z / temperature) for z in (ours, theirs))
-        return temperature**2 * tf.reduce_sum(tf.exp(theirs) * (theirs - ours), -1)
+        return temperature**2 * weights.mean(tf.reduce_sum(tf.exp(theirs) * (theirs - ours), -1))
 
     def decide(self, output: Array) -> Array:
         if self.picks_class:

@@ -1,4 +1,4 @@
-"""The task is what the user asks for, or else what the model was compiled with, or else inferred."""
+"""The task is what the user asks for, what the model was compiled with, or else inferred."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -28,7 +28,7 @@ from kerf.evaluation.losses import (
     stock_title,
 )
 from kerf.evaluation.meters import Answers, RareRecall
-from kerf.evaluation.metric import AGREEMENT, DEVIATION, Metric
+from kerf.evaluation.metric import AGREEMENT, COMPARING, DEVIATION, RARE_RECALL, Metric
 from kerf.evaluation.task import Task
 from kerf.evaluation.weighting import Weights
 from kerf.utils.arrays import Array
@@ -76,28 +76,26 @@ class _Inference:
             for key, value in compiled_task(*given).items():
                 with self._or_noted(key):
                     self._compiled[key] = by_output(value, list(outputs), key)
-        elif not self._labelled:
-            self._check_unlabelled()
+        elif not self._labelled and not (options.class_weight is options.ignore_label is None):
+            raise KerfError(
+                "The data has no labels, so leave out --class_weight and --ignore_label."
+            )
 
     def _asked(self, given: Any, flag: str) -> dict[str, list[Any]]:
-        found, judged = by_output(given, list(self._outputs), flag), self._judged
-        for name in (name for name in found if found[name] and name not in (ALL, *judged)):
-            raise KerfError(f"--{flag} names the output {name!r}, and the data has no labels for it.")
+        found = by_output(given, list(self._outputs), flag)
+        for name, asked in found.items():
+            has_labels = self._labelled if name == ALL else name in self._labelled
+            if not has_labels and any(each not in COMPARING for each in asked):
+                raise KerfError(
+                    f"The data has no labels{f' for {name!r}' if name else ''}, so there is no "
+                    f"--loss, and --metric is one of {', '.join(COMPARING)}."
+                )
         return found
 
     @property
     def _judged(self) -> list[str]:
-        return self._labelled or list(self._outputs)[:1]
-
-    def _check_unlabelled(self) -> None:
-        options, asked = self._options, [x for each in self._metrics.values() for x in each]
-        if self._losses or any(x not in (AGREEMENT.name, DEVIATION.name) for x in asked):
-            raise KerfError(
-                f"The data has no labels, so there is no --loss, and --metric is {AGREEMENT.name} "
-                f"or {DEVIATION.name}."
-            )
-        if options.class_weight is not None or options.ignore_label is not None:
-            raise KerfError("The data has no labels, so leave out --class_weight and --ignore_label.")
+        named = [name for name in self._outputs if self._metrics.get(name)]
+        return list(dict.fromkeys([*self._labelled, *named])) or list(self._outputs)[:1]
 
     @contextmanager
     def _or_noted(self, what: str) -> Iterator[None]:
@@ -121,9 +119,9 @@ class _Inference:
                 asked = self._metrics.get(name) or self._metrics.get(ALL, [])
                 decides = name in self._judged and AGREEMENT.name in asked
                 heads.append(labelling.unlabelled_head(name, output, decides))
-            if name in self._judged:
-                first = heads[gauges[0].output] if gauges else heads[index]
-                gauges += self._gauges(index, heads[index], losses.get(index), first)
+        judged = [list(self._outputs).index(name) for name in self._judged]
+        for index in judged:
+            gauges += self._gauges(index, heads[index], losses.get(index), heads[judged[0]])
         for head in heads:
             if head.kind is Kind.VALUES and head.form is Form.DENSE:
                 self._drop_wild_labels(head)
@@ -146,7 +144,9 @@ class _Inference:
         """Settle an output's meaning under this loss, and put its labels in that form."""
         output, function = self._outputs[name], find_loss(given, self._objects)
         ignored = self._ignored(name, function)
-        head = labelling.labelled_head(name, output, self.data.train.labels[name], function, ignored)
+        head = labelling.labelled_head(
+            name, output, self.data.train.labels[name], function, ignored
+        )
         assert head.labels is not None
         data = Data(*(labelling.with_labels(split, head) for split in vars(self.data).values()))
         truth, weights = _some_labels(data.train, name)
@@ -230,7 +230,7 @@ class _Inference:
         found = found or [gauge(self._default_metric(head, formula))]
         if head.labels and head.labels.rare:
             names, number = self.data.train.labels[head.name].classes, head.labels.rare[0]
-            metric = Metric(f"recall of class {names[number] if names else number}", True)
+            metric = Metric(f"{RARE_RECALL} {names[number] if names else number}", True)
             found.append(Gauge(metric, RareRecall(head), index))
         return [replace(found[0], held=True), *found[1:]]
 

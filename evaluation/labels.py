@@ -46,10 +46,13 @@ def usual_outputs(output: Array) -> Array:
             "--input_scale and --input_offset."
         )
     output = np.asarray(output if finite.all() else output[finite], np.float32)
-    # A classifier's probabilities have a range of their own, and a large output is slow to sort.
-    if output.size > 1_000_000 or (output.min() >= 0 and output.max() <= 1):
+    if output.min() >= 0 and output.max() <= 1:  # Probabilities can't be far out.
         return output
-    return output[~wild_rows(output, 0.9)]
+    rows = output.reshape(len(output), -1)
+    if output.size > 1_000_000:  # Sorting all of it would be slow, so each row's ends stand for it.
+        rows = np.stack([rows.min(axis=1), rows.max(axis=1)], axis=1)
+    wild = wild_rows(rows, 0.9)
+    return output[~wild] if wild.any() else output
 
 
 def _spread(output: Array) -> float:
@@ -83,7 +86,9 @@ def labelled_head(name: str, output: Array, column: Column, loss: Any, ignored: 
     dense = _squeezed(column.shape) == _squeezed(shape)
     sparse = kind.picks_class and _squeezed(column.shape) == _squeezed(shape[:-1])
     in_range = whole and low >= 0 and high < (shape[-1] if shape else 1)
-    if title in ("ctc", "circle") or (loss and not title and not dense and not (sparse and in_range)):
+    if title in ("ctc", "circle") or (
+        loss and not title and not dense and not (sparse and in_range)
+    ):
         kind = kind if title == "ctc" or kind is Kind.PROBABILITIES else Kind.VALUES
         labels = Labels(Form.FREE, column.shape, False)
     elif kind.picks_class:
@@ -91,7 +96,9 @@ def labelled_head(name: str, output: Array, column: Column, loss: Any, ignored: 
         labels = Labels(form, column.shape, True, ignored)
     else:
         signs = "hinge" in title and low == -1
-        labels = Labels(Form.DENSE, column.shape, whole and (low >= 0 or signs) and high <= 1, ignored)
+        labels = Labels(
+            Form.DENSE, column.shape, whole and (low >= 0 or signs) and high <= 1, ignored
+        )
     return Head(name, kind, shape, _spread(output if kind is Kind.VALUES else output[:8]), labels)
 
 
@@ -137,7 +144,9 @@ def with_labels(split: Samples, head: Head) -> Samples:
     """Return the samples with this output's labels checked, and in the head's form."""
     assert head.labels is not None
     labels, name, shape = split.labels[head.name], head.name, head.shape
-    wanted = {Form.CLASSES: shape[:-1], Form.DENSE: shape, Form.FREE: labels.shape}[head.labels.form]
+    wanted = {Form.CLASSES: shape[:-1], Form.DENSE: shape, Form.FREE: labels.shape}[
+        head.labels.form
+    ]
     if head.form is Form.CLASSES and labels.shape == shape:
         labels = labels.mapped(lambda values: values.argmax(axis=-1))
     if _squeezed(labels.shape) != _squeezed(wanted):

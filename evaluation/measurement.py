@@ -42,7 +42,9 @@ def measure(
     return np.array(rows)
 
 
-def standard_error(row: Array) -> float:
-    """Return the jackknife's, for a row of a measurement or any function of several such rows."""
-    others = row[1:][np.isfinite(row[1:])]
+def standard_error(row: Array, baseline: Array | float = 0.0) -> float:
+    """Return the jackknife's error of a row of a measurement, less a row from the same samples."""
+    with np.errstate(invalid="ignore"):
+        others = (row - baseline)[1:]
+    others = others[np.isfinite(others)]
     return float(others.std() * (len(others) - 1) ** 0.5) if len(others) else 0.0

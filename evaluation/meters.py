@@ -84,6 +84,16 @@ class Deviation(_Mean):
         return np.square(answers.output - answers.teacher, dtype=float) / self.head.spread
 
 
+class Cosine(_Mean):
+    compares = True
+
+    def values(self, answers: Answers) -> Array:
+        ours, theirs = answers.output.astype(float), answers.teacher.astype(float)
+        lengths = np.linalg.norm(ours, axis=-1) * np.linalg.norm(theirs, axis=-1)
+        same = np.all(ours == theirs, axis=-1).astype(float)  # A zero vector has no direction.
+        return np.divide(np.sum(ours * theirs, axis=-1), lengths, out=same, where=lengths != 0)
+
+
 class Perplexity(_Mean):
     """This is the exponential of the cross-entropy's mean over all tokens that count."""
 

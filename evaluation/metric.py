@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+RARE_RECALL = "recall of class"
+
 
 @dataclass(frozen=True)
 class Metric:
@@ -15,7 +17,7 @@ class Metric:
     @property
     def is_percentage(self) -> bool:
         name = self.name.lower()
-        return "accuracy" in name or name.startswith("recall of") or self == AGREEMENT
+        return "accuracy" in name or name.startswith(RARE_RECALL) or self == AGREEMENT
 
     def drop(self, before: Any, after: Any, relative: bool = False) -> Any:
         """Return what was lost in the unit of --max_drop: points of a score, or an error's own.
@@ -43,7 +45,8 @@ class Metric:
         return f"{100 * change:+.2f}" if self.is_percentage else f"{change:+.3g}"
 
 
-ACCURACY = Metric("accuracy", True)
 AGREEMENT = Metric("agreement", True)
 DEVIATION = Metric("relative_deviation", False)
-"""The last two need no labels, since they compare a model with its teacher."""
+COSINE = Metric("cosine", True)
+COMPARING = (AGREEMENT.name, DEVIATION.name, COSINE.name)
+"""These need no labels, since they compare a model with its teacher."""

@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from kerf.core.report import MetricFigures
 from kerf.evaluation.gauges import Gauge
 from kerf.evaluation.head import Head, Kind
 from kerf.evaluation.losses import Loss
@@ -52,6 +53,10 @@ class Task:
     def head(self) -> Head:
         return self.heads[self.judged]
 
+    def figures(self, measurement: Array) -> MetricFigures:
+        values = {g.title: float(row[0]) for g, row in zip(self.gauges, measurement, strict=True)}
+        return {"metric": float(measurement[0, 0]), "metrics": values}
+
     def by_output(self, arrays: Sequence[Any]) -> dict[int, Any]:
         """Return a batch's labels or sample weights by the number of their output."""
         return dict(zip(self.losses, arrays, strict=False))
@@ -77,8 +82,10 @@ class Task:
         centred: bool = False,
     ) -> Any:
         each = [
-            counts.mean(head.divergences(ours, theirs, temperature, centred))
-            for head, ours, theirs, counts in zip(self.heads, outputs, teacher, weights, strict=True)
+            head.divergence(ours, theirs, counts, temperature, centred)
+            for head, ours, theirs, counts in zip(
+                self.heads, outputs, teacher, weights, strict=True
+            )
         ]
         return tf.add_n(each) / len(each)
 

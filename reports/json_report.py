@@ -25,6 +25,8 @@ def _with_nan(entry: dict[str, Any]) -> dict[str, Any]:
     for key, value in entry.items():
         if key == "loss_curve":
             entry[key] = [math.nan if loss is None else loss for loss in value]
+        elif key.startswith("metrics") and isinstance(value, dict):
+            entry[key] = {title: math.nan if x is None else x for title, x in value.items()}
         elif value is None and key.startswith(("metric", "divergence", "drop", "reached", "gap")):
             entry[key] = math.nan
     return entry

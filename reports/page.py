@@ -9,12 +9,14 @@ from kerf.core.report import RecoveryReport, Report, StageReport, UnitReport
 from kerf.evaluation.metric import Metric
 from kerf.reports.charts import chart, curve, heat_map
 from kerf.reports.markup import Markup, tag
+from kerf.reports.metrics import main_title
 from kerf.reports.summary import (
     SWEEP_NOTE,
     budget_lines,
     figure_rows,
     method_note,
     sweep_rows,
+    uncompressed_note,
     unit_row,
 )
 from kerf.utils.arrays import Array
@@ -75,7 +77,7 @@ def _tiles(report: Report) -> Markup:
     """Show the figures of one file, so that they belong together: the first that is timed."""
     rows = {title: cells for title, *cells in figure_rows(report)}
     written = [f for f in report["files"].values() if "skipped" not in f]
-    name = report["metric"]["name"]
+    name = main_title(report)
     titles = [name, "sparsity", "parameters", "FLOPs"]
     if written:
         file = next((f for f in written if "latency_ms" in f), written[-1])["path"]
@@ -158,8 +160,9 @@ def _skipped(report: Report) -> list[Markup]:
         rows += [(f"The {name} export", file["skipped"])] if "skipped" in file else []
         for op in file.get("float_ops", ()):
             rows.append((f"{op['count']} {op['op']} in {file['path']}", f"float: {op['reason']}"))
-    content = _table(["What", "Why"], rows, "words") if rows else _note("Nothing was skipped.")
-    return [tag("h2", "Skipped"), content]
+    content = [_table(["What", "Why"], rows, "words")] if rows else []
+    content += [_note(note)] if (note := uncompressed_note(report)) else []
+    return [tag("h2", "Skipped"), *(content or [_note("Nothing was skipped.")])]
 
 
 def _feature_maps(maps: Sequence[Maps]) -> list[Markup]:

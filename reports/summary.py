@@ -1,13 +1,15 @@
 """The summary gives the plan and the before-and-after table as text."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from kerf.core.report import Report, StageReport, UnitReport
+from kerf.core.report import MetricFigures, Report, StageReport, UnitReport
 from kerf.evaluation.metric import Metric
+from kerf.reports.metrics import metrics_of, values_of
 from kerf.utils.text import printable, table
 
 SWEEP_NOTE = "These points had no fine-tuning. --plan applies one, and fine-tunes it."
+_MOST_NAMED = 6
 _FILE_FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
     "bytes": ("bytes", "{:,}".format),
     "latency_ms": ("latency", "{:.3f} ms".format),
@@ -18,6 +20,7 @@ _FILE_FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
 
 def summary(report: Report) -> str:
     parts = [part for stage in report["stages"] for part in _stage(stage)]
+    parts += [printable(note)] if (note := uncompressed_note(report)) else []
     if report.get("sweep"):
         parts.append(f"{table(sweep_rows(report))}\n{SWEEP_NOTE}")
     parts.append(table([["", "before", "after", "change"], *figure_rows(report)]))
@@ -54,15 +57,25 @@ def budget_lines(stage: StageReport) -> list[str]:
             f"gap of {figures['gap']:{found}}."
         )
     for each in stage.get("tries", []):
-        size = each.get("share_of_8_bits")
+        size, unit = each.get("share_of_8_bits"), each.get("unit", "")
+        metric = f" in {each['of']}" if "of" in each else ""
         lines.append(
             f"{'' if size is None else f'At {size:.0%} of the 8-bit size: '}"
-            f"{'An estimated' if each['by_agreement'] else 'A'} drop of {each['drop']:.3g} ± "
-            f"{each['margin']:.2g} on the validation samples."
+            f"{'An estimated' if each['by_agreement'] else 'A'} drop of {each['drop']:.3g}{unit} "
+            f"± {each['margin']:.2g}{unit}{metric} on the validation samples."
         )
     if stage.get("trimmed"):
         lines.append(f"{stage['trimmed']:,} more weights became zero to fit --max_bytes.")
     return lines
+
+
+def uncompressed_note(report: Report) -> str:
+    if not (sizes := report.get("uncompressed")):
+        return ""
+    named = [f"{path} ({size:,})" for path, size in sizes.items()][:_MOST_NAMED]
+    more = f", and {len(sizes) - len(named)} more" if len(sizes) > len(named) else ""
+    share = sum(sizes.values()) / report["after"]["parameters"]
+    return f"Not compressed, with {share:.1%} of the parameters: {', '.join(named)}{more}."
 
 
 def sweep_rows(report: Report) -> list[list[str]]:
@@ -91,25 +104,31 @@ def unit_row(unit: UnitReport) -> list[str]:
 
 
 def figure_rows(report: Report) -> list[list[str]]:
-    before, after, name = report["before"], report["after"], report["metric"]["name"]
-    metric = Metric(**report["metric"])
+    before, after, metrics = report["before"], report["after"], metrics_of(report)
 
-    def scored(title: str, value: float) -> list[str]:
-        old = before["metric"]
-        return [title, metric.text(old), metric.text(value), metric.change_text(value - old)]
+    def scored(figures: MetricFigures, start: str = "", end: str = "") -> Iterator[list[str]]:
+        for title, new in values_of(report, figures).items():
+            metric, old = metrics[title], values_of(report, before)[title]
+            yield [
+                start + title + end,
+                *map(metric.text, (old, new)),
+                metric.change_text(new - old),
+            ]
 
     count = "{:,}".format
-    rows = [scored(name, after["metric"])]
+    rows = [*scored(after)]
     if "metric_with_8_bit_activations" in after:
-        rows.append(scored(f"{name}, 8-bit activations", after["metric_with_8_bit_activations"]))
+        each = after.get("metrics_with_8_bit_activations", {})
+        rounded = MetricFigures(metric=after["metric_with_8_bit_activations"], metrics=each)
+        rows += scored(rounded, end=", 8-bit activations")
     rows += [
         ["sparsity", f"{before['sparsity']:.2%}", f"{after['sparsity']:.2%}", ""],
         _ratio("parameters", before["parameters"], after["parameters"], count),
         _ratio("FLOPs", before["flops"], after["flops"], count),
     ]
-    file: dict[str, Any]
-    for file in (dict(each) for each in report["files"].values() if "skipped" not in each):
-        rows.append(scored(f"{file['path']} {name}", file["metric"]))
+    for written in (each for each in report["files"].values() if "skipped" not in each):
+        file: dict[str, Any] = dict(written)
+        rows += scored(written, f"{file['path']} ")
         rows += [
             _ratio(f"{file['path']} {title}", file[f"{key}_before"], file[key], show)
             for key, (title, show) in _FILE_FIGURES.items()

@@ -1,5 +1,6 @@
 """The original and the compressed model are measured, and the run's figures gathered."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -9,10 +10,12 @@ import tensorflow as tf
 
 import kerf
 from kerf.core.execution import Execution
-from kerf.core.report import ModelReport, RecoveryReport, Report, StageReport
+from kerf.core.report import GaugeReport, ModelReport, RecoveryReport, Report, StageReport
+from kerf.evaluation.measurement import Measurement, standard_error
 from kerf.evaluation.subject import Subject
+from kerf.evaluation.task import Task
 from kerf.learners.base import Levels, Planner
-from kerf.nets.kernels import find_kernels
+from kerf.nets.kernels import find_kernels, uncompressed_matrices
 from kerf.nets.net import Net
 from kerf.nets.profile import profile
 from kerf.nets.tree import hooked
@@ -23,11 +26,12 @@ from kerf.targets.deployment import Deployment
 
 
 def describe_subject(subject: Subject) -> str:
-    data, head = subject.data, subject.task.head
-    loss = head.loss.__name__ if head.loss else "none (no labels)"
+    data, task = subject.data, subject.task
+    losses = ", ".join(loss.formula.name for loss in task.losses.values()) or "none (no labels)"
+    metrics = ", ".join(gauge.title for gauge in task.gauges)
     return (
         f"{subject.net.model.name}: {subject.net.model.count_params():,} parameters, gives "
-        f"{head.kind.value}. Loss: {loss}. Metric: {subject.task.metric.name}. Samples: "
+        f"{task.head.kind.value}. Loss: {losses}. Metric: {metrics}. Samples: "
         f"{len(data.train):,} train, {len(data.validation):,} validation, {len(data.test):,} test."
     )
 
@@ -65,16 +69,17 @@ def make_report(
     recovery: RecoveryReport,
     deployment: Deployment,
 ) -> Report:
-    execution, timing, metric = deployment.execution, deployment.options, subject.task.metric
-    after = _measure(subject, compressed.net, "compressed", execution)
+    execution, timing, task = deployment.execution, deployment.options, subject.task
+    old = _measure(subject, subject.net, "original", execution)
+    new = _measure(subject, compressed.net, "compressed", execution)
+    after = _describe_model(subject, compressed.net, new)
     if compressed.activations is not None:
         # A net of its own, since `predict` keeps the graph that it first traced.
         rounding = compressed.net.with_model(compressed.net.model)
         with hooked(compressed.hooks()):
-            value = subject.evaluate(
-                rounding.predict, subject.data.test, execution.console, "8-bit"
-            )
-        after["metric_with_8_bit_activations"] = value
+            rounded = subject.test_figures(rounding.predict, execution.console, "8-bit")
+        after["metric_with_8_bit_activations"] = rounded["metric"]
+        after["metrics_with_8_bit_activations"] = rounded["metrics"]
     return {
         "format": FORMAT,
         "version": VERSION,
@@ -84,13 +89,15 @@ def make_report(
             "keras": keras.__version__,
         },
         "model": subject.net.model.name,
-        "metric": {"name": metric.name, "higher_is_better": metric.higher_is_better},
+        "metric": {"name": task.metric.name, "higher_is_better": task.metric.higher_is_better},
+        "metrics": _describe_metrics(task, old, new),
         "samples": {name: len(samples) for name, samples in vars(subject.data).items()},
         "precision": subject.precision,
         "devices": execution.devices.replicas,
         "timing": {"batch": timing.latency_batch, "threads": timing.latency_threads},
-        "before": _measure(subject, subject.net, "original", execution),
+        "before": _describe_model(subject, subject.net, old),
         "after": after,
+        "uncompressed": _uncompressed(compressed.net),
         "stages": stages,
         "recovery": recovery,
         "shortened": execution.clock.shortened,
@@ -104,15 +111,43 @@ def make_report(
     }
 
 
-def _measure(subject: Subject, net: Net, label: str, execution: Execution) -> ModelReport:
-    kernels = find_kernels(net)[0]
-    weights = sum(kernel.size for kernel in kernels)
-    nonzero = sum(int(np.count_nonzero(kernel.variable.numpy())) for kernel in kernels)
-    evaluate = partial(subject.evaluate, net.predict, subject.data.test, execution.console, label)
+def _measure(subject: Subject, net: Net, label: str, execution: Execution) -> Measurement:
+    measure = partial(subject.measure, net.predict, subject.data.test, execution.console, label)
+    return execution.checkpoint.remember(("metrics", label, net.digest()), measure)
+
+
+def _describe_metrics(task: Task, old: Measurement, new: Measurement) -> dict[str, GaugeReport]:
     return {
-        "metric": execution.checkpoint.remember(("metric", label, net.digest()), evaluate),
+        gauge.title: {
+            "name": gauge.metric.name,
+            "higher_is_better": gauge.metric.higher_is_better,
+            "output": task.heads[gauge.output].name,
+            "held": gauge.held,
+            "standard_error": standard_error(after),
+            "standard_error_of_change": standard_error(after, before),
+        }
+        for gauge, before, after in zip(task.gauges, old, new, strict=True)
+    }
+
+
+def _describe_model(subject: Subject, net: Net, measurement: Measurement) -> ModelReport:
+    """The sparsity is that of all matrices, whether or not Kerf can compress them."""
+    matrices = [*(kernel.variable for kernel in find_kernels(net)[0]), *uncompressed_matrices(net)]
+    weights = sum(math.prod(matrix.shape) for matrix in matrices)
+    nonzero = sum(int(np.count_nonzero(matrix.numpy())) for matrix in matrices)
+    figures = subject.task.figures(measurement)
+    return {
+        "metric": figures["metric"],
+        "metrics": figures["metrics"],
         "parameters": int(net.model.count_params()),
         "nonzero_kernel_weights": nonzero,
         "sparsity": (weights - nonzero) / max(weights, 1),
         "flops": profile(net, subject.data.train.take(slice(1)).inputs).flops,
     }
+
+
+def _uncompressed(net: Net) -> dict[str, int]:
+    """Return the size of each matrix that is no kernel, by its path, the largest first."""
+    others = set(map(id, uncompressed_matrices(net)))
+    sizes = {path: math.prod(w.shape) for path, w in net.weights.items() if id(w) in others}
+    return dict(sorted(sizes.items(), key=lambda item: -item[1]))

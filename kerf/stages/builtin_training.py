@@ -5,12 +5,14 @@ import json
 import zipfile
 from pathlib import Path
 
+import keras
 import numpy as np
 
 from kerf.config.settings import Settings
 from kerf.core.execution import Execution
 from kerf.data_sources.augment import Augmentation
-from kerf.data_sources.splits import fingerprints
+from kerf.data_sources.splits import fingerprints, weight_fingerprints
+from kerf.evaluation.losses import stock_title
 from kerf.evaluation.subject import Subject
 from kerf.nets import builtin
 from kerf.recovery.compressed import Compressed
@@ -40,7 +42,7 @@ def train_if_builtin(settings: Settings, subject: Subject, execution: Execution)
         recipe = Recipe("train", steps, settings.batch_size, 2e-3, 0.0, augmentation)
         deadline = execution.clock.deadline(_TRAINING_SHARE)
         losses = train(subject, Compressed(subject.net), recipe, execution, deadline)
-    if len(losses) == steps and not devices.worker:
+    if path and len(losses) == steps and not devices.worker:
         try:
             with atomic(path) as draft:
                 np.savez(draft, *model.get_weights())
@@ -48,8 +50,8 @@ def train_if_builtin(settings: Settings, subject: Subject, execution: Execution)
             console.warn(f"Can't cache the trained net in {path.parent}: {error.strerror}.")
 
 
-def _load_cached(subject: Subject, path: Path, console: Console) -> bool:
-    if not path.is_file():
+def _load_cached(subject: Subject, path: Path | None, console: Console) -> bool:
+    if not path or not path.is_file():
         return False
     try:
         with np.load(path) as cached:
@@ -61,15 +63,26 @@ def _load_cached(subject: Subject, path: Path, console: Console) -> bool:
     return True
 
 
-def _cache_path(settings: Settings, subject: Subject, steps: int) -> Path:
-    recipe: list[object] = [steps, settings.batch_size, settings.seed, settings.loss]
+def _cache_path(settings: Settings, subject: Subject, steps: int) -> Path | None:
+    """A net that the user's own loss trains has none, as no key tells when that code changes."""
+    recipe: list[object] = [steps, settings.batch_size, settings.seed]
     recipe += [
         bool(settings.augment),
         settings.input_scale,
         settings.input_offset,
         subject.precision,
     ]
-    digest = hashlib.sha256(json.dumps(recipe).encode())
+    for loss in subject.task.losses.values():
+        function, labels = loss.formula.function, loss.formula.head.labels
+        assert labels is not None
+        if not stock_title(function):
+            return None
+        config = function.get_config() if isinstance(function, keras.Loss) else None
+        weights = None if labels.class_weights is None else labels.class_weights.tolist()
+        recipe += [loss.formula.name, config, weights, labels.ignored]
+    digest = hashlib.sha256(json.dumps(recipe, default=repr).encode())
     digest.update(fingerprints(subject.data.train, with_labels=True).tobytes())
+    if subject.data.train.weights:
+        digest.update(weight_fingerprints(subject.data.train).tobytes())
     name = f"{subject.net.model.name}-{digest.hexdigest()[:16]}.npz"
     return cache_dir() / f"nets-v{_CACHE_VERSION}" / name

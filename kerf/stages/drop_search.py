@@ -5,6 +5,7 @@ import time
 
 import numpy as np
 
+from kerf.core.errors import KerfError
 from kerf.core.report import DropReport
 from kerf.evaluation.drop import Drop, judge_drop
 from kerf.nets.tree import hooked
@@ -14,20 +15,31 @@ _TRIES = 4
 """Each is a whole run. Four narrow the size to about a fifth."""
 _SMALLEST = 1 / 16
 """The harshest try has this share of the 8-bit file, which is half a bit a weight."""
+_FEWEST = 5
+"""Fewer validation samples say nothing of how far their drop may be from the true one."""
 
 
 def run_within_drop(chain: Chain) -> Compression:
     budgets = chain.first.budgets
-    if chain.subject.data.validation.from_training:
+    validation, searches = (
+        chain.subject.data.validation,
+        not (budgets.max_bytes or budgets.keep_latency),
+    )
+    if searches and len(validation) < _FEWEST:
+        raise KerfError(
+            f"--max_drop is judged on the validation samples, and needs at least {_FEWEST}; got "
+            f"{len(validation)}. Give a larger x_val, or a budget such as --max_bytes."
+        )
+    if validation.from_training:
         chain.execution.console.warn(
             "The validation samples were cut from x_train, which the model may have learned, so "
-            "--max_drop leans on agreement with the original where it can. Give x_val for a "
-            "direct measure."
+            "they may misjudge a drop, and --max_drop takes the more cautious of its estimates. "
+            "Give x_val for a direct measure."
         )
-    if budgets.max_bytes or budgets.keep_latency:
-        tries = [_judged(chain, compression := chain.run()).figures()]
-    else:
+    if searches:
         compression, tries = _smallest_within(chain, float(budgets.max_drop or 0))
+    else:
+        tries = [_judged(chain, compression := chain.run()).figures()]
     compression.stages[0]["tries"] = tries
     return compression
 
@@ -36,7 +48,8 @@ def _judged(chain: Chain, compression: Compression) -> Drop:
     compressed, execution = compression.compressed, chain.execution
     hooks = compressed.hooks() if chain.deployment.target.integer_kernels else ()
     with hooked(hooks), execution.console.timed("evaluate"):
-        drop = Drop(*execution.devices.share(judge_drop(chain.subject, compressed.net)))
+        drop = judge_drop(chain.subject, compressed.net, chain.first.budgets.relative_drop)
+        drop = Drop(*execution.devices.share(drop))
     execution.console.say(f"On the validation samples that loses {drop}.")
     return drop
 
@@ -63,6 +76,12 @@ def _smallest_within(chain: Chain, allowed: float) -> tuple[Compression, list[Dr
         if execution.must_stop(time.perf_counter() - start):
             execution.clock.shorten("search")
             break
+    if best is None:
+        execution.console.warn(
+            f"No size was shown to be within --max_drop {allowed:g} on "
+            f"{len(chain.subject.data.validation):,} validation samples, so the largest that was "
+            f"tried is kept. It loses {drop}. A larger x_val narrows that margin."
+        )
     return best or latest, tries
 
 

@@ -1,0 +1,17 @@
+"""A report's metrics go by their titles. One from an earlier release has only the main one."""
+
+from kerf.core.report import MetricFigures, Report
+from kerf.evaluation.metric import Metric
+
+
+def metrics_of(report: Report) -> dict[str, Metric]:
+    entries = report.get("metrics") or {report["metric"]["name"]: report["metric"]}
+    return {title: Metric(e["name"], e["higher_is_better"]) for title, e in entries.items()}
+
+
+def main_title(report: Report) -> str:
+    return next(iter(metrics_of(report)))
+
+
+def values_of(report: Report, figures: MetricFigures) -> dict[str, float]:
+    return figures.get("metrics") or {main_title(report): figures["metric"]}
