@@ -67,8 +67,8 @@ def _restored(config: Any, module: Any, objects: Mapping[str, Any], allow_code: 
     found: Any = objects.get(name.rpartition(">")[2]) or keras.saving.get_registered_object(
         name if kind == "function" else config.get("registered_name") or name
     )
-    origin = str(config.get("module") or "keras")
-    if not found and origin.startswith(("keras", "tf_keras", "builtins")):
+    origin = str(config.get("module") or keras.__name__)
+    if not found and origin.startswith((keras.__name__, "tf_keras", "builtins")):
         found = getattr(module, name, None)
     if kind == "function":
         return found or name

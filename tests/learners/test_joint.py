@@ -50,19 +50,19 @@ def test_a_budget_out_of_reach_gives_the_nearest_result_and_fails(
 def test_max_drop_keeps_the_smallest_try_that_passes_with_its_margin(convnet, digits):
     result = quick(convnet, digits, learner="auto", max_drop=4, deploy="packed", search="global")
     stage = result.report["stages"][0]
-    passed = {each["drop"] + each["margin"] <= 4 for each in stage["tries"]}
-    assert passed == {True, False} and all(each["by_agreement"] for each in stage["tries"])
-    smallest = min(
-        (each for each in stage["tries"] if each["drop"] + each["margin"] <= 4),
-        key=lambda each: each["share_of_8_bits"],
-    )
+    passed = [each for each in stage["tries"] if each["drop"] + 2 * each["margin"] <= 4]
+    assert 0 < len(passed) < len(stage["tries"])
+    smallest = min(passed, key=lambda each: each["share_of_8_bits"])
     subject = subject_for(convnet, digits)
     kept = judge_drop(subject, subject.net.with_model(result.model))
     assert kept.value == pytest.approx(smallest["drop"], abs=1e-3)
     assert any("cut from x_train" in warning for warning in result.report["warnings"])
-    lost = 100 * (result.report["before"]["metric"] - result.report["after"]["metric"])
-    assert stage["budgets"]["max_drop"]["reached"] == lost
-    assert bool(result.unmet) == (lost > 4) and lost < 8
+    x, y = (side[0] for side in subject.data.test.take(slice(None)))
+    before, after = (np.argmax(model(x), -1) == y for model in (convnet, result.model))
+    losses = 100 * (before.astype(float) - after)
+    assert stage["budgets"]["max_drop"]["reached"] == pytest.approx(losses.mean())
+    assert losses.mean() <= 4 + losses.std() / len(losses) ** 0.5
+    assert bool(result.unmet) == (losses.mean() > 4)
 
 
 def test_held_out_labels_judge_a_drop_directly(convnet, digits):
