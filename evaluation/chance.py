@@ -50,7 +50,7 @@ def _answers(subject: Subject) -> tuple[Array, Array]:
             truths.append(np.asarray(truth)[counted])
         if sum(map(len, ours)) > _MOST_ANSWERS:
             break
-    return np.concatenate(ours), np.concatenate(truths or [[]])
+    return np.concatenate(ours), np.concatenate(truths or [np.zeros(0)])
 
 
 def _decided(head: Head, answers: Array) -> Array:
@@ -66,7 +66,7 @@ def _skill(head: Head, answers: Array, truth: Array) -> float:
         return _gain(np.square(errors[usual]).mean(), truth.var())
     ours, size = _decided(head, answers), max(head.width, 2)
     by_luck = np.bincount(ours, None, size) @ np.bincount(truth, None, size) / len(truth) ** 2
-    kappa = _gain((ours != truth).mean(), 1 - by_luck)
+    kappa = _gain((ours != truth).mean(), 1 - float(by_luck))
     # A useful model of a rare class may never cross the threshold, but it ranks that class higher.
     if head.labels.rare and not head.picks_class and 0 < truth.mean() < 1:
         ranks = np.searchsorted(np.sort(answers[truth == 0]), answers[truth == 1])

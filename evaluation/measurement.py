@@ -36,7 +36,7 @@ def measure(
     marks += [states] if seen % part_size else []
     rows = []
     for gauge, history in zip(gauges, zip(*marks, strict=True), strict=True):
-        parts = np.diff(history, axis=0) if len(history) > 2 else []
+        parts = list(np.diff(history, axis=0)) if len(history) > 2 else []
         sums = [history[-1], *(history[-1] - part for part in parts)]
         rows.append([gauge.meter.result(each) for each in sums])
     return np.array(rows)

@@ -5,7 +5,8 @@ from kerf.evaluation.metric import Metric
 
 
 def metrics_of(report: Report) -> dict[str, Metric]:
-    entries = report.get("metrics") or {report["metric"]["name"]: report["metric"]}
+    only = {report["metric"]["name"]: report["metric"]}
+    entries = report.get("metrics", only)
     return {title: Metric(e["name"], e["higher_is_better"]) for title, e in entries.items()}
 
 
