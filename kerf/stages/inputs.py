@@ -67,6 +67,8 @@ def load_inputs(
     net, data, outputs = _try_on_data(model, data, settings, console)
     task_options = settings.pick(TaskOptions, **given.task, original=model, objects=given.objects)
     task, data = infer_task(outputs, data, task_options)
+    for note in task.notes:
+        console.warn(note)
     subject = Subject(net, net, task, data, settings.pick(SubjectOptions))
     can_augment(net, settings.augment)
     _ = subject.left_alone
