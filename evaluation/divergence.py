@@ -44,7 +44,8 @@ class Comparison:
         self._sizes = [len(batch[0][0]) for batch in batches]
         specs = [[tf.TensorSpec((None, *x.shape[1:]), x.dtype) for x in xs] for xs in batches[0]]
         if not kept:  # It is traced before the hooks, which may be on its own layers.
-            teach = tf.function(teacher.__call__, autograph=False).get_concrete_function(specs[0])
+            function = tf.function(lambda inputs: teacher(inputs), autograph=False)
+            teach = function.get_concrete_function(specs[0])
 
         def divergence(inputs: Any, labels: Any, weights: Any, targets: Any) -> Any:
             outputs = net(inputs)

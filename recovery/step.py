@@ -104,7 +104,9 @@ def traced_step(
         if scale != 1:
             gradients = [None if g is None else _unscaled(g) for g in gradients]
         squares = sum(tf.cast(tf.nn.l2_loss(g), tf.float32) for g in gradients if g is not None)
-        sound = tf.math.is_finite(loss + squares) & (loss / scale <= ceiling)
+        # A corrupt sample can overflow BatchNorm's variance and leave the loss finite.
+        moments = sum(tf.reduce_sum(tf.cast(x, tf.float32)) for x in moved if x is not None)
+        sound = tf.math.is_finite(loss + squares + moments) & (loss / scale <= ceiling)
         for variable, value in zip(moving, moved, strict=True):
             if value is not None:
                 taken = sound | (not value.dtype.is_floating)  # Random seeds move on regardless.

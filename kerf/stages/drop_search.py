@@ -5,6 +5,7 @@ import time
 
 import numpy as np
 
+from kerf.core.budgets import Budgets
 from kerf.core.errors import KerfError
 from kerf.core.report import DropReport
 from kerf.evaluation.drop import Drop, judge_drop
@@ -20,11 +21,9 @@ _FEWEST = 5
 
 
 def run_within_drop(chain: Chain) -> Compression:
-    budgets = chain.first.budgets
-    validation, searches = (
-        chain.subject.data.validation,
-        not (budgets.max_bytes or budgets.keep_latency),
-    )
+    budgets = chain.first.budgets  # A search at another size replaces the planner's own.
+    validation = chain.subject.data.validation
+    searches = not (budgets.max_bytes or budgets.keep_latency)
     if searches and len(validation) < _FEWEST:
         raise KerfError(
             f"--max_drop is judged on the validation samples, and needs at least {_FEWEST}; got "
@@ -37,26 +36,26 @@ def run_within_drop(chain: Chain) -> Compression:
             "Give x_val for a direct measure."
         )
     if searches:
-        compression, tries = _smallest_within(chain, float(budgets.max_drop or 0))
+        compression, tries = _smallest_within(chain, budgets)
     else:
-        tries = [_judged(chain, compression := chain.run()).figures()]
+        tries = [_judged(chain, compression := chain.run(), budgets).figures()]
     compression.stages[0]["tries"] = tries
     return compression
 
 
-def _judged(chain: Chain, compression: Compression) -> Drop:
+def _judged(chain: Chain, compression: Compression, budgets: Budgets) -> Drop:
     compressed, execution = compression.compressed, chain.execution
     hooks = compressed.hooks() if chain.deployment.target.integer_kernels else ()
     with hooked(hooks), execution.console.timed("evaluate"):
-        drop = judge_drop(chain.subject, compressed.net, chain.first.budgets.relative_drop)
+        drop = judge_drop(chain.subject, compressed.net, budgets.relative_drop)
         drop = Drop(*execution.devices.share(drop))
     execution.console.say(f"On the validation samples that loses {drop}.")
     return drop
 
 
-def _smallest_within(chain: Chain, allowed: float) -> tuple[Compression, list[DropReport]]:
+def _smallest_within(chain: Chain, budgets: Budgets) -> tuple[Compression, list[DropReport]]:
     """Narrow a bracket of sizes. Each try is a whole run, since only fine-tuning tells."""
-    execution, space = chain.execution, chain.first.space
+    execution, space, allowed = chain.execution, chain.first.space, budgets.max_drop or 0.0
     low, high = math.log(max(float(space.cost(space.harshest)), _SMALLEST)), 0.0
     seen: list[tuple[float, float]] = []
     best, tries, rollouts = None, list[DropReport](), chain.rollouts(chain.subject) // 2
@@ -64,7 +63,8 @@ def _smallest_within(chain: Chain, allowed: float) -> tuple[Compression, list[Dr
         start = time.perf_counter()
         place = _next_place(low, high, seen, allowed) if number < _TRIES else 0.0
         found = chain.plan(chain.first, execution.devices.share(math.exp(place)), rollouts)
-        drop = _judged(chain, latest := chain.realise(*found, chain.steps, f"try{number}"))
+        latest = chain.realise(*found, chain.steps, f"try{number}")
+        drop = _judged(chain, latest, budgets)
         seen.append((place, drop.bound))
         tries.append({"share_of_8_bits": math.exp(place), **drop.figures()})
         if drop.bound <= allowed:

@@ -1,0 +1,77 @@
+"""The divergence and the drop see what counts, and nothing else."""
+
+import tracemalloc
+
+import keras
+import numpy as np
+import pytest
+from keras import layers
+
+from kerf.evaluation import divergence
+from kerf.evaluation.drop import judge_drop
+from kerf.evaluation.labels import usual_outputs
+from tests.evaluation.tasks import echo, figures, subject_with, task_of
+from tests.helpers import chain, noise
+
+
+@pytest.mark.parametrize("kept", [10**9, 0])
+@pytest.mark.parametrize("centred", [False, True])
+def test_the_divergence_ignores_positions_of_weight_zero(centred, kept, monkeypatch):
+    monkeypatch.setattr(divergence, "_MOST_KEPT", kept)
+    model = chain((5,), layers.Embedding(4, 3, name="table"), dtype="int32")
+    tokens = np.random.default_rng(0).integers(4, size=(160, 5))
+    subject = subject_with(model, tokens, tokens % 3, tokens != 0)
+    net = subject.net.copy()
+    comparison = divergence.Comparison(subject, net, subject.data.validation, centred=centred)
+    net.weights["table/embeddings"].assign_add(np.eye(4, 3) * [9, 0, 0])
+    assert comparison() == pytest.approx(0, abs=1e-6)
+    net.weights["table/embeddings"].assign_add(np.eye(4, 3) * [0, 9, 0])
+    assert comparison() > 0.1
+
+
+@pytest.mark.parametrize("cell", [-9999, 1e20, np.inf])
+@pytest.mark.parametrize("width", [3, 20_000])
+def test_the_answer_to_a_corrupt_sample_sets_no_scale(cell, width):
+    output = noise(64, width)
+    output[7, 1] = cell
+    assert np.array_equal(usual_outputs(output), np.delete(output, 7, axis=0))
+    assert task_of(echo(output), output).head.spread == pytest.approx(1, rel=0.3)
+
+
+def test_a_wild_label_is_named_and_kept_out_of_all_but_the_test():
+    output = noise(200, 1)
+    subject = subject_with(
+        echo(output), output, np.where(np.arange(200) == 42, -9999, output[:, 0])
+    )
+    assert subject.task.notes[0].startswith("Row 42 of the training data")
+    assert [42 in split.rows for split in vars(subject.data).values()] == [False, False, True]
+
+
+def test_many_classes_take_memory_for_a_batch_alone():
+    x, names = noise(1500, 2), "accuracy,mean_iou,perplexity,top_k_categorical_accuracy"
+    model = chain((2,), layers.Dense(32_000))
+    subject = subject_with(model, x, np.arange(1500), metric=names)
+    tracemalloc.start()
+    found = figures(subject)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert found["perplexity"] == pytest.approx(32_000, rel=0.01)
+    assert peak < 1500 * 32_000 * 4 / 2
+
+
+def test_the_worst_output_sets_the_drop_and_an_error_may_be_relative():
+    x = noise(300, 2)
+    start = keras.Input((2,))
+    model = keras.Model(
+        start, [layers.Dense(3, name="kind")(start), layers.Dense(1, name="size")(start)]
+    )
+    kinds, sizes = (np.asarray(each) for each in model(x))
+    truth = sizes + 0.01 * noise(300, 1, seed=1)
+    subject = subject_with(model, x, [kinds.argmax(-1), truth])
+    net = subject.net.copy()
+    net.weights["size/bias"].assign_add([0.01])
+    before, after = (np.square(sizes + shift - truth).mean() for shift in (0, 0.01))
+    drop = judge_drop(subject, net, relative=True)
+    assert (drop.metric, drop.unit) == ("size mean_squared_error", "%")
+    assert drop.value == pytest.approx(100 * (after / before - 1), rel=1e-3)
+    assert judge_drop(subject, net).bound < 1
