@@ -17,7 +17,7 @@ class Integers:
     values: Array
     """These are int8."""
     scales: Array
-    """These are positive float32, with the rank of `values` and a size of 1 on shared axes."""
+    """These are float32, with the rank of `values` and a size of 1 on shared axes."""
 
     @property
     def fits_nibbles(self) -> bool:

@@ -16,12 +16,28 @@ class Workload(NamedTuple):
     outputs: int
     bits: int = FLOAT_BITS
     """These are the weights' bits. Below 32, the activations have 8."""
+    block_density: float = 1.0
+    """Below 1, this share of the target's fast blocks is not zero, and it is a dense layer."""
 
     def shapes(self, batch: int) -> tuple[tuple[int, ...], ...]:
         """Return the input, the window and the output of an unpadded convolution of this work."""
         (height, width), (tall, wide) = _sides(self.positions), _sides(self.taps)
         inputs = (batch, height + tall - 1, width + wide - 1, self.inputs)
         return inputs, (tall, wide), (batch, height, width, self.outputs)
+
+
+class FastBlocks(NamedTuple):
+    """A runtime's integer dense layers skip the zeros that come in such blocks."""
+
+    inputs: int
+    """A block is this many consecutive inputs of one output."""
+    least_sparsity: float
+    """With fewer zero blocks than this share, a layer keeps the dense kernel."""
+    most_inputs: int
+
+    @property
+    def pattern(self) -> str:
+        return f"{self.inputs}x1"
 
 
 def _sides(area: int) -> tuple[int, int]:

@@ -8,7 +8,8 @@ from typing import Any
 import tensorflow as tf
 from keras.layers import Flatten
 
-from kerf.nets.kernels import CONVOLUTIONS, DEPTHWISE, SEPARABLE, TRANSPOSED, is_stock
+from kerf.nets.folding import has_own_convolution
+from kerf.nets.kernels import CONVOLUTIONS, DEPTHWISE, SEPARABLE, TRANSPOSED, is_altered, is_stock
 from kerf.nets.net import Net
 from kerf.nets.tree import hooked, overridden
 
@@ -22,12 +23,12 @@ def portable(net: Net) -> Iterator[None]:
         if is_stock(layer, *CONVOLUTIONS, *DEPTHWISE, *SEPARABLE, *TRANSPOSED)
         and layer.data_format == "channels_first"
     ]
-    grouped = [x for x in layers if is_stock(x, *CONVOLUTIONS) and x.groups > 1]
+    convolutions = [x for x in layers if is_stock(x, *CONVOLUTIONS) and not has_own_convolution(x)]
     flat = [x for x in layers if is_stock(x, Flatten) and x.data_format == "channels_last"]
     with (
         hooked((layer, _flattened) for layer in flat),
         overridden((x, "use_cudnn", False) for x in layers if hasattr(x, "use_cudnn")),
-        overridden((x, "convolution_op", partial(_grouped, x)) for x in grouped),
+        hooked((x, partial(_convolution, x)) for x in convolutions if not is_altered(x)),
         hooked((layer, partial(_channels_last, layer)) for layer in turned),
     ):
         yield
@@ -39,20 +40,29 @@ def _flattened(call: Callable[..., Any], inputs: Any) -> Any:
     return tf.reshape(inputs, [-1, size]) if size else call(inputs)
 
 
-def _grouped(layer: Any, inputs: Any, kernel: Any) -> Any:
-    """Keras compiles a grouped convolution with XLA. TensorFlow has a plain op up to 2-D."""
+def _convolution(layer: Any, _: Any, inputs: Any) -> Any:
+    """Keras compiles a grouped convolution with XLA, and adds a bias by an op that isn't fused."""
+    if causal := layer.padding == "causal":
+        reach = layer.dilation_rate[0] * (layer.kernel_size[0] - 1)
+        inputs = tf.pad(inputs, [[0, 0], [reach, 0], [0, 0]])
+    kernel = tf.convert_to_tensor(layer.kernel)
     convolve = partial(
         tf.nn.convolution,
         strides=layer.strides,
-        padding="VALID" if layer.padding == "causal" else layer.padding.upper(),
+        padding="VALID" if causal else layer.padding.upper(),
         dilations=layer.dilation_rate,
     )
-    if layer.rank < 3:
-        # Without oneDNN, the op that TensorFlow would fuse with the bias takes no groups.
+    if layer.groups > 1 and layer.rank == 3:  # TensorFlow's op takes groups only up to 2-D.
+        parts = (tf.split(tensor, layer.groups, -1) for tensor in (inputs, kernel))
+        outputs = tf.concat(list(map(convolve, *parts)), -1)
+    else:
         outputs = convolve(inputs, kernel)
-        return tf.ensure_shape(outputs, outputs.shape)
-    parts = (tf.split(tensor, layer.groups, -1) for tensor in (inputs, kernel))
-    return tf.concat(list(map(convolve, *parts)), -1)
+    if layer.groups > 1:
+        # Without oneDNN, the op that TensorFlow would fuse with the bias takes no groups.
+        outputs = tf.ensure_shape(outputs, outputs.shape)
+    if layer.use_bias:
+        outputs = tf.nn.bias_add(outputs, tf.convert_to_tensor(layer.bias))
+    return layer.activation(outputs) if layer.activation else outputs
 
 
 def _channels_last(layer: Any, call: Callable[..., Any], inputs: Any) -> Any:

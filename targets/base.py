@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from kerf.core.workload import FastBlocks
 from kerf.utils.arrays import Array
 
 if TYPE_CHECKING:
@@ -33,13 +34,20 @@ class Target:
     channel_bytes = 8.0
     """An output channel takes this much for its bias and its scale."""
     entropy_coded = False
-    """The file's size follows the weights' values, so zeros and codebooks pay."""
+    """The file's size follows the weights' values, down to the last bits of a scale."""
+    zeros_pay = False
+    """A quantized kernel with many zeros takes fewer bytes, wherever they lie."""
+    codebooks_pay = False
+    """A weight from a codebook takes only the bits of its code."""
+    fast_blocks: FastBlocks | None = None
     integer_kernels = False
     """The runtime computes in integers, with 8-bit activations and a scale for each channel."""
     timed = False
     """People run the file as it is, so its latency means something."""
     restores_model = False
     """The Keras model can be read back from the file."""
+    advice = "Prune or quantize further."
+    """This says what to try when the file has gained nothing."""
 
     def __init__(self, options: Any = None) -> None:
         self.options: Any = options or self.Options()
@@ -56,6 +64,16 @@ class Target:
     def required_by(self) -> str | None:
         """Return the target's own flag that can't do without its file, if one is given."""
         return None
+
+    @property
+    def chosen_by(self) -> str | None:
+        """Return the flag and the value that chose another form than the default, if one did."""
+        return None
+
+    @property
+    def runtime(self) -> str:
+        """Return what timings hold for, as it would follow --deploy."""
+        return f"{self.name} --{self.chosen_by}" if self.chosen_by else self.name
 
     def check(self) -> None:
         """Raise `KerfError` if the target's own flags can't be followed."""

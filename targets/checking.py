@@ -34,12 +34,20 @@ def write_checked(
         notes = exporter.write(net, path, quantized or Quantized())
         predict = exporter.load(net, path)
         outputs = predict(inputs)
+        exporter.check_spare(net, path, inputs)
     except OSError:
         raise
     except Exception as error:  # Each runtime has errors of its own.
         if os.strerror(errno.ENOSPC) in str(error):  # No fault of the format's.
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from error
         raise ExportError(gist(error, 400)) from error
+    return predict, compare(net, outputs, inputs, notes.rounds_activations), notes
+
+
+def compare(
+    net: Net, outputs: Sequence[Array], inputs: Sequence[Array], rounds_activations: bool
+) -> float:
+    """Return the largest error of a file's outputs, or raise `ExportError` if it is too large."""
     # A GPU multiplies float32 with fewer bits than the files' runtimes do.
     coarse = bool(tf.config.list_logical_devices("GPU"))
     coarse |= any("16" in layer.compute_dtype for layer in net.layers.values())
@@ -47,9 +55,11 @@ def write_checked(
     for port, got, wanted in zip(net.outputs, outputs, net.predict(inputs), strict=True):
         if got.shape != wanted.shape:
             raise ExportError(f"its output {port.name!r} has shape {got.shape}, not {wanted.shape}")
+        if port.is_text:  # The other outputs show whether the file works.
+            continue
         got, wanted = got.astype(np.float64), wanted.astype(np.float64)
         error_share = float(np.abs(got - wanted).max() / (np.abs(wanted).max() + 1e-12))
-        if notes.rounds_activations:
+        if rounds_activations:
             if not np.linalg.norm(got - wanted) <= _ROUNDED_TOLERANCE * np.linalg.norm(wanted):
                 raise ExportError(
                     f"with 8-bit activations its output {port.name!r} is far from the model's; "
@@ -60,4 +70,4 @@ def write_checked(
                 f"its output {port.name!r} differs from the model's by {error_share:.1%}"
             )
         worst = max(worst, error_share)
-    return predict, worst, notes
+    return worst

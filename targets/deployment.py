@@ -19,9 +19,11 @@ from kerf.evaluation.subject import Subject
 from kerf.nets.net import Net
 from kerf.targets.base import Target
 from kerf.targets.checking import write_checked
+from kerf.targets.footprint import Footprint, footprint
 from kerf.targets.latency_table import LatencyTable, this_machine
 from kerf.targets.registry import DEFAULT, TARGETS
 from kerf.targets.timing import fastest, time_alternately
+from kerf.utils.arrays import Array
 from kerf.utils.bundles import digest
 from kerf.utils.files import size_on_disk
 
@@ -65,14 +67,29 @@ class Deployment:
 
     def runner(self, target: Target, path: Path) -> Callable[[], object]:
         """Return one pass of a written file, at the batch and threads at which files are timed."""
-        samples, options = self._subject.data.validation, self.options
-        inputs = samples.take(np.arange(options.latency_batch) % len(samples)).inputs
-        return target.exporter.runner(self._subject.net, path, options.latency_threads, inputs)
+        threads = self.options.latency_threads
+        return target.exporter.runner(self._subject.net, path, threads, self._timed_inputs)
+
+    def footprint(self, target: Target, path: Path) -> Footprint:
+        """Return what it takes to load a written file and to get its first answer."""
+        inputs = self._timed_inputs
+
+        def load() -> object:
+            predict = target.exporter.load(self._subject.net, path, self.options.latency_threads)
+            predict(inputs)
+            return predict
+
+        return footprint(load)
+
+    @cached_property
+    def _timed_inputs(self) -> list[Array]:
+        samples = self._subject.data.validation
+        return samples.take(np.arange(self.options.latency_batch) % len(samples)).inputs
 
     @cached_property
     def _table(self) -> LatencyTable:
         options = self.options
-        wanted = (self.timed_target.name, options.latency_batch, options.latency_threads)
+        wanted = (self.timed_target.runtime, options.latency_batch, options.latency_threads)
         if options.latency_table:
             table = LatencyTable.read(Path(options.latency_table).expanduser())
             if (table.runtime, table.batch, table.threads) != wanted:
@@ -97,6 +114,11 @@ class Deployment:
         if not self._used:
             return None
         return LatencyTable(**{**vars(self._table), "milliseconds": self._used})
+
+    def can_time(self, workloads: Sequence[Workload]) -> bool:
+        """Say whether these can be measured here, or are in the table that was brought along."""
+        known = (_key(load) in self._table.milliseconds for load in workloads)
+        return not self.options.latency_table or all(known)
 
     def milliseconds(self, workloads: Sequence[Workload]) -> list[float]:
         run, options = self.timed_target.exporter.workload_runner, self.options
@@ -176,4 +198,5 @@ class Deployment:
 def _key(load: Workload) -> str:
     kind = "depthwise" if load.depthwise else "convolution"
     kind = kind if load.bits == FLOAT_BITS else f"int{load.bits} {kind}"
+    kind += f" block_density={load.block_density:g}" if load.block_density < 1 else ""
     return f"{kind} positions={load.positions} taps={load.taps} in={load.inputs} out={load.outputs}"

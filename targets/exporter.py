@@ -37,6 +37,9 @@ class Exporter(ABC):
     def load(self, net: Net, path: Path, threads: int | None = None) -> Predict:
         """Load the file with its stock runtime. `net` gives only names and custom classes."""
 
+    def check_spare(self, net: Net, path: Path, inputs: Sequence[Array]) -> None:  # noqa: B027
+        """Raise `ExportError` if a part of the file that `load` doesn't run answers wrongly."""
+
     def runner(
         self, net: Net, path: Path, threads: int, inputs: Sequence[Array]
     ) -> Callable[[], object]:

@@ -47,7 +47,7 @@ class LatencyTable:
     def cache_path(self) -> Path:
         key = f"{self.machine} {self.runtime} {self.batch} {self.threads}"
         digest = hashlib.sha256(key.encode()).hexdigest()[:16]
-        return cache_dir() / f"latency-v{VERSION}" / f"{self.runtime}-{digest}.json"
+        return cache_dir() / f"latency-v{VERSION}" / f"{self.runtime.split()[0]}-{digest}.json"
 
 
 def this_machine() -> str:

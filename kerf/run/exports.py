@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 from kerf.core.errors import ExportError
 from kerf.core.quantized import FLOAT_BITS, Quantized
 from kerf.core.report import FileReport
@@ -18,6 +20,11 @@ from kerf.targets.deployment import Deployment
 from kerf.targets.timing import time_alternately
 from kerf.utils.background import in_background
 from kerf.utils.files import size_on_disk
+
+_SMALLER, _FASTER, _SLOWER = 0.95, 0.9, 1.2
+"""A file within these shares of the original has not changed, as timings spread by a tenth."""
+_NOTICED_MS = 0.1
+"""A smaller loss of time is lost in the cost of a request."""
 
 
 class Exports:
@@ -76,7 +83,15 @@ class Exports:
             for target, metric in metrics.items():
                 files[target.name]["metric"] = metric.result()
             for target in (each for each in metrics if each.timed):  # The machine is quiet now.
-                files[target.name] |= self._time(target, folder)
+                files[target.name] |= self._time(target, folder) | self._load(target, folder)
+        if _is_compressed(net, quantized, self.subject.net):
+            for target in metrics:
+                if (
+                    target.name == self.deployment.target.name
+                    or target.required_by
+                    or target.chosen_by
+                ):
+                    self._judge_gain(target, files[target.name])
         if not metrics:
             raise ExportError("No format can hold this model; the warnings above say why.")
         return files
@@ -113,9 +128,30 @@ class Exports:
         times: FileReport = {"latency_ms_before": before, "latency_ms": after}
         return times | {"latency_ms_at_8_bits": at_8_bits[0]} if at_8_bits else times
 
+    def _load(self, target: Target, folder: Path) -> FileReport:
+        """Measure the loading of each file, up to its first answer."""
+        paths = (self._originals / target.filename, folder / target.filename)
+        before, after = (self.deployment.footprint(target, path) for path in paths)
+        figures: FileReport = {"load_ms_before": before.milliseconds, "load_ms": after.milliseconds}
+        if before.resident_bytes is not None and after.resident_bytes is not None:
+            figures["resident_bytes_before"] = before.resident_bytes
+            figures["resident_bytes"] = after.resident_bytes
+        return figures
+
+    def _judge_gain(self, target: Target, file: FileReport) -> None:
+        """Warn of a file that will be deployed, if it is slower or has gained nothing."""
+        size = file["bytes"] / file["bytes_before"]
+        time = file["latency_ms"] / file["latency_ms_before"] if target.timed else 1.0
+        shares = f"{size:.2f} of the original's bytes"
+        shares += f" and {time:.2f} of its time" if target.timed else ""
+        if size > _SMALLER and time > _FASTER:
+            self._console.warn(f"{file['path']} gains nothing: it has {shares}. {target.advice}")
+        elif time > _SLOWER and file["latency_ms"] - file["latency_ms_before"] > _NOTICED_MS:
+            self._console.warn(f"{file['path']} is slower: it has {shares}. {target.advice}")
+
     def _give_up(self, target: Target, error: ExportError) -> str:
         deployed = self.deployment.requested and target.name == self.deployment.target.name
-        if flag := "deploy" if deployed else target.required_by:
+        if flag := "deploy" if deployed else target.required_by or target.chosen_by:
             raise ExportError(
                 f"--{flag} needs {target.filename}, which can't be written: {error}."
             ) from error
@@ -125,3 +161,11 @@ class Exports:
             ) from error
         self._console.warn(f"{target.filename} is skipped: {error}.")
         return str(error)
+
+
+def _is_compressed(net: Net, quantized: Quantized, original: Net) -> bool:
+    """A baseline that was only exported or trained is not expected to gain."""
+    nonzero = [
+        sum(np.count_nonzero(w.numpy()) for w in x.weights.values()) for x in (net, original)
+    ]
+    return bool(quantized.weights) or nonzero[0] < nonzero[1]

@@ -1,5 +1,6 @@
 """Quantized tensors stay in these sets while they are trained."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -91,6 +92,16 @@ class Codebook(_Levels):
         self._scale = np.float32(scale)
         self._table = tf.Variable(table.astype(np.float32))
         self.rate = 0.5 / len(table)
+
+    def advance(self, step: int, steps: int, weight: Any) -> None:
+        if weight.constraint:
+            self.keep_within(np.asarray(weight.constraint(weight.value)))
+        super().advance(step, steps, weight)
+
+    def keep_within(self, weight: Array) -> None:
+        """Keep the table in the range of these values, which meet the weight's Keras constraint."""
+        low, high = np.round(np.array([weight.min(), weight.max()]) / self._scale, 3)
+        self._table.assign(np.clip(self._table.numpy(), math.ceil(low), math.floor(high)))
 
     def forward(self, weight: Any) -> Any:
         counts = tf.reshape(weight, [-1]) / self._scale

@@ -226,4 +226,7 @@ class NonUniformQuant(UniformQuant):
 
     def _constraint(self, kernel: Kernel, rounded: Rounded, bits: int) -> Constraint:
         assert rounded.table is not None
-        return Codebook(rounded.table, float(rounded.scales.item()), kernel.path in self.nonzero)
+        found = Codebook(rounded.table, float(rounded.scales.item()), kernel.path in self.nonzero)
+        if rule := kernel.variable.constraint:
+            found.keep_within(np.asarray(rule(kernel.from_matrix(rounded.matrix()))))
+        return found

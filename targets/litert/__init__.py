@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from kerf.core.workload import FastBlocks
 from kerf.targets.base import Target
 from kerf.targets.litert.converter import CONVERTER
 from kerf.utils.arrays import Array
@@ -17,6 +18,12 @@ class LiteRT(Target):
     name, filename = "litert", "model.tflite"
     channel_bytes = 12.0  # The bias has a scale of its own.
     integer_kernels = timed = True
+    # At 70% the sparse kernel about matches the dense one on one row, and is under 4 bits a weight.
+    fast_blocks: FastBlocks = FastBlocks(inputs=16, least_sparsity=0.7, most_inputs=4096)
+    advice = (
+        "For fewer bytes, quantize. For less time, remove channels with channel-pruned, quantize "
+        "to 8 bits, or prune dense layers with --sparsity_pattern 16x1 before quantizing."
+    )
 
     def kernel_bytes(self, kernel: Any, bits: int, integers: Callable[[], Array]) -> float:
         # LiteRT has no 4-bit transposed convolution.

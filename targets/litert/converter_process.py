@@ -35,7 +35,3 @@ def main() -> None:
         except Exception as error:
             failure = str(error) or type(error).__name__
         print(json.dumps(failure), file=answers)
-
-
-if __name__ == "__main__":
-    main()

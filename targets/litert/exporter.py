@@ -4,11 +4,14 @@ import os
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
 
 from kerf.core.errors import ExportError
@@ -21,11 +24,12 @@ from kerf.nets.net import Net
 from kerf.nets.speedups import in_float32
 from kerf.nets.tree import overridden
 from kerf.targets.exporter import Exporter, ExportNotes
-from kerf.targets.litert.converter import CONVERTER
+from kerf.targets.litert.converter import CONVERTER, MissingOpsError
 from kerf.targets.litert.integer.calibration import calibrate
+from kerf.targets.litert.integer.dynamic import BLOCKS
 from kerf.targets.litert.integer.rewrite import FOLLOWS, to_int8, to_integers
 from kerf.targets.litert.workloads import in_litert
-from kerf.targets.serving.exporter import SIGNATURE, write_saved_model
+from kerf.targets.signature import SIGNATURE, as_served, resources, trace
 from kerf.utils.arrays import Array
 from kerf.utils.text import gist
 
@@ -40,22 +44,19 @@ class LiteRTExporter(Exporter):
         CONVERTER.start()
         kernels = [] if quantized.weights else find_kernels(net)[0]
         sparse = any(np.mean(k.variable.numpy() == 0) > _WORTH_ENCODING for k in kernels)
-        with tempfile.TemporaryDirectory() as folder:
-            with _unrolled(net), in_float32(net):
-                write_saved_model(net, Path(folder), {})
-            if sparse:
-                try:
-                    CONVERTER.convert(folder, path, sparse=True)
-                    Interpreter(model_path=str(path)).allocate_tensors()
-                    return ExportNotes()
-                except (ExportError, RuntimeError, ValueError) as error:
-                    CONVERTER.convert(folder, path, sparse=False)
-                    note = f"it is dense, because the sparse encoding failed: {gist(error)}"
-                    return ExportNotes([note])
-            CONVERTER.convert(folder, path, sparse=False)
+        try:
+            notes = _convert(net, path, sparse, batch=None)
+        except MissingOpsError as error:
+            if not any(name.startswith("TensorList") for name in error.names):
+                raise
+            notes = _convert(net, path, sparse, batch=1)
+            notes.append("it takes one sample at a time, as LiteRT's loops need a fixed batch")
+            rows = [row for batch in quantized.calibration for row in _one_by_one(batch)]
+            quantized = replace(quantized, calibration=rows)
         if not quantized.weights:
-            return ExportNotes()
-        return _make_integer(net, path, quantized, self.options.integer_io)
+            return ExportNotes(notes)
+        written = _make_integer(net, path, quantized, self.options.integer_io)
+        return replace(written, notes=[*notes, *written.notes])
 
     def load(self, net: Net, path: Path, threads: int | None = None) -> Predict:
         interpreter = Interpreter(model_content=path.read_bytes(), num_threads=threads or _cores())
@@ -66,8 +67,10 @@ class LiteRTExporter(Exporter):
     ) -> Callable[[], object]:
         """Time the interpreter alone. For a small model, Python's copying would be a third."""
         interpreter = Interpreter(model_content=path.read_bytes(), num_threads=threads)
-        self._predictor(net, interpreter)(inputs)
-        return interpreter.invoke
+        predict = self._predictor(net, interpreter)
+        predict(inputs)
+        repeats = _has_fixed_batch(interpreter) and len(inputs[0]) > 1
+        return partial(predict, inputs) if repeats else interpreter.invoke
 
     def workload_runner(self, load: Workload, batch: int, threads: int) -> Callable[[], object]:
         return in_litert(load, batch, threads)
@@ -88,17 +91,53 @@ class LiteRTExporter(Exporter):
                     interpreter.resize_tensor_input(feed["index"], shape)
                 interpreter.allocate_tensors()
             for feed, values in zip(feeds, inputs, strict=True):
-                interpreter.set_tensor(feed["index"], encoded(values, *feed["quantization"]))
+                given = encoded(as_served(values), *feed["quantization"])
+                interpreter.set_tensor(feed["index"], given)
             interpreter.invoke()
             return [
                 _decoded(interpreter.get_tensor(fetch["index"]), *fetch["quantization"])
                 for fetch in fetches
             ]
 
-        return predict
+        def predict_each(inputs: Sequence[Array]) -> list[Array]:
+            answers = map(predict, _one_by_one(inputs))
+            return [np.concatenate(parts) for parts in zip(*answers, strict=True)]
+
+        return predict_each if _has_fixed_batch(interpreter) else predict
 
 
 EXPORTER = LiteRTExporter
+
+
+def _convert(net: Net, path: Path, sparse: bool, batch: int | None) -> list[str]:
+    """Write the float file, and return notes on it."""
+    with _unrolled(net), in_float32(net):
+        function = trace(net, batch=batch)
+    # Only what inference reads. Tracking the Keras model would store every weight twice.
+    module = tf.Module()
+    module.parts = [*function.variables, *resources(net)]
+    with tempfile.TemporaryDirectory() as folder:
+        tf.saved_model.save(module, folder, {SIGNATURE: function})
+        notes = []
+        if sparse:
+            try:
+                CONVERTER.convert(folder, path, sparse=True)
+                Interpreter(model_path=str(path)).allocate_tensors()
+                return []
+            except MissingOpsError:
+                raise
+            except (ExportError, RuntimeError, ValueError) as error:
+                notes.append(f"it is dense, because the sparse encoding failed: {gist(error)}")
+        CONVERTER.convert(folder, path, sparse=False)
+    return notes
+
+
+def _has_fixed_batch(interpreter: Interpreter) -> bool:
+    return bool(interpreter.get_input_details()[0]["shape_signature"][0] == 1)
+
+
+def _one_by_one(inputs: Sequence[Array]) -> list[list[Array]]:
+    return [[values[row : row + 1] for values in inputs] for row in range(len(inputs[0]))]
 
 
 def _cores() -> int:
@@ -122,8 +161,9 @@ def _make_integer(net: Net, path: Path, quantized: Quantized, integer_io: bool) 
     path.write_bytes(integer)
     left = [{"op": op, "count": n, "reason": why} for (op, why), n in left_float.items()]
     notes = []
-    if left:
-        causes = [item for item in left if item["reason"] != FOLLOWS] or left
+    # The sparse kernel gives floats by design, so what merely follows it is no cause for a note.
+    causes = [item for item in left if item["reason"] != FOLLOWS]
+    if causes := causes or ([] if BLOCKS in types else left):
         notes.append(
             f"{sum(left_float.values())} op(s) stay float; report.json lists them. "
             + "; ".join("{op}: {reason}".format(**item) for item in causes[:4])

@@ -1,69 +1,161 @@
-"""serving/1/ is written here, and loaded again in a session."""
+"""serving/1/ is written here in the form that --serving_runtime names, and loaded again."""
 
-import weakref
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import keras
-import numpy as np
 import tensorflow as tf
 
-from kerf.core.quantized import Integers, Quantized
+from kerf.core.errors import ExportError
+from kerf.core.quantized import Quantized
 from kerf.core.workload import Workload
 from kerf.evaluation.task import Predict
+from kerf.nets.folding import folded_for_inference, norms_as_constants
 from kerf.nets.net import Net
-from kerf.nets.portable import portable
+from kerf.nets.speedups import in_float32
+from kerf.nets.tree import hooked
+from kerf.targets.checking import compare
 from kerf.targets.exporter import Exporter, ExportNotes
+from kerf.targets.litert import LiteRT
+from kerf.targets.serving import onednn_ops, tflite
+from kerf.targets.serving.low_memory import HeldIntegers
 from kerf.targets.serving.publishing import REQUEST, sample_request
+from kerf.targets.serving.saved_model import write_saved_model
+from kerf.targets.serving.session import restored
 from kerf.targets.serving.stock_kernels import Runner, on_stock_kernels
+from kerf.targets.serving.storage import Stored, scaled
 from kerf.targets.serving.warm_up import write_warm_up
-from kerf.targets.serving.workloads import in_tensorflow, session_config
+from kerf.targets.serving.workloads import in_tensorflow
+from kerf.targets.serving.x86 import NARROWEST_CONVOLUTION, integer_products
+from kerf.targets.signature import SIGNATURE, resources, served, trace
 from kerf.utils.arrays import Array
 
-SIGNATURE = "serving_default"
+_VERSION = "1"
 
 
-class _StoredIntegers(tf.Module):
-    """This keeps a weight as int8, two values to a byte where they fit. Each call scales it."""
+class PortableExporter(Exporter):
+    """The weights are expanded to floats once, when the model is loaded."""
 
-    def __init__(self, form: Integers) -> None:
-        super().__init__()
-        self._shape, self._packed = tf.TensorShape(form.values.shape), form.fits_nibbles
-        values = form.values
-        if self._packed:
-            high, low = np.resize(values, (2, -(-values.size // 2))).astype(np.int16)
-            values = (high * 16 + low + 8).astype(np.int8)
-        self.values = tf.Variable(values, trainable=False)
-        self.scales = tf.Variable(form.scales, trainable=False)
+    def write(self, net: Net, path: Path, quantized: Quantized) -> ExportNotes:
+        folded, weights = folded_for_inference(net, quantized.weights)
+        with norms_as_constants(folded):
+            graph, notes = self._write(folded, path / _VERSION, replace(quantized, weights=weights))
+        notes.notes.extend(f"not every server can run {op}" for op in unportable_ops(graph))
+        ports = [served(port) for port in net.inputs]
+        path.with_name(REQUEST).write_text(sample_request(ports), "utf-8")
+        try:
+            net.predict([port.zeros() for port in net.inputs])
+        except tf.errors.InvalidArgumentError:  # A server would not load the model.
+            notes.notes.append(f"it has no warm-up, as the model refuses the zeros of {REQUEST}")
+        else:
+            write_warm_up(path / _VERSION, SIGNATURE, ports)
+        return notes
 
-    def floats(self) -> Any:
-        values = tf.cast(self.values, tf.float32)
-        if self._packed:
-            high = tf.floor(values / 16)
-            values = tf.concat([high, values - 16 * high - 8], 0)[: self._shape.num_elements()]
-        return tf.reshape(values, self._shape) * self.scales
+    def _write(self, net: Net, folder: Path, quantized: Quantized) -> tuple[Any, ExportNotes]:
+        """Write the SavedModel of a net whose BatchNorms are folded, and return its graph."""
+        stored = _stored(net, quantized)
+        return write_saved_model(folder, trace(net), resources(net), stored), ExportNotes()
+
+    def load(self, net: Net, path: Path, threads: int | None = None) -> Predict:
+        return restored(path / _VERSION, *_names(net), threads)
+
+    def runner(self, net: Net, path: Path, threads: int, inputs: Sequence[Array]) -> Runner:
+        return on_stock_kernels(_runner, inputs, path.absolute() / _VERSION, *_names(net), threads)
+
+    def workload_runner(self, load: Workload, batch: int, threads: int) -> Runner:
+        return on_stock_kernels(in_tensorflow, load, batch, threads)
 
 
-def write_saved_model(net: Net, folder: Path, integers: Mapping[str, Integers]) -> Any:
-    """Write a SavedModel, and return the GraphDef of its signature."""
-    stored = [(net.weights[path], _StoredIntegers(form)) for path, form in integers.items()]
+class LowMemoryExporter(PortableExporter):
+    def _write(self, net: Net, folder: Path, quantized: Quantized) -> tuple[Any, ExportNotes]:
+        held = {
+            path: HeldIntegers(form, tuple(net.weights[path].shape))
+            for path, form in quantized.weights.items()
+        }
+        stored = {key: value for each in held.values() for key, value in each.stored().items()}
+        notes = [] if held else ["only quantized weights stay compact in memory, and it has none"]
+        return write_saved_model(folder, trace(net, held), resources(net), stored), ExportNotes(
+            notes
+        )
 
-    def serve(*inputs: Any) -> dict[str, Any]:
-        values = [(weight, tf.reshape(form.floats(), weight.shape)) for weight, form in stored]
-        with keras.StatelessScope(values) if values else nullcontext():
-            pairs = zip(net.outputs, net(inputs), strict=True)
-            return {port.name: tf.cast(output, port.dtype) for port, output in pairs}
 
-    with portable(net):
-        function = tf.function(serve, autograph=False).get_concrete_function(*net.specs)
-    # Only what inference reads. Tracking the Keras model would store every weight twice.
-    module = tf.Module()
-    module.weights = list(function.variables)
-    tf.saved_model.save(module, str(folder), {SIGNATURE: function})
-    return function.graph.as_graph_def()
+class X86Exporter(PortableExporter):
+    def _write(self, net: Net, folder: Path, quantized: Quantized) -> tuple[Any, ExportNotes]:
+        if not onednn_ops.are_registered():
+            raise ExportError(
+                "this build of TensorFlow lacks oneDNN's integer kernels. Run Kerf on x86 Linux, "
+                "or choose --serving_runtime portable"
+            )
+        if not quantized.calibration:
+            note = "it has no integer kernels, which need a quantizer and --activation_bits 8"
+            return super()._write(net, folder, quantized)[0], ExportNotes([note])
+        with in_float32(net):
+            products, uneven = integer_products(net, quantized.weights, quantized.calibration[0])
+            with hooked((product.layer, product) for product in products.values()):
+                function = trace(net)
+        kinds = dict.fromkeys(product.check for product in products.values())
+        checks = [partial(onednn_ops.check, *kind) for kind in kinds]
+        graph = write_saved_model(folder, function, resources(net), _stored(net, quantized), checks)
+        notes = [f"{path} stays float, as 7 bits are too few for its inputs" for path in uneven]
+        if not products and not uneven:
+            notes.append(
+                "it has no integer kernels, which serve dense layers and convolutions of at least "
+                f"{NARROWEST_CONVOLUTION} channels"
+            )
+        types = Counter("int8" if path in products else "float32" for path in quantized.weights)
+        return graph, ExportNotes(notes, {"kernel_types": dict(types)}, bool(products))
+
+
+class WithLiteRTExporter(PortableExporter):
+    """The version folder also holds a model.tflite, and that is what is measured."""
+
+    def __init__(self, options: Any) -> None:
+        super().__init__(options)
+        self._litert = LiteRT().exporter
+
+    def write(self, net: Net, path: Path, quantized: Quantized) -> ExportNotes:
+        tflite.check_ports(net)
+        own, file = super().write(net, path, quantized), self._file(path)
+        written = self._litert.write(net, file, quantized)
+        tflite.prepare_for_server(file, net)
+        notes = [*own.notes, *written.notes]
+        if len(net.inputs) > 1:
+            notes.append(
+                "a server resizes the inputs of model.tflite one at a time, so it may refuse a "
+                f"request whose shapes are not those of {REQUEST}"
+            )
+        return replace(written, notes=notes, int8_variant=None)
+
+    def check_spare(self, net: Net, path: Path, inputs: Sequence[Array]) -> None:
+        compare(net, super().load(net, path)(inputs), inputs, rounds_activations=False)
+
+    def load(self, net: Net, path: Path, threads: int | None = None) -> Predict:
+        return self._litert.load(net, self._file(path), threads)
+
+    def runner(self, net: Net, path: Path, threads: int, inputs: Sequence[Array]) -> Runner:
+        return self._litert.runner(net, self._file(path), threads, inputs)
+
+    def workload_runner(self, load: Workload, batch: int, threads: int) -> Runner:
+        return self._litert.workload_runner(load, batch, threads)
+
+    @staticmethod
+    def _file(path: Path) -> Path:
+        return path / _VERSION / LiteRT.filename
+
+
+_FORMS = {
+    "portable": PortableExporter,
+    "low-memory": LowMemoryExporter,
+    "x86": X86Exporter,
+    "litert": WithLiteRTExporter,
+}
+
+
+def EXPORTER(options: Any) -> Exporter:
+    return _FORMS[options.serving_runtime](options)
 
 
 def unportable_ops(graph: Any) -> list[str]:
@@ -78,24 +170,9 @@ def unportable_ops(graph: Any) -> list[str]:
     return sorted(found)
 
 
-class ServingExporter(Exporter):
-    def write(self, net: Net, path: Path, quantized: Quantized) -> ExportNotes:
-        graph = write_saved_model(net, path / "1", quantized.weights)
-        write_warm_up(path / "1", SIGNATURE, net.inputs)
-        path.with_name(REQUEST).write_text(sample_request(net.inputs), "utf-8")
-        return ExportNotes([f"not every server can run {op}" for op in unportable_ops(graph)])
-
-    def load(self, net: Net, path: Path, threads: int | None = None) -> Predict:
-        return _restored(path, *_names(net), threads)
-
-    def runner(self, net: Net, path: Path, threads: int, inputs: Sequence[Array]) -> Runner:
-        return on_stock_kernels(_runner, inputs, path.absolute(), *_names(net), threads)
-
-    def workload_runner(self, load: Workload, batch: int, threads: int) -> Runner:
-        return on_stock_kernels(in_tensorflow, load, batch, threads)
-
-
-EXPORTER = ServingExporter
+def _stored(net: Net, quantized: Quantized) -> dict[int, Stored]:
+    weights = ((net.weights[path], form) for path, form in quantized.weights.items())
+    return {id(weight.handle): scaled(form, tuple(weight.shape)) for weight, form in weights}
 
 
 def _names(net: Net) -> tuple[list[str], list[str]]:
@@ -103,20 +180,4 @@ def _names(net: Net) -> tuple[list[str], list[str]]:
 
 
 def _runner(inputs: Sequence[Array], *args: Any) -> Runner:
-    return partial(_restored(*args), inputs)
-
-
-def _restored(path: Path, inputs: list[str], outputs: list[str], threads: int | None) -> Predict:
-    # A session restores what the server would; tf.saved_model.load hides untracked variables.
-    session = tf.compat.v1.Session(graph=tf.Graph(), config=session_config(threads))
-    with session.graph.as_default():
-        graph = tf.compat.v1.saved_model.load(session, ["serve"], str(path / "1"))
-    signature = graph.signature_def[SIGNATURE]
-    feeds = [signature.inputs[name].name for name in inputs]
-    fetches = [signature.outputs[name].name for name in outputs]
-
-    def predict(values: Sequence[Array]) -> list[Array]:
-        return session.run(fetches, dict(zip(feeds, values, strict=True)))
-
-    weakref.finalize(predict, session.close)
-    return predict
+    return partial(restored(*args), inputs)

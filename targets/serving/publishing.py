@@ -54,17 +54,18 @@ def publish(version: Path, directory: Path) -> Path:
 
 
 def sample_request(inputs: Sequence[Port]) -> str:
-    zeros = {p.name: p.zeros().astype(bool if p.dtype == "bool" else int).tolist() for p in inputs}
+    kinds = {"bool": bool, "string": str}
+    zeros = {p.name: p.zeros().astype(kinds.get(p.dtype, int)).tolist() for p in inputs}
     return json.dumps({"inputs": zeros}, separators=(",", ":")) + "\n"
 
 
-def commands(model_name: str, directory: Path, request: Path) -> str:
+def commands(model_name: str, directory: Path, request: Path, flags: Sequence[str]) -> str:
     name = re.sub(r"[^A-Za-z0-9_\-]+", "_", model_name).strip("_-") or "model"
     mount = io.StringIO()  # Docker reads this as a row of a .csv file.
     fields = ["type=bind", f"source={directory.resolve()}", f"target=/models/{name}", "readonly"]
     csv.writer(mount, lineterminator="").writerow(fields)
     serve = ["docker", "run", "--rm", "-p", "8501:8501", "--mount", mount.getvalue()]
-    serve += ["-e", f"MODEL_NAME={name}", "tensorflow/serving"]
+    serve += ["-e", f"MODEL_NAME={name}", "tensorflow/serving", *flags]
     url = f"http://localhost:8501/v1/models/{name}:predict"
     lines = [shlex.join(serve), shlex.join(["curl", "-d", f"@{request.resolve()}", url])]
     return "\n".join(["To serve it and ask it:", *(f"  {printable(line)}" for line in lines)])

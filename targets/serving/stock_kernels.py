@@ -7,7 +7,6 @@ work goes to a second one, which adds some hundredths of a millisecond to each c
 import atexit
 import os
 import pickle
-import subprocess
 import sys
 import weakref
 from collections.abc import Callable, Sequence
@@ -15,12 +14,12 @@ from functools import cache, partial
 from itertools import count
 
 from kerf.core.errors import KerfError
+from kerf.targets.children import Child
 from kerf.utils.onednn import stock_environment
 from kerf.utils.text import gist
 
 Runner = Callable[[], object]
 
-_START = "import sys; sys.path[:] = sys.argv[1:]; from {} import serve; serve()"
 _keys = count()
 _unused: list[int] = []
 
@@ -37,28 +36,20 @@ def on_stock_kernels(make: Callable[..., Runner], *args: object) -> Runner:
 
 
 @cache
-def _child() -> "subprocess.Popen[bytes]":
-    child = subprocess.Popen(
-        [sys.executable, "-c", _START.format(__name__), *sys.path],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.DEVNULL,
-        env=stock_environment(),
-        start_new_session=True,  # Ctrl-C must not reach it: the run still measures its files.
-    )
-    atexit.register(child.kill)
+def _child() -> Child:
+    child = Child(__name__, "serve", stock_environment())
+    atexit.register(child.stop)
     return child
 
 
 def _ask(key: int, make: Callable[[], Runner] | None = None, unused: Sequence[int] = ()) -> None:
     child = _child()
-    assert child.stdin is not None and child.stdout is not None
     try:
-        pickle.dump((key, make, unused), child.stdin)
-        child.stdin.flush()
-        failure = pickle.load(child.stdout)
-    except (OSError, EOFError):
-        failure = "its process ended"
+        pickle.dump((key, make, unused), child.requests)
+        child.requests.flush()
+        failure = pickle.load(child.answers)
+    except (BrokenPipeError, EOFError):
+        failure = child.cause_of_end()
     if failure:
         raise KerfError(
             f"Can't time TensorFlow: {failure}. Set TF_ENABLE_ONEDNN_OPTS=0 to time it in Kerf's "

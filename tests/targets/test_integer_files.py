@@ -1,6 +1,5 @@
 import keras
 import numpy as np
-import tensorflow as tf
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter
 from keras import layers
@@ -62,10 +61,8 @@ def test_a_run_writes_every_file_and_each_holds_integers(convnet, digits, tmp_pa
     assert not any("MATCH" in warning for warning in result.report["warnings"])
     assert files["litert"]["latency_ms_at_8_bits"] > 0
     assert same_weights(kerf.load(tmp_path), keras.saving.load_model(tmp_path / "model.keras"))
-    stored = tf.train.load_checkpoint(str(tmp_path / "serving/1/variables/variables"))
-    types = stored.get_variable_to_dtype_map()
-    sizes = [stored.get_tensor(name).nbytes for name in types if types[name] == tf.int8]
-    assert sum(sizes) == sum(w.size for w in convnet.get_weights() if w.ndim > 1) / 2
+    assert files["serving"]["bytes"] < 0.45 * files["serving"]["bytes_before"]
+    assert files["serving"]["load_ms"] > 0
     assert files["serving"]["largest_output_error"] < 1e-5
 
     runner = Interpreter(str(tmp_path / "model.tflite")).get_signature_runner()

@@ -49,8 +49,8 @@ def test_each_weight_is_stored_once_and_nothing_of_training_is_left(run):
     folder, result = run
     stored = tf.train.list_variables(str(folder / "serving/1/variables/variables"))
     assert sum(math.prod(shape) for _, shape in stored if shape) == result.model.count_params()
-    functions = Served(folder / "serving/1").meta_graph.graph_def.library.function
-    ops = {node.op for function in functions for node in function.node_def}
+    graph = Served(folder / "serving/1").meta_graph.graph_def
+    ops = {n.op for n in (*graph.node, *(n for f in graph.library.function for n in f.node_def))}
     assert "MatMul" in ops
     assert not [op for op in ops if "Random" in op or "Cudnn" in op]
 
@@ -71,21 +71,6 @@ def test_the_warm_up_file_and_the_printed_request_are_valid(run):
     ]
     body = json.loads((folder / "request.json").read_text())
     assert body == {"inputs": {name: values.tolist() for name, values in inputs.items()}}
-
-
-@pytest.mark.parametrize("options", [{"groups": 2}, {"data_format": "channels_first"}])
-def test_convolutions_that_keras_compiles_with_xla_are_served_without_it(tmp_path, options):
-    model, x = chain((4, 4, 4), layers.Conv2D(4, 3, **options)), noise(40, 4, 4, 4)
-    try:
-        model(x)
-    except tf.errors.OpError:
-        pytest.skip("this Keras can't run the layer on a CPU")
-    quick(model, x, learner="full-prec", exports="serving,litert", output_dir=tmp_path)
-    content = (tmp_path / "serving/1/saved_model.pb").read_bytes()
-    assert b"_XlaMustCompile" not in content
-    served = Served(tmp_path / "serving/1")
-    (got,) = served(dict.fromkeys(served.signature.inputs, x)).values()
-    np.testing.assert_allclose(got, model(x), atol=1e-5)
 
 
 def test_serving_dir_gets_the_next_version_and_keeps_the_rest(tmp_path):

@@ -14,7 +14,7 @@ from kerf.core.ranges import LEVELS, Histogram, affine
 from kerf.nets.net import Net
 from kerf.nets.tree import hooked
 from kerf.targets.litert.integer.flatbuffer import File, Type
-from kerf.targets.serving.exporter import SIGNATURE
+from kerf.targets.signature import SIGNATURE, as_served
 from kerf.utils.arrays import Array
 
 _FEWEST_LEVELS = 8
@@ -38,7 +38,11 @@ def calibrate(content: bytes, net: Net, quantized: Quantized) -> Calibration:
     graph = file.model.subgraphs[0]
     inputs = [int(t) for t in graph.inputs if graph.tensors[t].type == Type.FLOAT32]
     tensors = [*inputs, *(int(t) for op in graph.operators for t in op.outputs)]
-    histograms = {t: Histogram() for t in tensors if graph.tensors[t].type == Type.FLOAT32}
+    # A loop's outputs that nothing reads have no values.
+    unread = {int(t) for op in graph.operators if file.name(op) == "WHILE" for t in op.outputs}
+    unread -= {int(t) for op in graph.operators for t in op.inputs} | set(map(int, graph.outputs))
+    floats = (t for t in tensors if graph.tensors[t].type == Type.FLOAT32 and t not in unread)
+    histograms = {tensor: Histogram() for tensor in floats}
     logits: dict[int, list[Array]] = {
         int(op.inputs[0]): [] for op in graph.operators if file.name(op) == "SOFTMAX"
     }
@@ -85,7 +89,7 @@ def _runs(
     )
     runner = interpreter.get_signature_runner(SIGNATURE)
     for batch in batches:
-        runner(**{port.name: values for port, values in zip(net.inputs, batch, strict=True)})
+        runner(**{port.name: as_served(x) for port, x in zip(net.inputs, batch, strict=True)})
         yield interpreter.get_tensor
 
 

@@ -1,6 +1,7 @@
 """A .tflite file is read, edited and written here."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import flatbuffers
@@ -89,9 +90,9 @@ class File:
         numbers.scale = np.atleast_1d(scales).astype(np.float32)
         numbers.zeroPoint = np.full(len(numbers.scale), zero_point, np.int64)
         numbers.quantizedDimension = axis if len(numbers.scale) > 1 else 0
-        return self._append(graph, tensor, values)
+        return self.append(graph, tensor, values)
 
-    def _append(self, graph: Any, tensor: Any, values: Array | None) -> int:
+    def append(self, graph: Any, tensor: Any, values: Array | None) -> int:
         if values is not None:
             tensor.buffer = len(self.model.buffers)
             self.model.buffers.append(schema.BufferT(_stored(values, tensor.type)))
@@ -106,13 +107,13 @@ class File:
         if not plain or sides != [pool.filterHeight, pool.filterWidth]:
             return False
         axes = schema.TensorT([2], Type.INT32)
-        operator.inputs.append(self._append(graph, axes, np.array([1, 2])))
+        operator.inputs.append(self.append(graph, axes, np.array([1, 2])))
         operator.opcodeIndex = self.code("MEAN", 2)
         operator.builtinOptionsType = schema.BuiltinOptions.ReducerOptions
         operator.builtinOptions = schema.ReducerOptionsT(keepDims=True)
         return True
 
-    def finished(self) -> bytes:
+    def finished(self, metadata: Mapping[str, bytes] | None = None) -> bytes:
         """Return the file, less all that running it doesn't need."""
         model, buffers = self.model, [_AlignedBuffer()]
         places: dict[int, int] = {}
@@ -126,6 +127,9 @@ class File:
                 tensor.buffer = places.get(tensor.buffer, 0)
         # The converter's metadata describes the float file.
         model.buffers, model.metadata, model.metadataBuffer = buffers, None, None
+        for name, content in (metadata or {}).items():
+            model.metadata = [*(model.metadata or ()), schema.MetadataT(name, len(buffers))]
+            buffers.append(_AlignedBuffer(np.frombuffer(content, np.uint8)))
         model.description, builder = "Kerf", _SharingBuilder()
         builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
         return bytes(builder.Output())

@@ -9,6 +9,7 @@ from kerf.core.quantized import Quantized, fits_nibbles
 from kerf.core.ranges import affine
 from kerf.targets.litert.integer import ops
 from kerf.targets.litert.integer.calibration import Calibration
+from kerf.targets.litert.integer.dynamic import DynamicLayers
 from kerf.targets.litert.integer.flatbuffer import File, Type
 from kerf.targets.litert.integer.weights import IntegerKernel, ScaleMatcher
 from kerf.utils.arrays import Array
@@ -65,6 +66,7 @@ class _Rewriter:
         self._floats: dict[int, int] = {}
         self._kernels: dict[tuple[int, int], IntegerKernel | None] = {}
         self._stored: dict[tuple[int, bytes], int] = {}
+        self._dynamic = DynamicLayers(file, graph) if calibration else None
         self._operators: list[Any] = []
         self.left_float: Counter[tuple[str, str]] = Counter()
         self.kernel_types: Counter[str] = Counter()
@@ -88,6 +90,7 @@ class _Rewriter:
         for old, new in swapped.items():
             graph.tensors[new].name = graph.tensors[old].name
         graph.operators = self._operators
+        self.kernel_types.update(self._dynamic.kernel_types if self._dynamic else ())
         graph.inputs = [swapped.get(t, t) for t in graph.inputs]
         graph.outputs = [swapped[t] for t in graph.outputs]
         for signature in self._file.model.signatureDefs:
@@ -101,6 +104,8 @@ class _Rewriter:
         if name in ops.READING and floats and floats[0] in self._integers:
             operator.inputs[0] = self._as_integer(floats[0])
             return
+        if name == "FULLY_CONNECTED" and self._make_dynamic(operator):
+            return
         reason = self._obstacle(name, operator, floats)
         if reason is None:
             self._make_integer(name, operator, floats)
@@ -111,6 +116,16 @@ class _Rewriter:
         self._floats.update({tensor: tensor for tensor in operator.outputs})
         if floats and name not in ops.READING:
             self.left_float[name, reason] += 1
+
+    def _make_dynamic(self, operator: Any) -> bool:
+        """Give a dense layer the dynamic-range form if that suits it, and say whether it did."""
+        kernel = self._kernel(operator.inputs[1], ops.PRODUCTS["FULLY_CONNECTED"])
+        if self._dynamic is None or kernel is None or not self._dynamic.takes(operator, kernel):
+            return False
+        operator.inputs[::2] = map(self._as_float, operator.inputs[::2])  # The data and the bias.
+        self._operators += self._dynamic.rewrite(operator, kernel)
+        self._floats.update({tensor: tensor for tensor in operator.outputs})
+        return True
 
     def _obstacle(self, name: str, operator: Any, floats: list[int]) -> str | None:
         """Return the reason why the op stays float, if it does."""

@@ -1,4 +1,4 @@
-"""Kerf's integers and scales are matches again in the constants that the converter wrote.
+"""Kerf's integers and scales are found again in the constants that the converter wrote.
 
 The converter transposes and reshapes kernels, and drops their names, so they are known by value.
 """

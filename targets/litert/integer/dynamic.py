@@ -1,0 +1,54 @@
+"""A dense layer in dynamic-range int8 takes floats, and rounds each row by the row's own range.
+
+It needs no calibration, and it is the only form that has a kernel for blocks of zeros.
+"""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+
+from kerf.targets.litert.integer import blocks
+from kerf.targets.litert.integer.flatbuffer import File, Type
+from kerf.targets.litert.integer.weights import IntegerKernel
+
+BLOCKS = "int8 blocks"
+_VERSION = 12
+"""From this version the op has a scale for each channel, so an older runtime refuses the file."""
+
+
+class DynamicLayers:
+    """This chooses the FULLY_CONNECTED ops of one graph that get the form, and rewrites them."""
+
+    def __init__(self, file: File, graph: Any) -> None:
+        self._file, self._graph = file, graph
+        self._stored: dict[int, int] = {}
+        self.kernel_types: Counter[str] = Counter()
+
+    def takes(self, operator: Any, kernel: IntegerKernel) -> bool:
+        width = self._graph.tensors[operator.inputs[0]].shape[-1]
+        return width == kernel.values.shape[1] and blocks.is_worth_skipping(kernel.values)
+
+    def rewrite(self, operator: Any, kernel: IntegerKernel) -> list[Any]:
+        """Give an op whose inputs are floats this kernel. Return the ops that must precede it."""
+        floats = operator.inputs[1]
+        if floats not in self._stored:
+            self._stored[floats] = blocks.add_kernel(self._file, self._graph, kernel)
+            self.kernel_types[BLOCKS] += 1
+        operator.inputs[1] = self._stored[floats]
+        operator.builtinOptions.asymmetricQuantizeInputs = True
+        self._file.code("FULLY_CONNECTED", _VERSION)
+        missing = self._graph.tensors[operator.inputs[1]].shape[1] - kernel.values.shape[1]
+        return [self._padding(operator, missing)] if missing else []
+
+    def _padding(self, operator: Any, missing: int) -> Any:
+        """Return an op that fills the input's last block with zeros."""
+        file, graph, source = self._file, self._graph, operator.inputs[0]
+        shape = np.array(graph.tensors[source].shape)
+        sides = np.zeros((len(shape), 2), np.int32)
+        sides[-1, 1] = missing
+        like = schema.TensorT((shape + sides[:, 1]).tolist())
+        operator.inputs[0] = file.add_tensor(graph, like, Type.FLOAT32, [])
+        amounts = file.append(graph, schema.TensorT(list(sides.shape), Type.INT32), sides)
+        return file.operator("PAD", [source, amounts], operator.inputs[:1])

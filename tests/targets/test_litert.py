@@ -1,0 +1,42 @@
+import keras
+import numpy as np
+import pytest
+from keras import layers
+
+from kerf.targets.checking import write_checked
+from kerf.targets.litert import LiteRT
+from tests.helpers import chain, noise, quick
+from tests.targets.exporting import net_of, rounded
+
+
+@pytest.mark.parametrize("integer", [False, True])
+def test_an_lstm_of_free_length_takes_one_sample_at_a_time(tmp_path, integer):
+    net, x = net_of(chain((None, 3), layers.LSTM(4), layers.Dense(2)), noise(40, 5, 3))
+    quantized = rounded(net, calibration=x) if integer else None
+    predict, _, written = write_checked(LiteRT(), net, tmp_path, x, quantized)
+    assert "one sample at a time" in written.notes[0]
+    longer = [noise(3, 11, 3)]
+    np.testing.assert_allclose(predict(longer), net.predict(longer), atol=0.05 if integer else 1e-5)
+
+
+@pytest.mark.parametrize("integer", [False, True])
+def test_tables_of_text_reach_the_file(tmp_path, integer):
+    inputs = [keras.Input((1,), dtype="string", name=name) for name in "xy"]
+    codes = [layers.StringLookup(vocabulary=list(letters)) for letters in ("ab", "ca")]
+    parts = [layers.Embedding(3, 4)(code(x)) for code, x in zip(codes, inputs, strict=True)]
+    model = keras.Model(inputs, layers.Dense(2)(layers.Flatten()(layers.Add()(parts))))
+    rows = {"x": np.array([["a"], ["b"], ["c"]] * 14), "y": np.array([["a"], ["c"]] * 21)}
+    net, x = net_of(model, rows)
+    quantized = rounded(net, calibration=x) if integer else None
+    assert write_checked(LiteRT(), net, tmp_path, x, quantized)[1] < (0.05 if integer else 1e-5)
+
+
+def test_a_model_that_litert_has_no_ops_for_is_still_served(tmp_path):
+    words = layers.TextVectorization(vocabulary=["good", "bad"], output_mode="count")
+    model = chain((), words, layers.Dense(2), dtype="string")
+    text = np.array(["good good", "bad", "so good"] * 14)
+    result = quick(model, text, sparsity=0.5, output_dir=tmp_path)
+    files = result.report["files"]
+    assert "LiteRT has no builtin op for" in files["litert"]["skipped"]
+    assert "StringLower" in files["litert"]["skipped"]
+    assert files["serving"]["largest_output_error"] < 1e-5
