@@ -11,7 +11,7 @@ import numpy as np
 
 from kerf.core.errors import ExportError
 from kerf.core.quantized import FLOAT_BITS, Quantized
-from kerf.core.report import FileReport
+from kerf.core.report import FileReport, MetricFigures
 from kerf.evaluation.subject import Subject
 from kerf.nets.net import Net
 from kerf.targets.base import Target
@@ -81,16 +81,13 @@ class Exports:
                     for path in (folder / name for name in (target.filename, *target.companions)):
                         shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
             for target, metric in metrics.items():
-                files[target.name]["metric"] = metric.result()
+                files[target.name].update(metric.result())
             for target in (each for each in metrics if each.timed):  # The machine is quiet now.
                 files[target.name] |= self._time(target, folder) | self._load(target, folder)
         if _is_compressed(net, quantized, self.subject.net):
+            deployed = self.deployment.target.name
             for target in metrics:
-                if (
-                    target.name == self.deployment.target.name
-                    or target.required_by
-                    or target.chosen_by
-                ):
+                if target.name == deployed or target.required_by or target.chosen_by:
                     self._judge_gain(target, files[target.name])
         if not metrics:
             raise ExportError("No format can hold this model; the warnings above say why.")
@@ -98,8 +95,8 @@ class Exports:
 
     def _write(
         self, target: Target, net: Net, quantized: Quantized, folder: Path
-    ) -> tuple[FileReport, Callable[[], float]]:
-        """Return the file's figures, and a function that measures its metric."""
+    ) -> tuple[FileReport, Callable[[], MetricFigures]]:
+        """Return the file's figures, and a function that measures its metrics."""
         subject, name = self.subject, target.filename
         predict, error, exported = write_checked(target, net, folder, self._inputs, quantized)
         for note in exported.notes:
@@ -113,10 +110,10 @@ class Exports:
         }
         variant, content = self._originals / f"int8-{name}", exported.int8_variant
         variant.write_bytes(content) if content else variant.unlink(missing_ok=True)
-        evaluate = partial(subject.evaluate, predict, subject.data.test, self._console, name)
+        evaluate = partial(subject.test_figures, predict, self._console, name)
         remember, key = (
             self.deployment.execution.checkpoint.remember,
-            ("metric", target.name, net.digest()),
+            ("metrics", target.name, net.digest()),
         )
         return figures | exported.figures, partial(remember, key, evaluate)
 
