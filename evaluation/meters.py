@@ -178,10 +178,12 @@ class KerasMeter(Meter):
         if not metric.variables:
             raise ValueError("it keeps its state outside Keras variables")
         self.start = _vector(metric.variables)
+        self._update = metric.stateless_update_state
+        if getattr(metric, "multi_label", False):  # Run eagerly, it traces a loop for each batch.
+            self._update = tf.function(self._update, autograph=False, reduce_retracing=True)
 
     def update(self, state: Array, answers: Answers) -> Array:
-        given = self._arguments(answers)
-        return _vector(self._metric.stateless_update_state(self._variables(state), *given))
+        return _vector(self._update(self._variables(state), *self._arguments(answers)))
 
     def result(self, state: Array) -> float:
         result = self._metric.stateless_result(self._variables(state))

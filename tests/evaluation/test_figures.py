@@ -74,6 +74,9 @@ def compiled_case(name):
         model, y = chain((4,), layers.Dense(1)), (classes[:, None] > 0).astype(float)
         loss = losses.BinaryFocalCrossentropy(from_logits=True)
         scores = [metrics.AUC(from_logits=True), metrics.BinaryAccuracy(threshold=0.0)]
+    elif name == "tags":
+        model, y = chain((4,), layers.Dense(4, "sigmoid")), (x > 0).astype(float)
+        loss, scores = "bce", [metrics.AUC(multi_label=True), metrics.Precision(), "accuracy"]
     elif name == "function":
         model, y = chain((4,), layers.Dense(2)), noise(70, 2, seed=1)
         loss, scores = half_error, [half_error, metrics.RootMeanSquaredError(), "mae"]
@@ -86,7 +89,7 @@ def compiled_case(name):
     return model, x, y, rng.uniform(0, 2, y.shape if name == "padded" else len(y))
 
 
-@pytest.mark.parametrize("name", ["smoothed", "focal", "function", "padded"])
+@pytest.mark.parametrize("name", ["smoothed", "focal", "tags", "function", "padded"])
 def test_a_compiled_models_figures_equal_those_of_evaluate(name):
     model, x, y, weights = compiled_case(name)
     wanted = model.evaluate(x, y, len(x), 0, weights, return_dict=True)

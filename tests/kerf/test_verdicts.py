@@ -1,0 +1,115 @@
+"""A run says what was lost, in every output, and holds it to the budget."""
+
+import json
+import sys
+from copy import deepcopy
+
+import keras
+import numpy as np
+import pytest
+from keras import layers
+
+import kerf
+from kerf import cli
+from kerf.config.settings import Settings
+from kerf.core.budgets import Budgets
+from kerf.reports import json_report
+from kerf.run.verdicts import Verdicts
+from kerf.stages.builtin_training import _cache_path
+from kerf.utils.console import Console
+from tests.evaluation.tasks import echo, subject_with
+from tests.helpers import Mystery, chain, noise, quick
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    """The first output is a plain class. The second is a rare one, behind a layer of its own."""
+    keras.utils.set_random_seed(0)
+    start, x = keras.Input((8,)), noise(1500, 8)
+    hidden = layers.Dense(16, name="hidden")(Mystery(name="mystery")(start))
+    outputs = [layers.Dense(3, name="kind")(start), layers.Dense(1, name="rare")(hidden)]
+    model = keras.Model(start, outputs)
+    scores = np.asarray(model(x)[1])
+    model.get_layer("rare").kernel.assign(model.get_layer("rare").kernel * 3 / scores.std())
+    model.get_layer("rare").bias.assign(-np.quantile(model(x)[1], [0.96]))
+    kinds, rare = (np.asarray(each) for each in model(x))
+    folder = tmp_path_factory.mktemp("verdicts")
+    flags = {"sparsity": 0.6, "skip_layers": "kind", "exports": "keras", "output_dir": folder}
+    return quick(model, (x, [kinds.argmax(-1), rare > 0]), **flags), folder
+
+
+def judged(report, **budgets):
+    console, report = Console(quiet=True), deepcopy(report)
+    Verdicts(report, Budgets(**budgets), console).judge_files("keras", False)
+    return report["unmet"], console.warnings
+
+
+def test_every_output_is_reported_and_held_to_the_budget(run):
+    report = run[0].report
+    titles = ["kind accuracy", "rare accuracy", "rare recall of class 1"]
+    assert list(report["after"]["metrics"]) == titles
+    assert report["files"]["keras"]["metrics"] == report["after"]["metrics"]
+    assert all(f"model.keras {title}" in run[0].summary() for title in titles)
+    lost = 100 * (1 - report["after"]["metrics"]["rare accuracy"])
+    assert report["after"]["metric"] == 1 and lost > 1
+    assert "of rare accuracy" in judged(report, max_drop=lost - 0.1)[0]["max_drop"]
+    assert not judged(report, max_drop=lost + 0.1)[0]
+    assert json_report.read(run[1] / "report.json")["metrics"] == report["metrics"]
+
+
+def test_a_rare_classs_loss_is_shown(run):
+    assert any("recall of class 1 falls from 100.0%" in x for x in run[0].report["warnings"])
+
+
+def test_the_sparsity_counts_the_weights_that_were_not_compressed(run):
+    result = run[0]
+    matrices = [w for w in result.model.get_weights() if w.ndim > 1]
+    zeros = sum((w == 0).sum() for w in matrices) / sum(w.size for w in matrices)
+    assert result.report["after"]["sparsity"] == pytest.approx(zeros)
+    assert result.report["uncompressed"] == {"mystery/table": 64}
+    assert "mystery/table (64)" in result.summary() and "mystery/table (64)" in result._repr_html_()
+
+
+@pytest.mark.parametrize(("changed", "alarm"), [(1, False), (6, True), (np.nan, True)])
+def test_a_file_may_differ_from_its_model_by_the_sampling_error(run, changed, alarm):
+    report = deepcopy(run[0].report)
+    report["samples"]["test"] = 96
+    report["files"]["keras"]["metrics"] = {"kind accuracy": 1 - changed / 96}
+    assert any("DOES NOT MATCH" in warning for warning in judged(report)[1]) == alarm
+
+
+def test_the_default_drop_of_an_error_is_relative_and_a_miss_exits_with_3(
+    tmp_path, monkeypatch, capsys
+):
+    """Even 8 bits multiply so small an error, though they add next to nothing to it."""
+    model, x = chain((4,), layers.Dense(1)), 0.02 * noise(200, 4)
+    model.layers[0].bias.assign([0.4])
+    model.save(tmp_path / "model.keras")
+    np.savez(tmp_path / "data.npz", x_train=x, y_train=model(x) + 1e-6 * noise(200, 1, seed=1))
+    given = f"--model {tmp_path}/model.keras --dataset {tmp_path}/data.npz --learner auto"
+    given += f" --output_dir {tmp_path}/run --deploy packed --exports packed --finetune_steps 0"
+    monkeypatch.setattr(sys, "argv", ["kerf", *given.split(), "--search", "uniform"])
+    monkeypatch.setattr(cli, "configure_process", lambda verbose: None)
+    with pytest.raises(SystemExit) as stop:
+        cli.main()
+    report, errors = json.loads((tmp_path / "run/report.json").read_text()), capsys.readouterr().err
+    growth = 100 * (report["files"]["packed"]["metric"] / report["before"]["metric"] - 1)
+    assert stop.value.code == 3 and "No size was shown to be within --max_drop 1" in errors
+    assert f"error: the budget is not met. model.kerf loses {growth:.3g}%" in errors
+
+
+def test_one_validation_sample_can_not_judge_a_drop():
+    x = noise(60, 4)
+    data = {"x_train": x[1:], "x_val": x[:1]}
+    with pytest.raises(kerf.KerfError, match="needs at least 5; got 1"):
+        quick(chain((4,), layers.Dense(3)), data, learner="auto", deploy="packed")
+
+
+def test_a_built_in_nets_cache_tells_weights_and_losses_apart():
+    x, y = noise(30, 3), np.arange(30) % 3
+    model, smoothed = echo(x), keras.losses.CategoricalCrossentropy(True, label_smoothing=0.1)
+    changes = [{"class_weight": "1:2"}, {"class_weight": "1:3"}, {"weights": y}, {"weights": y + 1}]
+    changes += [{"ignore_label": 0}, {"loss": smoothed}, {"loss": type(smoothed)(True)}, {}, {}]
+    changes += [{"loss": lambda truth, output: output}]
+    *paths, own = (_cache_path(Settings(), subject_with(model, x, y, **c), 5) for c in changes)
+    assert len(set(paths)) == len(paths) - 1 and own is None
