@@ -162,7 +162,7 @@ def _row(name: str, seed: int, flags: Record, report: Report) -> list[str]:
             metric = metrics_of(report)[title]
             drop = metric.drop(before, after, relative)
             error = abs(metric.drop(before, before + entry["standard_error_of_change"], relative))
-            found.append((drop, error, title, metric.unit(relative)))
+            found.append((drop, error, title, metric.unit(before, relative)))
     drop, error, title, unit = max(found, key=lambda each: each[0] - each[1])
     most = flags["max_drop"]
     verdict = "yes" if drop <= most else "within its error" if drop <= most + error else "no"

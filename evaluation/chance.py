@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from kerf.evaluation.corrupt import wild_rows
 from kerf.evaluation.head import Form, Head, Kind
-from kerf.evaluation.labels import wild_rows
 from kerf.evaluation.subject import Subject
 from kerf.utils.arrays import Array
 from kerf.utils.console import Console

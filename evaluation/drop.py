@@ -55,7 +55,8 @@ def judge_drop(subject: Subject, net: Net, relative: bool = False) -> Drop:
     for gauge, old, new in zip(held, before, after, strict=True):
         lost = gauge.metric.drop(old, new, relative)
         margin = max(standard_error(lost), _one_answer(subject, gauge, lost))
-        drops.append(Drop(float(lost[0]), margin, False, gauge.title, gauge.metric.unit(relative)))
+        unit = gauge.metric.unit(old[0], relative)
+        drops.append(Drop(float(lost[0]), margin, False, gauge.title, unit))
         if samples.from_training and type(gauge.meter) is Accuracy:
             drops.append(_by_agreement(subject, net, gauge))
     return max(drops, key=lambda drop: drop.bound)

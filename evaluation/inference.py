@@ -16,6 +16,7 @@ from kerf.core.user_code import objects_in
 from kerf.evaluation import labels as labelling
 from kerf.evaluation.choices import ALL, by_output, class_weights
 from kerf.evaluation.compiled import compiled_task
+from kerf.evaluation.corrupt import usual_outputs, without_wild_labels
 from kerf.evaluation.gauges import LOSS, OWN_NAMES, Gauge, meter_for
 from kerf.evaluation.head import Form, Head, Kind
 from kerf.evaluation.losses import (
@@ -36,7 +37,6 @@ from kerf.utils.text import gist, suggestion
 
 _MOST_LABELS = 1_000_000
 """The shares of the classes and the mean of the weights are taken from at most this many."""
-_MOST_NAMED = 5
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def infer_task(outputs: Mapping[str, Array], data: Data, options: TaskOptions) -
 class _Inference:
     def __init__(self, outputs: Mapping[str, Array], data: Data, options: TaskOptions) -> None:
         self.data, self._options, self._notes = data, options, list[str]()
-        self._outputs = {name: labelling.usual_outputs(raw) for name, raw in outputs.items()}
+        self._outputs = {name: usual_outputs(raw) for name, raw in outputs.items()}
         self._objects = {**objects_in(options.custom_objects), **options.objects}
         self._labelled = list(data.train.labels)
         self._losses = self._asked(options.loss, "loss")
@@ -124,7 +124,8 @@ class _Inference:
             gauges += self._gauges(index, heads[index], losses.get(index), heads[judged[0]])
         for head in heads:
             if head.kind is Kind.VALUES and head.form is Form.DENSE:
-                self._drop_wild_labels(head)
+                self.data, notes = without_wild_labels(head, self.data)
+                self._notes += notes
         return Task(tuple(heads), losses, _titled(gauges, heads), tuple(self._notes))
 
     def _loss(self, name: str) -> Loss:
@@ -244,21 +245,6 @@ class _Inference:
             return "accuracy" if head.labels.are_classes else LOSS
         by_flag = isinstance(self._options.loss, str) and title
         return "mean_squared_error" if by_flag or title == "meansquarederror" else LOSS
-
-    def _drop_wild_labels(self, head: Head) -> None:
-        """One such label would outweigh all others, in training and in judging a drop."""
-        splits = {"train": self.data.train, "validation": self.data.validation}
-        marks = labelling.wild_labels(head, list(splits.values()))
-        for (key, split), wild in zip(splits.items(), marks, strict=True):
-            if 0 < len(rows := np.sort(split.rows[wild])) < len(split):
-                more = f" and {len(rows) - _MOST_NAMED} more" if len(rows) > _MOST_NAMED else ""
-                origin = "training" if key == "train" or split.from_training else key
-                self._notes.append(
-                    f"Row {', '.join(map(str, rows[:_MOST_NAMED]))}{more} of the {origin} data "
-                    "(counting samples from 0) has a label far beyond the others, such as a code "
-                    "for a missing one. Compression leaves it out; check that it is right."
-                )
-                self.data = replace(self.data, **{key: split.select(~wild)})
 
 
 def _some_labels(samples: Samples, name: str) -> tuple[Array, Array | None]:

@@ -17,42 +17,11 @@ from kerf.utils.arrays import Array
 from kerf.utils.text import gist
 
 _FOR_CLASSES = re.compile("entropy|hinge|dice|tversky|kl|ctc")
-_WILD = 10.0
-"""A row this many times as far out as the usual far ones has the squared error of a hundred."""
 _RARE = 0.2
 """A class with less than this part of an even share hardly shows in the accuracy."""
 _ENOUGH_OF_A_CLASS = 5
 _MOST_CLASSES = 100
 """Among more classes, such as tokens, rare ones are the rule."""
-
-
-def wild_rows(values: Array, usual_share: float) -> Array:
-    """Tell which rows lie far beyond the nearest `usual_share` of them."""
-    rows = values.reshape(len(values), -1).astype(float)
-    return _far_out(np.abs(rows - np.median(rows, axis=0)).max(axis=1), usual_share)
-
-
-def _far_out(distances: Array, usual_share: float) -> Array:
-    usual = np.quantile(distances, usual_share, method="lower")
-    return (distances > _WILD * usual) & (usual > 0)
-
-
-def usual_outputs(output: Array) -> Array:
-    """Return the rows that aren't the model's answer to a corrupt sample."""
-    finite = np.isfinite(output).reshape(len(output), -1).all(axis=1)
-    if finite.mean() < 0.75:
-        raise KerfError(
-            "The model's outputs on this data hold NaN or infinity. Check its weights, "
-            "--input_scale and --input_offset."
-        )
-    output = np.asarray(output if finite.all() else output[finite], np.float32)
-    if output.min() >= 0 and output.max() <= 1:  # Probabilities can't be far out.
-        return output
-    rows = output.reshape(len(output), -1)
-    if output.size > 1_000_000:  # Sorting all of it would be slow, so each row's ends stand for it.
-        rows = np.stack([rows.min(axis=1), rows.max(axis=1)], axis=1)
-    wild = wild_rows(rows, 0.9)
-    return output[~wild] if wild.any() else output
 
 
 def _spread(output: Array) -> float:
@@ -189,19 +158,3 @@ def rare_class(head: Head, labels: Array) -> tuple[int, float] | None:
     rarest = int(np.argmin(np.where(counts >= _ENOUGH_OF_A_CLASS, counts, np.inf)))
     share = float(counts[rarest] / max(counts.sum(), 1))
     return (rarest, share) if 0 < share < _RARE / count else None
-
-
-def wild_labels(head: Head, splits: Sequence[Samples]) -> list[Array]:
-    """Tell, for each sample of these splits, whether its label lies far beyond the others."""
-    centre, distances = None, []
-    for split in splits:
-        column = split.labels[head.name]
-        size = max(500_000 // math.prod(column.shape), 16)
-        for start in range(0, len(split), size):
-            values = column.read(split.rows[start : start + size]).astype(float)
-            values = values.reshape(len(values), -1)
-            centre = np.median(values, axis=0) if centre is None else centre
-            counted = values != (head.labels and head.labels.ignored)
-            distances.append((np.abs(values - centre) * counted).max(axis=1))
-    wild = _far_out(np.concatenate(distances), 0.98)
-    return np.split(wild, np.cumsum([len(split) for split in splits])[:-1])

@@ -22,17 +22,17 @@ class Metric:
     def drop(self, before: Any, after: Any, relative: bool = False) -> Any:
         """Return what was lost in the unit of --max_drop: points of a score, or an error's own.
 
-        A `relative` drop is in percent of the original's error. A deviation has none to start
-        from, and is a share of the variance already.
+        A `relative` drop is in percent of the original's error, or of a score above 1, such as a
+        PSNR. A deviation has no error to start from, and is a share of the variance already.
         """
         if self.higher_is_better:
-            return 100 * (before - after)
+            return 100 * (before - after) / (np.maximum(before, 1) if relative else 1)
         if not relative:
             return after - before
         return 100 * (after - before) / (1 if self == DEVIATION else np.abs(before) + 1e-30)
 
-    def unit(self, relative: bool) -> str:
-        return "%" * (relative and not self.higher_is_better)
+    def unit(self, before: float, relative: bool) -> str:
+        return "%" if relative and (before > 1 or not self.higher_is_better) else ""
 
     def text(self, value: float) -> str:
         if math.isnan(value):

@@ -73,7 +73,8 @@ class Verdicts:
             entry, metric = self._report["metrics"][title], self._metrics[title]
             if not entry["held"]:
                 continue
-            before, unit = self._report["before"]["metrics"][title], metric.unit(relative)
+            before = self._report["before"]["metrics"][title]
+            unit = metric.unit(before, relative)
             drops.append(drop := float(metric.drop(before, value, relative)))
             error = abs(metric.drop(before, before + entry["standard_error_of_change"], relative))
             if not math.isfinite(before):

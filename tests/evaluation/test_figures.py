@@ -100,10 +100,11 @@ def test_a_compiled_models_figures_equal_those_of_evaluate(name):
 
 def test_a_file_gives_its_loss_and_metrics_and_a_missing_one_is_a_note(tmp_path):
     model, x = chain((4,), layers.Dense(1)), noise(40, 4)
-    model.compile(loss=losses.Huber(0.1), metrics=[half_error, metrics.RootMeanSquaredError()])
+    loss = losses.BinaryCrossentropy(from_logits=True, label_smoothing=0.1)
+    model.compile(loss=loss, metrics=[half_error, metrics.RootMeanSquaredError()])
     model.save(path := tmp_path / "model.keras")
-    task = task_of(keras.saving.load_model(path, compile=False), x, x[:, 0], model=str(path))
-    assert task.losses[0].formula.function.get_config()["delta"] == 0.1
+    task = task_of(keras.saving.load_model(path, compile=False), x, x[:, 0] > 0, model=str(path))
+    assert task.losses[0].formula.function.get_config()["label_smoothing"] == 0.1
     assert [gauge.title for gauge in task.gauges] == ["root_mean_squared_error"]
     assert "half_error" in task.notes[0]
 

@@ -8,8 +8,9 @@ import pytest
 from keras import layers
 
 from kerf.evaluation import divergence
+from kerf.evaluation.corrupt import usual_outputs
 from kerf.evaluation.drop import judge_drop
-from kerf.evaluation.labels import usual_outputs
+from kerf.evaluation.metric import Metric
 from tests.evaluation.tasks import echo, figures, subject_with, task_of
 from tests.helpers import chain, noise
 
@@ -75,3 +76,9 @@ def test_the_worst_output_sets_the_drop_and_an_error_may_be_relative():
     assert (drop.metric, drop.unit) == ("size mean_squared_error", "%")
     assert drop.value == pytest.approx(100 * (after / before - 1), rel=1e-3)
     assert judge_drop(subject, net).bound < 1
+
+
+def test_a_relative_drop_is_points_of_a_share_and_percent_of_all_else():
+    score, error = Metric("score", True), Metric("error", False)
+    assert [score.drop(0.5, 0.49, True), score.drop(30, 29.7, True)] == pytest.approx([1, 1])
+    assert [error.drop(0.4, 0.5, True), error.drop(0.4, 0.5)] == pytest.approx([25, 0.1])
