@@ -14,6 +14,7 @@ from benchmarks import (
     quantization,
     scores,
     searches,
+    serving,
     sparsity,
     speed,
 )
@@ -40,6 +41,7 @@ SUITES = {
     "quantization-hard": quantization.hard_cases,
     "memory": memory.table,
     "large": large.table,
+    "serving": serving.table,
 }
 _QUICK = ("scores", "searches", "sparsity", "speed")
 _PAGE = ROOT / "docs/benchmarks.md"
@@ -87,8 +89,9 @@ def main() -> None:
         table = SUITES[name](bench)
         print(f"## {name}\n\n{table}\n", flush=True)
         if given.write:
-            page = with_table(_PAGE.read_text("utf-8"), name, table)
-            with atomic(_PAGE) as draft:
+            path = _PAGE.with_stem(name) if name == "serving" else _PAGE
+            page = with_table(path.read_text("utf-8"), name, table)
+            with atomic(path) as draft:
                 draft.write_text(page, "utf-8")
     if set(MAIN) <= set(names):
         plots.draw(bench, _PAGE.with_suffix(".png") if given.write else results / "plots.png")

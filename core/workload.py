@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from kerf.core.quantized import FLOAT_BITS
+from kerf.utils.arrays import Array
 
 
 class Workload(NamedTuple):
@@ -38,6 +39,10 @@ class FastBlocks(NamedTuple):
     @property
     def pattern(self) -> str:
         return f"{self.inputs}x1"
+
+    def size(self, weights: int, density: Array) -> Array:
+        """Return a kernel's bytes. A block takes one for each weight, and one for its place."""
+        return weights * density * (1 + 1 / self.inputs)
 
 
 def _sides(area: int) -> tuple[int, int]:

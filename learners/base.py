@@ -84,6 +84,10 @@ class Planner(ABC):
         """Return the budgets that those learners still have to keep."""
         return self.budgets
 
+    def stage_options(self) -> dict[str, Any]:
+        """Return the settings, by flag, that give those learners' levels their meaning."""
+        return {}
+
     @cached_property
     def space(self) -> Space:
         return self.make_space()

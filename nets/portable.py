@@ -1,12 +1,12 @@
 """A model is traced with ops that any server or interpreter has: no XLA, no cuDNN, no NCHW."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import tensorflow as tf
-from keras.layers import Flatten
+from keras.layers import Dense, Flatten
 
 from kerf.nets.folding import has_own_convolution
 from kerf.nets.kernels import CONVOLUTIONS, DEPTHWISE, SEPARABLE, TRANSPOSED, is_altered, is_stock
@@ -25,7 +25,9 @@ def portable(net: Net) -> Iterator[None]:
     ]
     convolutions = [x for x in layers if is_stock(x, *CONVOLUTIONS) and not has_own_convolution(x)]
     flat = [x for x in layers if is_stock(x, Flatten) and x.data_format == "channels_last"]
+    dense = [x for x in layers if is_stock(x, Dense) and not is_altered(x)]
     with (
+        hooked((layer, partial(_dense, layer)) for layer in dense),
         hooked((layer, _flattened) for layer in flat),
         overridden((x, "use_cudnn", False) for x in layers if hasattr(x, "use_cudnn")),
         hooked((x, partial(_convolution, x)) for x in convolutions if not is_altered(x)),
@@ -38,6 +40,27 @@ def _flattened(call: Callable[..., Any], inputs: Any) -> Any:
     """Keras reads the batch size at run time, with ops that cut LiteRT's delegate in two."""
     size = inputs.shape[1:].num_elements()
     return tf.reshape(inputs, [-1, size]) if size else call(inputs)
+
+
+def _dense(layer: Any, call: Callable[..., Any], inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    """On a sequence, Keras takes a dozen ops to find the rows, and its bias is then not fused."""
+    if not isinstance(inputs, tf.Tensor) or len(inputs.shape) < 3:
+        return call(inputs, *args, **kwargs)
+    kernel = tf.convert_to_tensor(layer.kernel)
+    rows = tf.matmul(tf.reshape(tf.cast(inputs, kernel.dtype), [-1, kernel.shape[0]]), kernel)
+    if layer.use_bias:
+        rows = tf.nn.bias_add(rows, tf.convert_to_tensor(layer.bias))
+    outputs = with_leading_axes(rows, inputs, len(inputs.shape) - 1, [layer.units])
+    return layer.activation(outputs) if layer.activation else outputs
+
+
+def with_leading_axes(rows: Any, like: Any, count: int, trailing: Sequence[int]) -> Any:
+    """Reshape rows to the first `count` axes of `like`, and these sizes after them."""
+    sizes = like.shape[:count].as_list()
+    if sizes.count(None) < 2:
+        return tf.reshape(rows, [*(size or -1 for size in sizes), *trailing])
+    found = tf.shape(like)
+    return tf.reshape(rows, [*(size or found[i] for i, size in enumerate(sizes)), *trailing])
 
 
 def _convolution(layer: Any, _: Any, inputs: Any) -> Any:

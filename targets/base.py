@@ -56,6 +56,11 @@ class Target:
     def exporter(self) -> "Exporter":
         return importlib.import_module(f"{type(self).__module__}.exporter").EXPORTER(self.options)
 
+    @property
+    def follows_values(self) -> bool:
+        """Say whether a plan's size is known only once its weights are, and falls with zeros."""
+        return self.entropy_coded or self.zeros_pay
+
     def kernel_bytes(self, kernel: "Kernel", bits: int, integers: Callable[[], Array]) -> float:
         """Estimate a kernel's bytes in the file. `integers` gives some or all of its values."""
         return kernel.size * bits / 8

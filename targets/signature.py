@@ -1,6 +1,6 @@
 """A model is traced once as `serving_default`, which every runtime's file is made from."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
@@ -11,6 +11,7 @@ import tensorflow as tf
 from kerf.core.data import Port
 from kerf.nets.net import Net
 from kerf.nets.portable import portable
+from kerf.nets.tree import Hook, hooked
 from kerf.utils.arrays import Array
 
 SIGNATURE = "serving_default"
@@ -27,7 +28,10 @@ def as_served(values: Array) -> Array:
 
 
 def trace(
-    net: Net, computed: Mapping[str, Callable[[], Any]] | None = None, batch: int | None = None
+    net: Net,
+    computed: Mapping[str, Callable[[], Any]] | None = None,
+    batch: int | None = None,
+    hooks: Iterable[tuple[Any, Hook]] = (),
 ) -> Any:
     """Return the concrete function. It makes the `computed` weights, by path, on every call."""
 
@@ -39,7 +43,7 @@ def trace(
             return {port.name: _cast(output, served(port).dtype) for port, output in pairs}
 
     specs = [tf.TensorSpec((batch, *p.shape), served(p).dtype, p.name) for p in net.inputs]
-    with portable(net):
+    with portable(net), hooked(hooks):
         return tf.function(serve, autograph=False).get_concrete_function(*specs)
 
 

@@ -6,6 +6,7 @@ from kerf.config.checks import UserObjects
 from kerf.config.settings import Settings
 from kerf.core.errors import KerfError
 from kerf.learners.channel_pruned.costs import Timings
+from kerf.learners.joint.blocks import time_blocks
 from kerf.nets.channels.coupling import Coupling
 from kerf.stages.chain import Chain
 from kerf.stages.inputs import deployment_for, load_inputs
@@ -18,8 +19,9 @@ def measure_latency(settings: Settings, console: Console) -> None:
     Chain(settings, None, subject, deployment, execution)  # Its check times the float kernels.
     if deployment.target.integer_kernels:
         coupling = Coupling(subject.net, subject.left_alone)
-        for bits in deployment.target.widths:
+        for bits in (deployment.target.widths[0], deployment.target.widths[-1]):
             Timings(subject, coupling, deployment, bits)
+        time_blocks(subject, subject.kernels, deployment)
     table, path = deployment.used(), Path(str(settings.measure_latency)).expanduser()
     assert table is not None
     try:

@@ -68,6 +68,7 @@ class Chain:
             known = not any(getattr(each, "adds_layers", False) for each in planners[:-1])
             planners[-1].check(levels if levels and known else {})
         self.first = planners[0]
+        self._settings = replace(settings, **self.first.stage_options())
         self._experience = {name: Experience() for name in self._entries}
         self.agents: dict[str, SavedAgent] = {}
         """This holds each learner's agent as it was after its first search."""

@@ -15,6 +15,7 @@ from kerf.core.space import Choice, Space, Unit
 from kerf.evaluation.subject import Subject
 from kerf.learners.base import Learner, Levels, Planner, error_curve
 from kerf.learners.channel_pruned.learner import ChannelPruned
+from kerf.learners.joint import blocks
 from kerf.learners.joint.prices import Bytes, JointPlan, Time
 from kerf.learners.joint.solver import JointSolver
 from kerf.learners.quantization.learner import UniformQuant
@@ -22,8 +23,10 @@ from kerf.learners.scorer import Scorer
 from kerf.nets.kernels import Kernel
 from kerf.nets.tree import Hook
 from kerf.refit.calibration import Calibration
+from kerf.refit.patterns import parse_pattern
 from kerf.rl_agents.baselines import same_share
 from kerf.rl_agents.rl_helper import RLHelper
+from kerf.targets.registry import ANY_WIDTH
 from kerf.utils.arrays import Array, padded
 
 CHANNELS, SPARSITY, BITS = METHODS = ("channel-pruned", "weight-sparse", "mixed-quant")
@@ -31,6 +34,8 @@ _SPARSITIES = (0.0, *(1 - 0.7 * 0.87 ** np.arange(24)).round(4).tolist())
 """Below 30% zeros save next to no bytes. From there the density falls geometrically to 3%."""
 _CONFIRMATIONS = 4
 """Each is a trial export, after which the estimate is exact for that plan."""
+_SURELY_WITHIN = 0.7
+"""If the harshest plan is estimated below this share of --max_bytes, it needs no trial."""
 _SLOWEST = 1.3
 """Under a time budget, narrow weights are offered only if they take less than this much longer."""
 
@@ -57,7 +62,7 @@ class JointPlanner(Planner):
                 lead = f"Only removing channels makes the {target.name} file faster."
                 raise KerfError(f"{lead} {error}") from error
             self.skipped["Channels"] = "the model has none that can be removed"
-        self._sparsities = _SPARSITIES if target.entropy_coded else (0.0,)
+        self._choose_sparsities(timed)
         self._widths = target.widths
         if timed and not self.budgets.max_bytes:
             self._widths = (8,) if target.integer_kernels else (FLOAT_BITS,)
@@ -66,12 +71,36 @@ class JointPlanner(Planner):
         # A few sets of kept inputs for each kernel, since a search stays near its best plan.
         self._solvers = lru_cache(3 * len(self._kernels))(self._make_solver)
 
+    def _choose_sparsities(self, timed: bool) -> None:
+        """Zeros lie in blocks if that saves time, and else anywhere if that saves bytes."""
+        target = self.deployment.target
+        for_bytes = target.follows_values and (self.budgets.max_bytes or not timed)
+        self._sparsities = _SPARSITIES if for_bytes else (0.0,)
+        self._pattern = "unstructured"
+        self._blocks: blocks.BlockSpeeds | None = None
+        rows = range(len(self._kernels) if for_bytes else 0)
+        # For each kernel that may be pruned, these are its places in `_sparsities`.
+        self._offered = {row: list(range(len(_SPARSITIES))) for row in rows}
+        if timed and self._integer and self.channels and target.fast_blocks:
+            found = blocks.BlockSpeeds(np.array(self._block_times()))
+            if found.rows:
+                self._blocks, self._pattern = found, target.fast_blocks.pattern
+                self._sparsities = blocks.SPARSITIES
+                self._offered = {row: found.levels(row) for row in found.rows}
+
+    @decided_by_chief
+    def _block_times(self) -> list[list[float]]:
+        return blocks.time_blocks(self.subject, self._kernels, self.deployment).tolist()
+
+    def stage_options(self) -> dict[str, Any]:
+        return {"sparsity_pattern": self._pattern}
+
     def _arguments(self, subject: Subject) -> tuple[Any, ...]:
         return subject, self.handed_on(), self.options, self.deployment, self.execution
 
     def handed_on(self) -> Budgets:
         """Of the budgets, the learners get only that which trimming can keep."""
-        trims = self.deployment.target.entropy_coded
+        trims = self.deployment.target.follows_values
         return Budgets(max_bytes=self.budgets.max_bytes if trims else None, levels_given=True)
 
     def first_learner(self, name: str) -> Learner | None:
@@ -79,29 +108,35 @@ class JointPlanner(Planner):
 
     @decided_by_chief
     def _narrow_is_fast(self) -> bool:
-        joint = JointPlan(self._counts[:, 0], *np.zeros((2, 1)))
+        joint = JointPlan(self._counts[:, 0], *np.zeros((2, len(self._kernels)), int))
         wide, narrow = (self._time_at((self._widths[i],))(joint) for i in (0, -1))
         return bool(narrow < _SLOWEST * wide)
 
     def _time_at(self, widths: tuple[int, ...]) -> Time:
         assert self.channels is not None
         args = (self.subject, self.channels.coupling, self.deployment, self._kernels)
-        return Time(*args, widths, self._integer)
+        return Time(*args, widths, self._integer, self._blocks)
 
     @cached_property
     def units(self) -> list[Unit]:
         """Return the groups, each kernel's sparsity, and each kernel's bits."""
         found = [replace(u, name=f"{CHANNELS} {u.name}") for u in self._groups]
-        for method, levels, kept in (
-            (SPARSITY, self._sparsities, [1 - share for share in self._sparsities]),
-            (BITS, self._widths, [bits / self._widths[0] for bits in self._widths]),
-        ):
-            found += [
-                Unit(f"{method} {k.name}", method, [k.variable], levels, tuple(kept), k.stride)
-                for k in self._kernels
-                if len(levels) > 1 or (method == BITS and not self._groups)
-            ]
+        for row, places in self._offered.items():
+            levels = tuple(self._sparsities[place] for place in places)
+            found.append(self._unit(SPARSITY, row, levels, [1 - share for share in levels]))
+        if len(self._widths) > 1 or not self._groups:
+            kept = [bits / self._widths[0] for bits in self._widths]
+            found += [self._unit(BITS, i, self._widths, kept) for i in range(len(self._kernels))]
         return found
+
+    def _unit(self, method: str, row: int, levels: tuple[float, ...], kept: list[float]) -> Unit:
+        k = self._kernels[row]
+        return Unit(f"{method} {k.name}", method, [k.variable], levels, tuple(kept), k.stride)
+
+    @cached_property
+    def _rows(self) -> list[int]:
+        """Return the kernel of each unit after the groups."""
+        return [*self._offered, *range(len(self._kernels))]
 
     @property
     def _groups(self) -> list[Unit]:
@@ -119,17 +154,21 @@ class JointPlanner(Planner):
 
     def _joint(self, choices: Array | Choice) -> JointPlan:
         choices = np.asarray(choices)
-        groups, *others = (choices[..., self._places[method]] for method in METHODS)
-        none = np.zeros((*choices.shape[:-1], len(self._kernels)), int)
+        groups, pruned, bits = (choices[..., self._places[method]] for method in METHODS)
+        sparsity, none = np.zeros((2, *choices.shape[:-1], len(self._kernels)), int)
+        sparsity[..., list(self._offered)] = self._ladders[np.arange(len(self._offered)), pruned]
         counts = self._counts[np.arange(len(self._counts)), groups]
-        return JointPlan(counts, *(part if part.shape[-1] else none for part in others))
+        return JointPlan(counts, sparsity, bits if bits.shape[-1] else none)
+
+    @cached_property
+    def _ladders(self) -> Array:
+        return padded(list(self._offered.values())).astype(int)
 
     @cached_property
     def _bytes(self) -> Bytes:
         coupling = self.channels.coupling if self.channels else None
-        return Bytes(
-            self.deployment.target, coupling, self._kernels, self._sparsities, self._widths
-        )
+        levels = (self._sparsities, self._widths, self._blocks)
+        return Bytes(self.deployment.target, coupling, self._kernels, *levels)
 
     @cached_property
     def _time(self) -> Time | None:
@@ -150,12 +189,26 @@ class JointPlanner(Planner):
 
         gentlest = float(used(np.zeros(len(self.units), int)))
         space = Space(self.units, lambda choices: used(choices) / gentlest, min(1 / gentlest, 1.0))
-        # A budget that is out of reach gets the nearest plan.
+        # A time that is out of reach gets the nearest plan.
         return replace(space, budget=max(space.budget, float(space.cost(space.harshest))))
 
     def make_space(self) -> Space:
-        self._correct(same_share(RLHelper(self._uncorrected_space())))
+        space = self._uncorrected_space()
+        self._correct(same_share(RLHelper(space)))
+        self._require_reachable(tuple(space.harshest.tolist()))
         return self._uncorrected_space()
+
+    def _require_reachable(self, harshest: Choice) -> None:
+        most, target = self.budgets.max_bytes, self.deployment.target
+        if not most or self._bytes(self._joint(harshest)) < _SURELY_WITHIN * most:
+            return
+        if (least := self._tried(harshest)[0] or 0) > most:
+            other = "" if target.name == ANY_WIDTH else f", or --deploy {ANY_WIDTH}"
+            raise KerfError(
+                f"--max_bytes {most:,} is out of reach: with every layer at its smallest, the "
+                f"{target.name} file needs about {least:,}, and a useful model needs more. Give "
+                f"more{other}."
+            )
 
     def _correct(self, choice: Choice) -> bool:
         """Make the estimates exact for this plan, and say whether it is within the budgets."""
@@ -230,7 +283,9 @@ class JointPlanner(Planner):
 
     def _make_solver(self, kernel: Kernel, removed: tuple[int, ...]) -> JointSolver:
         original, statistics = self.scorer.originals[kernel.path], self.calibration[kernel.path]
-        return JointSolver(original, statistics, np.array(removed, int))
+        return JointSolver(
+            original, statistics, np.array(removed, int), parse_pattern(self._pattern)
+        )
 
     def _compressed(
         self, kernel: Kernel, removed: tuple[int, ...], sparsity: int, bits: int
@@ -240,11 +295,12 @@ class JointPlanner(Planner):
     def errors(self, unit: int) -> Array:
         if self.channels and unit < len(self._groups):
             return self.channels.errors(unit)
-        kernel = self._kernels[(unit - len(self._groups)) % len(self._kernels)]
+        kernel = self._kernels[row := self._rows[unit - len(self._groups)]]
         original, statistics = self.scorer.originals[kernel.path], self.calibration[kernel.path]
 
         def error(index: int) -> float:
-            levels = (index, 0) if self.units[unit].kind == SPARSITY else (0, index)
+            sparse = self.units[unit].kind == SPARSITY
+            levels = (self._offered[row][index], 0) if sparse else (0, index)
             return statistics.error(self._compressed(kernel, (), *levels), original)
 
         return error_curve(error, len(self.units[unit].levels), np.linspace(0, 1, 7))

@@ -8,6 +8,7 @@ import numpy as np
 from kerf.core.quantized import FLOAT_BITS
 from kerf.evaluation.subject import Subject
 from kerf.learners.channel_pruned import costs
+from kerf.learners.joint.blocks import BlockSpeeds
 from kerf.learners.quantization.grids import nearest_grid
 from kerf.nets.channels.coupling import Coupling
 from kerf.nets.kernels import Kernel
@@ -38,11 +39,17 @@ class Bytes:
         kernels: Sequence[Kernel],
         sparsities: Sequence[float],
         widths: Sequence[int],
+        blocks: BlockSpeeds | None,
     ) -> None:
         self._target, self._rows = target, np.arange(len(kernels))
         self._left = costs.kernel_shares(coupling, kernels) if coupling else lambda _: (1.0, 1.0)
         self._outputs = np.array([k.layout.shape[0] * k.layout.shape[2] for k in kernels])
         self._table = np.array([self._sizes(kernel, sparsities, widths) for kernel in kernels])
+        if blocks and target.fast_blocks:
+            for row in blocks.rows:  # The sparse kernel has 8 bits, whatever the grid.
+                each = target.fast_blocks.size(kernels[row].size, 1 - np.array(sparsities[1:]))
+                dense = kernels[row].size * np.array(widths) / 8
+                self._table[row, 1:] -= np.maximum(dense - each[:, None], 0)
         self.fixed = 0.0
         """This is the rest of the file."""
 
@@ -78,11 +85,13 @@ class Time:
         kernels: Sequence[Kernel],
         widths: Sequence[int],
         integer: bool,
+        blocks: BlockSpeeds | None = None,
     ) -> None:
+        self._blocks = blocks
         self._original = original = costs.Timings(subject, coupling, deployment, FLOAT_BITS)
         self._timings = [
             costs.Timings(subject, coupling, deployment, bits) if integer else original
-            for bits in widths
+            for bits in {widths[0], widths[-1]}
         ]
         places = {kernel.path: index for index, kernel in enumerate(kernels)}
         self._places = np.array([places.get(kernel.path, -1) for kernel in original.kernels])
@@ -92,5 +101,7 @@ class Time:
         # Fewer bits may take longer, and a space's cost must never rise. So a kernel is priced at
         # the slowest width that it could have, and only those that are worth it are offered.
         slowest = np.max([timings.each(joint.counts) for timings in self._timings], axis=0)
+        if self._blocks:
+            slowest = slowest * self._blocks.shares(joint.sparsity)[..., self._places]
         each = np.where(self._places < 0, self._original.each(joint.counts), slowest)
         return self.factor * self._original.share(joint.counts, each)

@@ -8,7 +8,7 @@ from kerf.learners.quantization.grids import fit_grid
 from kerf.refit.admm import Pruner
 from kerf.refit.elimination import without_rows
 from kerf.refit.gptq import GPTQ
-from kerf.refit.patterns import Unstructured, zeros_for
+from kerf.refit.patterns import Pattern, zeros_for
 from kerf.refit.statistics import Statistics
 from kerf.utils.arrays import Array
 
@@ -19,14 +19,17 @@ _ITERATIONS = 12
 class JointSolver:
     """This prunes and rounds one kernel that has lost these inputs."""
 
-    def __init__(self, matrix: Array, statistics: Statistics, removed: Array) -> None:
+    def __init__(
+        self, matrix: Array, statistics: Statistics, removed: Array, pattern: Pattern
+    ) -> None:
+        self._pattern = pattern
         self._shape, self._kept = matrix.shape, np.delete(np.arange(matrix.shape[1]), removed)
         self._matrix = without_rows(matrix, statistics, removed)[:, self._kept]
         self._statistics = statistics.of_inputs(self._kept)
 
     @cached_property
     def _pruner(self) -> Pruner:
-        return Pruner(self._matrix, self._statistics, Unstructured())
+        return Pruner(self._matrix, self._statistics, self._pattern)
 
     @cached_property
     def _gptq(self) -> GPTQ:

@@ -7,7 +7,6 @@ import numpy as np
 from kerf.core.budgets import Budgets
 from kerf.core.errors import KerfError
 from kerf.core.space import Space, Unit, additive_cost
-from kerf.nets.kernels import Kernel
 from kerf.targets.base import Target
 from kerf.targets.registry import ANY_WIDTH
 from kerf.utils.arrays import Array
@@ -15,14 +14,12 @@ from kerf.utils.arrays import Array
 _DEFAULT_AVERAGE = 4.0
 
 
-def check_budgets(
-    budgets: Budgets, target: Target, kernels: Sequence[Kernel], codebooks: bool
-) -> None:
-    """Refuse what the target's widths rule out. An entropy-coded size waits for `bit_space`."""
+def check_budgets(budgets: Budgets, target: Target, codebooks: bool) -> None:
+    """Refuse what the target's widths rule out. A size waits for the trial in `bit_space`."""
     average, most, narrowest = budgets.average_bits, budgets.max_bytes, target.widths[-1]
     if budgets.levels_given or target.entropy_coded or not (average or most):
         return
-    if codebooks:
+    if codebooks and not target.codebooks_pay:
         raise KerfError(
             f"The {target.name} file stores a codebook's weights at 8 bits each, whatever its "
             f"size. For a budget with non-uniform-quant, give --deploy {ANY_WIDTH}."
@@ -32,12 +29,6 @@ def check_budgets(
             f"--average_bits {average:g} is out of reach: the {target.name} file stores weights "
             f"at {' or '.join(map(str, sorted(target.widths)))} bits. Give {narrowest} or more, or "
             f"--deploy {ANY_WIDTH}."
-        )
-    least = sum(target.kernel_bytes(kernel, narrowest, kernel.matrix) for kernel in kernels)
-    if most and most < least:
-        raise KerfError(
-            f"--max_bytes {most:,} is out of reach: at {narrowest} bits the weights alone take "
-            f"{int(least):,} in the {target.name} file. Give more, or --deploy {ANY_WIDTH}."
         )
 
 

@@ -60,8 +60,9 @@ class UniformQuant(KernelLearner):
     def prepare(self) -> None:
         super().prepare()
         self._target = self.deployment.target
-        check_budgets(self.budgets, self._target, self.kernels, self._codebooks)
+        check_budgets(self.budgets, self._target, self._codebooks)
         self._for_entropy = self.deployment.requested and self._target.entropy_coded
+        self._trims = self.deployment.requested and self._target.follows_values
         self._folded: list[str] = []
 
     @cached_property
@@ -145,7 +146,7 @@ class UniformQuant(KernelLearner):
             sizes = np.maximum.accumulate(each[::-1])[::-1]
             margin = _ENTROPY_MARGIN * kernel.size / 8 * self._codebooks
             fixed -= int(sizes[-1])
-            costs.append(sizes + (margin if target.entropy_coded else _PADDING))
+            costs.append(sizes + (margin if target.follows_values else _PADDING))
         return costs, fixed
 
     def _integers(self, kernel: Kernel, bits: int) -> Array:
@@ -157,16 +158,18 @@ class UniformQuant(KernelLearner):
         fits = {path: Rounded(*fields.values()) for path, fields in details.items()}
         bits = {k.path: int(levels[k.name]) for k in self.kernels if k.path in fits}
         compressed = self._compressed(net, fits, bits)
-        if not self._for_entropy:
+        if not self._trims:
             return compressed
-        self._fit_into_bytes(compressed, _TRAINING_ROOM if self.options.finetune_steps else 0.0)
+        if self._for_entropy:
+            self._fit_into_bytes(compressed, _TRAINING_ROOM if self.options.finetune_steps else 0.0)
         return replace(compressed, finish=partial(self._fit_into_bytes, compressed, 0))
 
     def _fit_into_bytes(self, compressed: Compressed, room: float) -> None:
         def measure() -> int:
             return self.deployment.file_bytes(compressed.net, compressed.quantized(self.subject))
 
-        shorten_floats(compressed)
+        if self._for_entropy:
+            shorten_floats(compressed)
         if limit := self.budgets.max_bytes:
             gone = trim(compressed, self.calibration.diagonals, measure, (1 - room) * limit)
             compressed.figures["trimmed"] = compressed.figures.get("trimmed", 0) + gone
@@ -186,7 +189,7 @@ class UniformQuant(KernelLearner):
     ) -> Compressed:
         kernels, masks = [k for k in self.kernels if k.path in fits], dict(self.nonzero)
         constraints = {k.path: [self._constraint(k, fits[k.path], bits[k.path])] for k in kernels}
-        if self._for_entropy and self.budgets.max_bytes and not self._codebooks:  # For trimming.
+        if self._trims and self.budgets.max_bytes and not self._codebooks:  # For trimming.
             masks = {k.path: np.ones(k.variable.shape, bool) for k in kernels} | masks
         for path, keep in masks.items():
             constraints.setdefault(path, []).append(Mask(keep))

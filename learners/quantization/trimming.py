@@ -1,4 +1,4 @@
-"""Trimming brings an entropy-coded file, whose size follows its values, down to --max_bytes."""
+"""Trimming brings a file whose size follows its values down to --max_bytes."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -52,8 +52,11 @@ def trim(
     starts = [(kernel.variable.numpy(), mask.keep.numpy()) for kernel, mask in pairs]
     ranks = [_ranks(kernel, statistics[kernel.path]) for kernel, _ in pairs]
     nonzero, share = sum(np.count_nonzero(weight) for weight, _ in starts), 0.0
+    earlier = np.inf
     while (over := measure() - budget) > 0:
-        share += max(8 * over / _BITS_SAVED / max(nonzero, 1), 0.001)
+        # Where the last zeros saved nothing, the next step is larger, so that this ends soon.
+        share += max(8 * over / _BITS_SAVED / max(nonzero, 1), 0.001, share * (over >= earlier))
+        earlier = over
         if share > _MOST_TRIMMED:
             _keep_from(0.0, pairs, starts, ranks)
             return 0

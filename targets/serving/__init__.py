@@ -53,9 +53,8 @@ class Serving(Target):
         return None if portable else f"serving_runtime {self.options.serving_runtime}"
 
     def kernel_bytes(self, kernel: Any, bits: int, integers: Callable[[], Array]) -> float:
-        nonzero = kernel.size * float(np.mean(integers() != 0))
         beside = self._litert.kernel_bytes(kernel, bits, integers) if self._litert else 0
-        return best_layout(kernel.size, nonzero, 1, (bits, bits)).size + beside
+        return best_layout(integers().astype(np.int8), kernel.size).size + beside
 
     @property
     def required_by(self) -> str | None:

@@ -16,7 +16,6 @@ from kerf.evaluation.task import Predict
 from kerf.nets.folding import folded_for_inference, norms_as_constants
 from kerf.nets.net import Net
 from kerf.nets.speedups import in_float32
-from kerf.nets.tree import hooked
 from kerf.targets.checking import compare
 from kerf.targets.exporter import Exporter, ExportNotes
 from kerf.targets.litert import LiteRT
@@ -77,9 +76,8 @@ class LowMemoryExporter(PortableExporter):
         }
         stored = {key: value for each in held.values() for key, value in each.stored().items()}
         notes = [] if held else ["only quantized weights stay compact in memory, and it has none"]
-        return write_saved_model(folder, trace(net, held), resources(net), stored), ExportNotes(
-            notes
-        )
+        graph = write_saved_model(folder, trace(net, held), resources(net), stored)
+        return graph, ExportNotes(notes)
 
 
 class X86Exporter(PortableExporter):
@@ -94,8 +92,7 @@ class X86Exporter(PortableExporter):
             return super()._write(net, folder, quantized)[0], ExportNotes([note])
         with in_float32(net):
             products, uneven = integer_products(net, quantized.weights, quantized.calibration[0])
-            with hooked((product.layer, product) for product in products.values()):
-                function = trace(net)
+            function = trace(net, hooks=[(each.layer, each) for each in products.values()])
         kinds = dict.fromkeys(product.check for product in products.values())
         checks = [partial(onednn_ops.check, *kind) for kind in kinds]
         graph = write_saved_model(folder, function, resources(net), _stored(net, quantized), checks)

@@ -2,6 +2,10 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
+from kerf.utils.arrays import Array
+
 _MASK_BYTES = 480
 _CODE_BYTES = 720
 """These are the bytes of the nodes that expand a mask and codes, so small weights stay plain."""
@@ -16,8 +20,13 @@ class Layout(NamedTuple):
     """Each stored value is a code of this many bits, which indexes a table."""
 
 
-def best_layout(count: int, nonzero: float, item_bytes: int, widths: tuple[int, int]) -> Layout:
-    """`widths` are the bits that tell all the values apart, and those that tell the nonzero."""
+def best_layout(values: Array, count: int) -> Layout:
+    """Return the layout for `count` values like these. Only integers are given codes."""
+    nonzero, item_bytes = count * np.count_nonzero(values) / max(values.size, 1), values.itemsize
+    widths = (8, 8)  # These bits tell all the values apart, and these the nonzero ones.
+    if values.dtype == np.int8:
+        used = np.bincount(values.ravel().view(np.uint8), minlength=256) > 0
+        widths = (_bits_for(used.sum()), _bits_for(used[1:].sum()))
     layouts = []
     for masked, stored, width in ((False, count, widths[0]), (True, nonzero, widths[1])):
         mask = masked * (count / 8 + _MASK_BYTES)
@@ -26,3 +35,7 @@ def best_layout(count: int, nonzero: float, item_bytes: int, widths: tuple[int, 
             codes = stored * width / 8 + 2**width * item_bytes + _CODE_BYTES
             layouts.append(Layout(mask + codes, masked, width))
     return min(layouts, key=lambda layout: layout.size)
+
+
+def _bits_for(count: int) -> int:
+    return max(int(count - 1).bit_length(), 1)

@@ -59,7 +59,7 @@ def check(multiply: Multiply, rank: int) -> Any:
     ones = (1,) * (rank - 2)
     counts = tf.constant(np.full((1, *ones, _CHECKED_INPUTS), PEAK + 1, np.uint8))
     kernel = tf.constant(np.full((*ones, _CHECKED_INPUTS, 1), 127, np.int8))
-    right = tf.reduce_all(multiply(counts, kernel) == _CHECKED_INPUTS * (PEAK + 1) * 127)
+    right = tf.reduce_all(tf.equal(multiply(counts, kernel), _CHECKED_INPUTS * (PEAK + 1) * 127))
     advice = "oneDNN's integer kernels don't work here. Export with --serving_runtime portable."
     return tf.raw_ops.Assert(condition=right, data=[advice])
 

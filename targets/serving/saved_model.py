@@ -13,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.core.framework.variable_pb2 import VariableDef
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
+from tensorflow.python.util import deprecation
 
 from kerf.core.errors import ExportError
 from kerf.targets.serving.storage import Stored, compact
@@ -38,7 +39,7 @@ def write_saved_model(
     """
     (folder / "variables").mkdir(parents=True, exist_ok=True)
     writer = _Writer(folder, function.variables, resources, stored)
-    with writer.graph.as_default():
+    with writer.graph.as_default(), deprecation.silence():
         specs = function.structured_input_signature[0]
         inputs = {s.name: v1.placeholder(s.dtype, s.shape, f"{SIGNATURE}_{s.name}") for s in specs}
         results = writer.inline(function, list(inputs.values()), writer.captured)

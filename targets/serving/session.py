@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import tensorflow as tf
+from tensorflow.python.util import deprecation
 
 from kerf.evaluation.task import Predict
 from kerf.targets.signature import SIGNATURE
@@ -28,7 +29,7 @@ def restored(
     scratch = tempfile.TemporaryDirectory(prefix="kerf-")
     (link := Path(scratch.name) / "model").symlink_to(version.absolute())
     session = tf.compat.v1.Session(graph=tf.Graph(), config=session_config(threads))
-    with session.graph.as_default():
+    with session.graph.as_default(), deprecation.silence():
         graph = tf.compat.v1.saved_model.load(session, [tf.saved_model.SERVING], str(link))
     signature = graph.signature_def[SIGNATURE]
     feeds = [signature.inputs[name].name for name in inputs]

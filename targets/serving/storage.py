@@ -32,11 +32,7 @@ def compact(values: Array) -> Stored:
     """Leave out the zeros of floats and integers, and the unused bits of integers, if it pays."""
     if values.dtype not in (np.float32, np.int8):
         return plain(values)
-    flat, widths = values.ravel(), (32, 32)
-    if values.dtype == np.int8:
-        used = np.bincount(flat.view(np.uint8), minlength=256) > 0
-        widths = (_bits_for(used.sum()), _bits_for(used[1:].sum()))
-    layout = best_layout(flat.size, np.count_nonzero(flat), flat.itemsize, widths)
+    flat, layout = values.ravel(), best_layout(values, values.size)
     if not layout.masked and not layout.width:
         return plain(values)
     kept = flat[flat != 0] if layout.masked else flat
@@ -61,10 +57,6 @@ def scaled(form: Integers, shape: tuple[int, ...]) -> Stored:
         return floats if floats.shape == shape else tf.reshape(floats, shape)
 
     return Stored({**integers.parts, "scales": form.scales}, expand)
-
-
-def _bits_for(count: int) -> int:
-    return max(int(count - 1).bit_length(), 1)
 
 
 def _coded(values: Array, width: int) -> Stored:

@@ -16,13 +16,14 @@ from kerf.core.quantized import Integers
 from kerf.nets.folding import has_own_convolution
 from kerf.nets.kernels import Kernel, find_kernels, is_stock
 from kerf.nets.net import Net
+from kerf.nets.portable import with_leading_axes
 from kerf.nets.speedups import is_plain_convolution
 from kerf.nets.tree import hooked
 from kerf.targets.serving import onednn_ops
 from kerf.utils.arrays import Array
 
-NARROWEST_CONVOLUTION = 64
-"""With fewer input or output channels, rounding the maps costs more than the kernel saves."""
+NARROWEST_CONVOLUTION = 128
+"""With fewer input or output channels, rounding the maps costs what the kernel saves."""
 _LARGEST_ERROR = 0.1
 """Seven bits usually cost a layer 2% of its output. More means a few inputs dwarf the others."""
 
@@ -59,8 +60,7 @@ class IntegerProduct:
             trailing = [layout.split[axis] for axis in layout.outputs]
             outputs = self._product(onednn_ops.matmul, self._rows(inputs))
             if leading != 1 or len(trailing) != 1:
-                outputs = tf.reshape(outputs, tf.concat([tf.shape(inputs)[:leading], trailing], 0))
-                outputs.set_shape([*inputs.shape[:leading], *trailing])
+                outputs = with_leading_axes(outputs, inputs, leading, trailing)
         return self.layer.activation(outputs)
 
     def with_rounding(self, inputs: Any) -> Any:

@@ -1,4 +1,4 @@
-import json
+import re
 
 import keras
 import numpy as np
@@ -6,11 +6,13 @@ import pytest
 from keras import layers
 
 import kerf
+from kerf.learners.quantization.constraints import Codebook
 from kerf.nets.folding import fold_batch_norms
 from tests.helpers import (
     Mystery,
     Subclassed,
     chain,
+    chain_for,
     noise,
     quick,
     randomised,
@@ -42,6 +44,7 @@ def test_folding_keeps_the_function_and_only_folds_where_that_is_exact():
         "transposed": layers.Conv2DTranspose(4, 3, padding="same", use_bias=False),
         "activated": layers.Conv2D(4, 1, activation="relu"),
         "shared": shared,
+        "constrained": layers.Conv2D(4, 1, kernel_constraint="max_norm"),
     }.items():
         x = layers.BatchNormalization(name=name, scale=name != "separable")(layer(x))
     read_twice = layers.Dense(4)(shared(x))
@@ -134,36 +137,62 @@ def test_a_subclassed_model_is_quantized():
     assert most_values(result.model.blocks[0].kernel.numpy().T) <= 8
 
 
+@pytest.fixture(scope="module")
+def mlp():
+    """A plan's size and its repetition need no trained net, so this one is quick."""
+    keras.utils.set_random_seed(0)
+    stack = [layers.Dense(size, "relu") for size in (64, 48, 32)]
+    return chain((32,), *stack, layers.Dense(4)), noise(200, 32)
+
+
 @pytest.mark.parametrize("learner", ["mixed-quant", "non-uniform-quant"])
-def test_the_agent_meets_the_average_and_its_plan_repeats(convnet, digits, tmp_path, learner):
-    options = {"search": "ddpg", "rollouts": 10, "average_bits": 2.6}
-    result = quantized(convnet, digits, learner, **options)
+def test_the_agent_meets_the_average_and_its_plan_repeats(mlp, tmp_path, learner):
+    options = {"search": "ddpg", "rollouts": 7, "ddpg_hidden": "8", "average_bits": 2.6}
+    result = quantized(*mlp, learner, **options)
     (stage,) = result.report["stages"]
     bits, sizes = ([unit[key] for unit in stage["units"]] for key in ("level", "parameters"))
     assert 2.2 < np.average(bits, weights=sizes) <= 2.6 and len(set(bits)) > 1
     assert "ddpg" in {trial["source"] for trial in stage["trials"]}
     (tmp_path / "plan.json").write_text(result.plan.to_json())
-    assert same_weights(quick(convnet, digits, plan=tmp_path).model, result.model)
+    assert same_weights(quick(*mlp, plan=tmp_path).model, result.model)
 
 
-def test_only_widths_that_the_deployed_file_stores_are_searched(convnet, digits):
-    result = quantized(convnet, digits, "mixed-quant", average_bits=6, deploy="litert")
+def test_only_widths_that_the_deployed_file_stores_are_searched(mlp):
+    result = quantized(*mlp, "mixed-quant", average_bits=6, deploy="litert")
     assert set(result.plan.stages[0].levels.values()) == {4, 8}
 
 
 @pytest.mark.parametrize(
-    ("deploy", "name", "budget"), [("packed", "model.kerf", 5000), (None, "model.tflite", 11_500)]
+    ("learner", "deploy", "budget", "steps"),
+    [
+        ("mixed-quant", "packed", 4500, 10),
+        ("mixed-quant", "litert", 9000, 0),
+        ("mixed-quant", "serving", 13_500, 0),
+        ("non-uniform-quant", "serving", 13_500, 0),
+    ],
 )
-def test_the_file_keeps_within_max_bytes(convnet, digits, tmp_path, deploy, name, budget):
-    options = {"deploy": deploy, "exports": deploy or "litert", "finetune_steps": 30}
-    options |= {"max_bytes": f"{budget / 1000}KB", "output_dir": tmp_path}
-    quantized(convnet, digits, "mixed-quant", **options)
-    size = (tmp_path / name).stat().st_size
-    assert 0.85 * budget < size <= budget
-    report = json.loads((tmp_path / "report.json").read_text())
-    assert report["stages"][0]["budgets"]["max_bytes"]["reached"] == size
+def test_the_file_keeps_within_max_bytes(mlp, learner, deploy, budget, steps):
+    run = chain_for(*mlp, learner=learner, deploy=deploy, max_bytes=budget, finetune_steps=steps)
+    result = run.run()
+    net, weights = result.compressed.net, result.compressed.quantized(run.subject)
+    assert 0.85 * budget < run.deployment.file_bytes(net, weights) <= budget
+    assert result.stages[0]["average_bits"] < 8
 
 
-def test_a_size_out_of_reach_is_refused_with_the_least_that_is_possible(convnet, digits):
-    with pytest.raises(kerf.KerfError, match=r"at 2 bits throughout.*needs about [23],\d\d\d"):
-        quantized(convnet, digits, "mixed-quant", max_bytes=2000, deploy="packed")
+@pytest.mark.parametrize("learner", ["mixed-quant", "auto"])
+@pytest.mark.parametrize("deploy", ["packed", "serving"])
+def test_a_size_out_of_reach_is_refused_with_the_least_that_is_possible(mlp, learner, deploy):
+    given = {"learner": learner, "deploy": deploy}
+    with pytest.raises(kerf.KerfError, match="200 is out of reach") as refusal:
+        chain_for(*mlp, max_bytes=200, **given).first.make_space()
+    least = int(re.findall(r"needs about ([\d,]*\d)", str(refusal.value))[0].replace(",", ""))
+    space = chain_for(*mlp, max_bytes=least, **given).first.make_space()
+    assert space.fits(space.harshest) and not space.fits(0 * space.harshest)
+
+
+def test_a_codebook_stays_within_its_weights_keras_constraint():
+    weight = keras.Variable([0.0, 0.1, 0.5, 1.0], trainable=False)
+    weight.constraint = keras.constraints.NonNeg()
+    codebook = Codebook(np.array([-9, 40, 120]), 0.01, has_zero=False)
+    codebook.advance(1, 10, weight)
+    np.testing.assert_allclose(codebook.project(weight.numpy()), [0, 0, 0.4, 1], atol=1e-6)

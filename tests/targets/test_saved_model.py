@@ -41,9 +41,7 @@ def test_compact_storage_loses_nothing_and_never_grows(count, zeros, bits, seed)
     expanded = stored.expand({name: tf.constant(part) for name, part in stored.parts.items()})
     np.testing.assert_array_equal(expanded, values, strict=True)
     size = sum(part.nbytes for part in stored.parts.values())
-    assert size <= values.nbytes
-    if bits < 9:
-        assert size <= best_layout(count, np.count_nonzero(values), 1, (bits, bits)).size
+    assert size <= best_layout(values, count).size <= values.nbytes
 
 
 @pytest.mark.parametrize(
@@ -153,6 +151,15 @@ def test_convolutions_that_keras_compiles_with_xla_have_plain_ops(tmp_path, kind
     assert not serve(*net_of(model, x), tmp_path)[2].notes
     assert b"_XlaMustCompile" not in (tmp_path / "serving/1/saved_model.pb").read_bytes()
     np.testing.assert_allclose(answer(tmp_path, x), wanted, atol=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(5, 4), (None, 4), (None, 2, 4)])
+def test_a_dense_layer_on_a_sequence_is_one_product(tmp_path, shape):
+    model = randomised(chain(shape, layers.Dense(3, "softmax")))
+    x = noise(40, *(size or 5 for size in shape))
+    serve(*net_of(model, x), tmp_path)
+    assert not {"GatherV2", "Prod", "BatchMatMulV2"} & ops_in(tmp_path)
+    np.testing.assert_allclose(answer(tmp_path, x), model(x), atol=1e-6)
 
 
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
