@@ -36,7 +36,7 @@ _RUNS: dict[str, Record] = {
     },
 }
 _MODELS = {"Dense": list(_RUNS), "ResNet-20": list(_RUNS)[:-1], "ResNet-56": list(_RUNS)[:2]}
-_QUICKLY = {"search": "uniform", "finetune_steps": 0, "calibration_samples": 64, "quiet": True}
+_QUICKLY: Record = {"search": "uniform", "finetune_steps": 0, "calibration_samples": 64}
 """Bytes and time don't depend on how well the weights are fitted."""
 _SAMPLES = 256
 _ROWS = (1, 64)
@@ -72,7 +72,7 @@ def table(bench: Bench) -> str:
 
 def _measured(bench: Bench, model: str, runs: list[str]) -> dict[str, Record]:
     """Write each run's forms, and then time them all in one process."""
-    name, folders, parameters = model.lower().replace("-", ""), {}, 0
+    name, folders, parameters = model.lower().replace("-", ""), dict[str, Path](), 0
     source = {"model": bench.models / f"{name}_cifar10.keras", "dataset": bench.cifar10}
     for number, run in enumerate(runs):
         flags = {"forms": ["portable"] if number else [_STOCK], **_RUNS[run]}
@@ -110,7 +110,7 @@ def _write(flags: Record, out: Path) -> Record:
         given = UserObjects(data=np.load(flags.pop("dataset"))["x_train"][:_SAMPLES])
     else:
         given = UserObjects(dense_model(), np.random.default_rng(0).normal(size=(_SAMPLES, 768)))
-    settings = resolve(Settings(**_QUICKLY, **flags), console, given)[0]
+    settings = resolve(Settings(quiet=True, **_QUICKLY, **flags), console, given)[0]
     settings, subject, execution = load_inputs(given, settings, console)
     if forms == [_STOCK]:
         subject.net.model.export(out / _STOCK / "serving/1", verbose=False)

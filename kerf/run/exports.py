@@ -81,7 +81,7 @@ class Exports:
                     for path in (folder / name for name in (target.filename, *target.companions)):
                         shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
             for target, metric in metrics.items():
-                files[target.name].update(metric.result())
+                files[target.name] = {**files[target.name], **metric.result()}
             for target in (each for each in metrics if each.timed):  # The machine is quiet now.
                 files[target.name] |= self._time(target, folder) | self._load(target, folder)
         if _is_compressed(net, quantized, self.subject.net):
@@ -165,4 +165,4 @@ def _is_compressed(net: Net, quantized: Quantized, original: Net) -> bool:
     nonzero = [
         sum(np.count_nonzero(w.numpy()) for w in x.weights.values()) for x in (net, original)
     ]
-    return bool(quantized.weights) or nonzero[0] < nonzero[1]
+    return bool(quantized.weights or nonzero[0] < nonzero[1])

@@ -15,7 +15,7 @@ _DEFAULT_AVERAGE = 4.0
 
 
 def check_budgets(budgets: Budgets, target: Target, codebooks: bool) -> None:
-    """Refuse what the target's widths rule out. A size waits for the trial in `bit_space`."""
+    """Refuse what the target's widths rule out. A size waits for a trial export."""
     average, most, narrowest = budgets.average_bits, budgets.max_bytes, target.widths[-1]
     if budgets.levels_given or target.entropy_coded or not (average or most):
         return
@@ -32,6 +32,14 @@ def check_budgets(budgets: Budgets, target: Target, codebooks: bool) -> None:
         )
 
 
+def out_of_reach(most: int, least: int, target: Target) -> KerfError:
+    other = "" if target.name == ANY_WIDTH else f", or --deploy {ANY_WIDTH}"
+    return KerfError(
+        f"--max_bytes {most:,} is out of reach: at {target.widths[-1]} bits throughout, the "
+        f"{target.name} file needs about {least:,}. Give that many{other}."
+    )
+
+
 def bit_space(
     units: Sequence[Unit],
     budgets: Budgets,
@@ -46,11 +54,7 @@ def bit_space(
     if most:
         costs, fixed = prices()
         if (least := int(np.ceil(fixed + sum(cost[-1] for cost in costs)))) > most:
-            other = "" if target.name == ANY_WIDTH else f", or --deploy {ANY_WIDTH}"
-            raise KerfError(
-                f"--max_bytes {most:,} is out of reach: at {target.widths[-1]} bits throughout, "
-                f"the {target.name} file needs about {least:,}. Give that many{other}."
-            )
+            raise out_of_reach(most, least, target)
         shares.append(additive_cost(costs, fixed, most))
 
     def worst(choices: Array) -> Array:

@@ -16,7 +16,7 @@ from kerf.evaluation.subject import Subject
 from kerf.learners.base import Levels
 from kerf.learners.kernel_learner import KernelLearner, Solver
 from kerf.learners.quantization.activations import activation_ranges
-from kerf.learners.quantization.budgets import bit_space, check_budgets
+from kerf.learners.quantization.budgets import bit_space, check_budgets, out_of_reach
 from kerf.learners.quantization.codebooks import fit_codebook
 from kerf.learners.quantization.constraints import Codebook, Grid
 from kerf.learners.quantization.grids import Sharing, fit_grid, nearest_grid
@@ -64,6 +64,19 @@ class UniformQuant(KernelLearner):
         self._for_entropy = self.deployment.requested and self._target.entropy_coded
         self._trims = self.deployment.requested and self._target.follows_values
         self._folded: list[str] = []
+        if self.budgets.max_bytes and not (
+            self.budgets.levels_given or self._target.follows_values
+        ):
+            self._require_room(self.budgets.max_bytes)
+
+    def _require_room(self, most: int) -> None:
+        """Refuse at once a size that the weights alone seem to exceed, if a trial agrees."""
+        bits = self._target.widths[-1]
+        if sum(kernel.size for kernel in self.kernels) * bits / 8 > most:
+            trial = self.round_to_nearest({kernel.path: bits for kernel in self.kernels})
+            least = self.deployment.file_bytes(trial.net, trial.quantized(self.subject))
+            if least > most:
+                raise out_of_reach(most, least + _PADDING * len(self.kernels), self._target)
 
     @cached_property
     def units(self) -> Sequence[Unit]:
