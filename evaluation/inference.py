@@ -181,7 +181,8 @@ class _Inference:
         if ignored is None:
             metrics = [*self._metrics.get(name, ()), *self._metrics.get(ALL, ())]
             metrics += self._from_compile("metrics", name)
-            found = (getattr(each, "ignore_class", None) for each in (loss, *metrics))
+            stock = (x for x in (loss, *metrics) if stock_title(x) and hasattr(x, "get_config"))
+            found = (x.get_config().get("ignore_class") for x in stock if not isinstance(x, type))
             return next((int(each) for each in found if each is not None), None)
         # A padding token of 0 in one output doesn't strike out class 0 of a whole sample's label.
         by_position = any(self._outputs[each].ndim > 2 for each in self._labelled)

@@ -160,6 +160,9 @@ def test_an_ignored_label_counts_in_no_figure(ignored):
     assert figures(subject_with(echo(logits), logits, truth, **flags)) == pytest.approx(
         wanted, 1e-5
     )
+    loss = losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=ignored)
+    found = figures(subject_with(echo(logits), logits, truth, loss=loss, metric="loss"))
+    assert found["loss"] == pytest.approx(float(loss(truth, logits)), rel=1e-5)
     if ignored:
         with pytest.raises(KerfError, match=f"give --ignore_label {ignored}"):
             task_of(echo(logits), logits, truth)

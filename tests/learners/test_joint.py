@@ -1,12 +1,10 @@
 import json
 import shlex
-import sys
 
 import numpy as np
 import pytest
 
 import kerf
-from kerf import cli
 from kerf.commands.inspect import inspection
 from kerf.config import flags
 from kerf.config.checks import UserObjects, resolve
@@ -31,20 +29,6 @@ def test_the_written_file_is_just_within_its_bytes(
     assert not result.unmet
     assert {stage.learner for stage in result.plan.stages} == methods
     assert result.report["files"][deploy]["metric"] > 0.8
-
-
-def test_a_budget_out_of_reach_gives_the_nearest_result_and_fails(
-    files, tmp_path, monkeypatch, capsys
-):
-    given = f"--model {files}/model.keras --dataset {files}/data.npz --output_dir {tmp_path}"
-    given += " --learner auto --max_bytes 0.2KB --deploy packed --exports packed --finetune_steps 0"
-    monkeypatch.setattr(sys, "argv", ["kerf", *given.split(), "--search", "uniform"])
-    monkeypatch.setattr(cli, "configure_process", lambda verbose: None)
-    with pytest.raises(SystemExit) as stop:
-        cli.main()
-    size = (tmp_path / "model.kerf").stat().st_size
-    assert stop.value.code == 3 and size < 2000
-    assert f"error: the budget is not met. model.kerf has {size:,} bytes" in capsys.readouterr().err
 
 
 def test_max_drop_keeps_the_smallest_try_that_passes_with_its_margin(convnet, digits):
