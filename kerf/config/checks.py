@@ -56,11 +56,9 @@ def resolve(
         if earlier is None:
             check_destination(folder, settings.overwrite, settings)
     for target in (targets.configured(settings, name) for name in TARGETS):
-        if target.required_by and target.name not in (settings.exports or TARGETS):
-            raise KerfError(
-                f"--{target.required_by} takes the {target.name} export, which --exports "
-                "leaves out."
-            )
+        flag = target.required_by or target.chosen_by
+        if flag and target.name not in (settings.exports or TARGETS):
+            raise KerfError(f"--{flag} takes the {target.name} export, which --exports leaves out.")
         target.check()
     return settings, plan
 

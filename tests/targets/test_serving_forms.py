@@ -14,7 +14,7 @@ from flatbuffers import flexbuffers
 from keras import layers
 from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
 
-from kerf.core.errors import ExportError
+from kerf.core.errors import ExportError, KerfError
 from kerf.core.workload import Workload
 from kerf.targets.serving import onednn_ops
 from kerf.targets.serving.warm_up import WARM_UP
@@ -158,6 +158,11 @@ def test_litert_form_has_one_signature_and_one_warm_up_for_either_runtime(tmp_pa
         for name, wanted in zip(("score", "summary"), result.model(values[:5]), strict=True):
             assert session.signature.outputs[name].dtype == tf.float32.as_datatype_enum
             assert np.linalg.norm(got[name] - wanted) < 0.15 * np.linalg.norm(wanted)
+
+
+def test_a_form_is_refused_if_no_saved_model_is_written():
+    with pytest.raises(KerfError, match="--serving_runtime x86 takes the serving export"):
+        quick(None, None, serving_runtime="x86", exports="keras")
 
 
 def test_a_deployed_file_that_gains_nothing_says_what_to_try(tmp_path, monkeypatch):
