@@ -7,6 +7,7 @@ Usage: python -m benchmarks.serving FLAGS_AS_JSON OUT_FOLDER. The flags hold `fo
 import json
 import os
 import sys
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -35,7 +36,8 @@ _RUNS: dict[str, Record] = {
         "forms": ["litert"],
     },
 }
-_MODELS = {"Dense": list(_RUNS), "ResNet-20": list(_RUNS)[:-1], "ResNet-56": list(_RUNS)[:2]}
+_FOR_DENSE_LAYERS = ("low rank, half the weights", "90% in blocks, 8 bits")
+_MODELS = {"Dense": list(_RUNS), "ResNet-20": list(_RUNS), "ResNet-56": list(_RUNS)[:2]}
 _QUICKLY: Record = {"search": "uniform", "finetune_steps": 0, "calibration_samples": 64}
 """Bytes and time don't depend on how well the weights are fitted."""
 _SAMPLES = 256
@@ -75,6 +77,8 @@ def _measured(bench: Bench, model: str, runs: list[str]) -> dict[str, Record]:
     name, folders, parameters = model.lower().replace("-", ""), dict[str, Path](), 0
     source = {"model": bench.models / f"{name}_cifar10.keras", "dataset": bench.cifar10}
     for number, run in enumerate(runs):
+        if model != "Dense" and run in _FOR_DENSE_LAYERS:
+            continue
         flags = {"forms": ["portable"] if number else [_STOCK], **_RUNS[run]}
         flags |= {} if model == "Dense" else source
         if written := bench.module(own := f"serving-{name}-{number}", "serving", flags):
@@ -157,10 +161,12 @@ def _time(flags: Record) -> Record:
     from kerf.targets.timing import time_alternately
 
     versions = [Path(folder) / "serving/1" for folder in flags["folders"].values()]
-    times = [time_alternately([_started(v, rows) for v in versions], 15) for rows in _ROWS]
+    # On a busy machine, the wall clock would add most to the longest calls, and flatter the rest.
+    timed = partial(time_alternately, seconds=15, clock=time.process_time)
+    times = [timed([_started(version, rows) for version in versions]) for rows in _ROWS]
     forms = {}
     for name, version, *each in zip(flags["folders"], versions, *times, strict=True):
-        loads = [footprint(partial(_started, version, 1)) for _ in range(3)]
+        loads = [footprint(partial(_started, version, 1), time.process_time) for _ in range(3)]
         load_ms, resident = sorted(loads)[1]
         share = size_on_disk(version) / (4 * flags["parameters"])
         forms[name] = {"bytes": share, "ms": each, "load_ms": load_ms, "resident": resident}

@@ -2,41 +2,56 @@
 
 import ctypes
 import gc
-import platform
-import re
+import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
+from contextlib import suppress
 from typing import NamedTuple
 
-_MEASURES_MEMORY = platform.libc_ver()[0] == "glibc"
-"""Only its allocator can be told to give free memory back, which a load would otherwise reuse."""
+import tensorflow as tf
 
 
 class Footprint(NamedTuple):
     milliseconds: float
     resident_bytes: int | None
+    """This is None unless the C library is glibc 2.33 or later, which counts its allocations."""
 
 
-def footprint(load: Callable[[], object]) -> Footprint:
-    """Return the time that `load` takes, and the memory that stays while its result lives."""
-    collecting = gc.isenabled()
+class _MallocInfo(ctypes.Structure):
+    _fields_ = (("counts", ctypes.c_size_t * 10),)
+
+
+_MAPPED, _IN_USE = 4, 7
+"""These are the places of `hblkhd` and `uordblks` in the struct that `mallinfo2` returns."""
+
+
+def footprint(
+    load: Callable[[], object], clock: Callable[[], float] = time.perf_counter
+) -> Footprint:
+    """Return the time that `load` takes, and the memory that dropping its result gives back.
+
+    The process's own size would not tell, as a load reuses the pages that earlier work has freed.
+    """
+    start = clock()
+    loaded = load()
+    milliseconds, collecting = 1000 * (clock() - start), gc.isenabled()
     gc.disable()  # Earlier garbage must not be freed between the two readings.
     try:
-        before, start = _resident_bytes(), time.perf_counter()
-        loaded = load()
-        seconds, grown = time.perf_counter() - start, _resident_bytes() - before
+        held = _allocated_bytes()
         del loaded
+        left = _allocated_bytes()
     finally:
         if collecting:
             gc.enable()
-    return Footprint(1000 * seconds, max(grown, 0) if _MEASURES_MEMORY else None)
+    return Footprint(milliseconds, max(held - left, 0) if held else None)
 
 
-def _resident_bytes() -> int:
-    """Count the process's own pages, and not those of the libraries that it has mapped."""
-    if not _MEASURES_MEMORY:
+def _allocated_bytes() -> int:
+    read = getattr(ctypes.CDLL(None), "mallinfo2", None) if sys.platform == "linux" else None
+    if read is None:
         return 0
-    ctypes.CDLL(None).malloc_trim(0)
-    status = Path("/proc/self/status").read_text()
-    return 1024 * int(re.findall(r"^RssAnon:\s*(\d+)", status, re.MULTILINE)[0])
+    read.restype, pooled = _MallocInfo, 0
+    with suppress(ValueError):  # Only with oneDNN do tensors come from a pool, which never shrinks.
+        pooled = tf.config.experimental.get_memory_info("CPU:0")["current"]
+    counts = read().counts
+    return counts[_MAPPED] + counts[_IN_USE] + pooled

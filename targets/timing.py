@@ -7,7 +7,9 @@ import numpy as np
 
 
 def time_alternately(
-    functions: Sequence[Callable[[], object]], seconds: float = 1.0
+    functions: Sequence[Callable[[], object]],
+    seconds: float = 1.0,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> list[float]:
     """Return the median milliseconds of each. They take turns, so a busy machine slows all."""
     for function in functions:
@@ -18,9 +20,9 @@ def time_alternately(
         for function, record in zip(functions, times, strict=True):
             function()  # The other functions have emptied the CPU's caches.
             for _ in range(2):
-                start = time.perf_counter()
+                start = clock()
                 function()
-                record.append(time.perf_counter() - start)
+                record.append(clock() - start)
     return [1000 * float(np.median(record)) for record in times]
 
 

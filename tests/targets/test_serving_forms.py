@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from functools import partial
 
 import keras
 import numpy as np
@@ -16,7 +17,8 @@ from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
 
 from kerf.core.errors import ExportError, KerfError
 from kerf.core.workload import Workload
-from kerf.targets.serving import onednn_ops
+from kerf.targets.footprint import footprint
+from kerf.targets.serving import Serving, onednn_ops
 from kerf.targets.serving.warm_up import WARM_UP
 from kerf.targets.serving.workloads import in_tensorflow
 from tests.c_loader import Served
@@ -39,6 +41,18 @@ def test_the_low_memory_form_holds_no_float_kernel(tmp_path, bits):
     variables = tf.saved_model.load(tmp_path / "serving/1").variables
     weights = 51 * 41 if bits == 8 else (51 * 41 + 1) // 2
     assert sum(variable.numpy().nbytes for variable in variables) == weights + 2 * 4 * 41
+
+
+def test_resident_memory_tells_the_forms_apart_whatever_was_loaded_before(tmp_path):
+    net, x = net_of(chain((1000,), layers.Dense(1000)), noise(40, 1000))
+    quantized, held = rounded(net), {}
+    for form in ("portable", "low-memory"):
+        serve(net, x, tmp_path / form, quantized, form)
+        load = partial(Serving().exporter.load, net, tmp_path / form / "serving")
+        held[form] = footprint(load).resident_bytes
+    if held["portable"] is None:
+        pytest.skip("this C library doesn't count its allocations")
+    assert 1e6 <= held["low-memory"] < 3e6 and 4e6 <= held["portable"] < 9e6
 
 
 @pytest.fixture(scope="module")
