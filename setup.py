@@ -79,6 +79,13 @@ setup(
         *tensorflow_requirements(),
     ],
     extras_require={
+        "hub": [
+            "huggingface_hub",
+            "keras-hub>=0.32,<0.33",
+            "keras>=3.15,<3.16",  # KerasHub 0.32 fails to import on 3.16.
+            "safetensors",
+            "tokenizers<1",  # Its byte-pair tokenizers use names that 1.0 removed.
+        ],
         "tpe": ["optuna"],
         "benchmarks": ["matplotlib", "optuna"],
         "dev": [

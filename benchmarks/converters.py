@@ -26,10 +26,10 @@ def _stock(converter: Any, images: Array) -> Iterator[tuple[str, bytes]]:
     yield "per channel", converter.convert()
 
 
-def _edge_quantizer(converter: Any, images: Array, bits: int) -> Iterator[tuple[str, bytes]]:
+def edge_quantized(converter: Any, images: Array, bits: int) -> Iterator[tuple[str, bytes]]:
     """With each of its algorithms that takes a convolution."""
     from ai_edge_litert.interpreter import Interpreter
-    from ai_edge_quantizer import Quantizer
+    from aiedge_quantized import Quantizer
 
     content = converter.convert()
     (name,) = Interpreter(model_content=content).get_signature_runner().get_input_details()
@@ -52,7 +52,7 @@ def main(model: str, data: str, method: str, bits: int, seed: int, out: Path) ->
     batch = splits.train.draw(_CALIBRATION_SAMPLES, seed, "calibration").take(slice(None))
     images = batch.inputs[0].astype(np.float32)
     stock = method == "stock"
-    files = _stock(converter, images) if stock else _edge_quantizer(converter, images, bits)
+    files = _stock(converter, images) if stock else edge_quantized(converter, images, bits)
     scores = {}
     for name, content in files:
         (out / f"{name}.tflite").write_bytes(content)

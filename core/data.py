@@ -1,8 +1,9 @@
 """This module defines samples, their splits, and the inputs and outputs that they must fit."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import NamedTuple
 
 import numpy as np
@@ -35,11 +36,32 @@ class Port:
         return np.full(shape, b"0", object) if self.is_text else np.zeros(shape, self.dtype)
 
 
+TEXT, TEXT_PAIR = (Port(name, (), "string", name) for name in ("text", "text_pair"))
+"""A tokenizer takes one text, or two in turn."""
+
+
+class Raw(Enum):
+    """This is the kind of data that a model's preprocessor takes."""
+
+    TEXTS = auto()
+    PROSE = auto()
+    """It is running text for a language model, whose labels are the next tokens."""
+    PHOTOS = auto()
+
+
+class Lengths(NamedTuple):
+    """These are the numbers of real tokens in sequences that are padded a batch at a time."""
+
+    read: Callable[[Array], Array]
+    typical: int
+
+
 class ModelPorts(NamedTuple):
     """These are a model's ports, where they are known before the data is read."""
 
     inputs: tuple[Port, ...] = ()
     outputs: tuple[Port, ...] = ()
+    raw: Raw | None = None
 
 
 @dataclass(frozen=True)
@@ -63,6 +85,7 @@ class Samples:
     """These are the sample weights, under the names of the labels that they go with."""
     from_training: bool = False
     """It is true of samples cut from the training ones, which the model may have learned."""
+    lengths: Lengths | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -80,10 +103,22 @@ class Samples:
         return Batch(*([column.read(rows) for column in side.values()] for side in sides))
 
     def batches(self, size: int) -> Iterator[Batch]:
-        """Yield batches in order. A lone last sample joins the one before; see utils/onednn.py."""
-        starts = range(0, len(self) - (1 < size < len(self)), size)
-        for start in starts:
-            yield self.take(slice(start, None if start == starts[-1] else start + size))
+        return map(self.take, self.batch_positions(size))
+
+    def batch_positions(self, size: int) -> list[Array]:
+        """Cut the samples in order. A lone last one joins the batch before; see utils/onednn.py.
+
+        Sequences are grouped by their length instead, so that no batch has any padding.
+        """
+        if self.lengths is None:
+            starts = range(0, len(self) - (1 < size < len(self)), size)
+            return np.split(np.arange(len(self)), starts[1:]) if starts else []
+        lengths, typical, found = self.lengths.read(self.rows), self.lengths.typical, []
+        for length in dict.fromkeys(lengths.tolist()):
+            places = np.flatnonzero(lengths == length)
+            most = max(size * typical // max(length, typical), 1)
+            found += np.array_split(places, -(-len(places) // most))
+        return found
 
     def shuffled(self, size: int, seed: int, start: int = 0) -> Iterator[Batch]:
         """Yield full batches without end, in a fresh order each epoch, from batch `start` on."""

@@ -39,6 +39,8 @@ class Quantized:
     """These batches give the other tensors' ranges. Without any, activations are float."""
     regresses: bool = False
     """An output's value is the answer itself, so that clipping it would be an error."""
+    dynamic: Mapping[str, Array] | None = None
+    """These kernels round each row of inputs by its own range, but for the inputs listed."""
 
 
 def fits_nibbles(values: Array) -> bool:

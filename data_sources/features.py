@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kerf.core.data import Port
+from kerf.core.data import TEXT, TEXT_PAIR, Port
 from kerf.core.errors import KerfError
 from kerf.utils.console import Console
 from kerf.utils.text import gist, suggestion
@@ -88,6 +88,8 @@ class Header:
         """Give each input of one value the column of its name. One more may take all the rest."""
         if not inputs:
             return [Group("", self._in_first_order(columns))]
+        if list(inputs) == [TEXT] and self._matches([TEXT_PAIR], columns):
+            inputs = [TEXT, TEXT_PAIR]
         named = self._matches([port for port in inputs if _width(port) == 1], columns)
         groups = [Group(port.name, [column], port.is_text) for port, column in named.items()]
         rest = [column for column in columns if column not in named.values()]

@@ -12,7 +12,7 @@ import numpy as np
 from kerf.core.column import Column
 from kerf.core.data import Port
 from kerf.core.errors import KerfError
-from kerf.data_sources.images import MODES, decoded, is_deep, resized
+from kerf.data_sources.images import MODES, cropped, decoded, is_deep, resized
 from kerf.data_sources.splits import by_split, split_in, split_named
 from kerf.data_sources.spool import Spool
 from kerf.utils.console import Console
@@ -25,8 +25,13 @@ def has_images(folder: Path) -> bool:
     return any(_images(folder))
 
 
-def read_images(root: Path, inputs: Sequence[Port], console: Console) -> dict[str, Column]:
-    """Return the images, at the model's size and channels, under a .npz file's names."""
+def read_images(
+    root: Path, inputs: Sequence[Port], console: Console, crop: bool = False
+) -> dict[str, Column]:
+    """Return the images, at the model's size and channels, under a .npz file's names.
+
+    With `crop` they keep their proportions and lose their edges, as in KerasHub.
+    """
     skipped = _skipped(root)
     if not (has_images(root) or _folders(root)):
         raise KerfError(
@@ -51,7 +56,8 @@ def read_images(root: Path, inputs: Sequence[Port], console: Console) -> dict[st
         images, labels = Spool(str(folder)), Spool(str(folder))
         pairs = ((path, c.name) for c in sources[split] for path in _images(c))
         for path, name in console.track(pairs, f"read {split}"):
-            images.add(resized(decoded(path, math.prod(shape[2:]), deep), shape)[None])
+            pixels = decoded(path, math.prod(shape[2:]), deep)
+            images.add(resized(cropped(pixels, shape) if crop else pixels, shape)[None])
             labels.add(np.array([name]))
         columns[f"x_{split}"] = images.column()
         # One folder makes no classes: it is how Keras's loaders are given unlabelled images.

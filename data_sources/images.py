@@ -67,6 +67,15 @@ def decoded(path: Path, channels: int, deep: bool) -> Array:
         return np.atleast_3d(np.asarray(image.convert(MODES[channels])))
 
 
+def cropped(pixels: Array, shape: tuple[int, ...]) -> Array:
+    """Return the largest middle part that has the proportions of this shape."""
+    rows, columns = pixels.shape[:2]
+    height = np.clip(columns * shape[0] // shape[1], 1, rows)
+    width = np.clip(rows * shape[1] // shape[0], 1, columns)
+    top, left = (rows - height) // 2, (columns - width) // 2
+    return pixels[top : top + height, left : left + width]
+
+
 def resized(pixels: Array, shape: tuple[int, ...]) -> Array:
     """Resize bilinearly with no smoothing, as Keras's image_dataset_from_directory does."""
     if pixels.shape[:2] != shape[:2]:

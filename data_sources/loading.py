@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from kerf.core.data import Data, ModelPorts, Port
+from kerf.core.data import Data, ModelPorts, Port, Raw
 from kerf.core.errors import KerfError
 from kerf.core.user_code import call_function, is_function
 from kerf.data_sources import builtin
@@ -18,11 +18,13 @@ from kerf.data_sources.frames import is_frame, read_frame, read_label_frame
 from kerf.data_sources.image_folders import has_images, read_images
 from kerf.data_sources.npz import read_npz
 from kerf.data_sources.options import DataOptions
+from kerf.data_sources.plain_text import read_text
 from kerf.data_sources.splits import by_split, in_fixed_order, make_splits, split_in, split_named
 from kerf.data_sources.streams import is_stream, read_stream
 from kerf.utils.console import Console
 from kerf.utils.text import gist, suggestion
 
+_TABLES = (".csv", ".tsv")
 _UNREAD_SUFFIXES = (".xls", ".xlsx", ".ods", ".parquet", ".npy", ".gz", ".zip", ".json")
 
 
@@ -47,7 +49,7 @@ def load_data(
             value = _read_table(Path(value).expanduser(), options, ports, orders, console)
             has_table = True
         elif is_stream(value):
-            value = read_stream(value, split, ports.inputs, console)
+            value = read_stream(value, split, () if ports.raw else ports.inputs, console)
             streamed.append(split)
         parts = value if _is_sample_tuple(value) and not _is_inputs(value, ports) else (value,)
         arrays |= {f"{letter}_{key}": part for letter, part in zip("xyw", parts, strict=False)}
@@ -71,9 +73,10 @@ def _opened(name: str, options: DataOptions, ports: ModelPorts, console: Console
     if known in builtin.NAMES:
         return builtin.load_builtin(known, options.data_dir)
     if path.is_dir():
-        tables = sorted(p for p in path.glob("[!.]*") if p.suffix.lower() in (".csv", ".tsv"))
+        suffixes = (*_TABLES, *[".txt"] * _takes_text(ports))
+        tables = sorted(p for p in path.glob("[!.]*") if p.suffix.lower() in suffixes)
         if not tables or has_images(path):
-            return read_images(path, ports.inputs, console)
+            return read_images(path, ports.inputs, console, crop=ports.raw is Raw.PHOTOS)
         if "train" not in (splits := by_split(tables)):
             raise KerfError(
                 f"No table in {path} has train in its name. Give one file as --dataset, or name "
@@ -89,6 +92,10 @@ def _opened(name: str, options: DataOptions, ports: ModelPorts, console: Console
     )
 
 
+def _takes_text(ports: ModelPorts) -> bool:
+    return ports.raw in (Raw.TEXTS, Raw.PROSE)
+
+
 def _is_table(path: Path) -> bool:
     suffix = path.suffix.lower()
     return suffix not in (".npz", *_UNREAD_SUFFIXES) and not zipfile.is_zipfile(path)
@@ -99,6 +106,8 @@ def _read_table(
 ) -> Any:
     if not (path.is_file() and _is_table(path)):
         raise KerfError(f"A split that is given by its path is a .csv file, and {path} is none.")
+    if _takes_text(ports) and path.suffix.lower() not in _TABLES and not options.label_column:
+        return read_text(path, options.encoding, ports.raw is Raw.PROSE)
     from kerf.data_sources.tables import read_table  # It imports pandas, which is slow.
 
     return read_table(path, options, ports, orders, console)

@@ -24,6 +24,12 @@ def warn_near_chance(subject: Subject, console: Console) -> None:
         fault = "scores near chance on this data"
     else:
         return
+    if subject.net.origin and subject.net.origin.preprocessor:
+        console.warn(
+            f"The original model {fault}. KerasHub's from_preset leaves many heads random: give "
+            "the preset's name as --model, and Kerf loads its head too. Check --class_names also."
+        )
+        return
     inputs = subject.score_samples.take(slice(32)).inputs
     advice = "Check the text and --class_names"
     for numbers in [values for values in inputs if values.dtype.kind not in "OSU"][:1]:

@@ -1,13 +1,13 @@
 """The divergence of a net's outputs from its teacher's is measured in a graph traced once."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from kerf.core.data import Samples
+from kerf.core.data import Batch, Samples
 from kerf.core.devices import Devices
 from kerf.core.space import SUBSET_DIVISOR, Score
 from kerf.evaluation.subject import Subject
@@ -37,12 +37,12 @@ class Comparison:
         values = len(samples) * sum(math.prod(head.shape) for head in task.heads)
         kept = values <= _MOST_KEPT
         batches = []
-        for batch in samples.batches(size):
+        for batch in _scored_batches(subject, samples, size):
             targets = teacher.predict(batch.inputs) if kept else []
             parts = (batch.inputs, batch.labels, batch.weights, targets)
             batches.append([list(map(tf.constant, part)) for part in parts])
         self._sizes = [len(batch[0][0]) for batch in batches]
-        specs = [[tf.TensorSpec((None, *x.shape[1:]), x.dtype) for x in xs] for xs in batches[0]]
+        specs = subject.specs(batch, targets)
         if not kept:  # It is traced before the hooks, which may be on its own layers.
             function = tf.function(lambda inputs: teacher(inputs), autograph=False)
             teach = function.get_concrete_function(specs[0])
@@ -79,6 +79,16 @@ class Comparison:
             return lambda: [float(self._traced(*batch)) for batch in batches]
         run = tf.function(lambda: devices.summed(own_values)[0][0], autograph=False)
         return lambda: run().numpy().tolist()
+
+
+def _scored_batches(subject: Subject, samples: Samples, size: int) -> Iterator[Batch]:
+    """Where a text has one answer, padding can't count, and a few full batches are the quickest."""
+    if samples.lengths is None or any(port.shape[:1] == (None,) for port in subject.net.outputs):
+        return samples.batches(size)
+    order = np.argsort(samples.lengths.read(samples.rows), kind="stable")
+    parts = np.array_split(order, math.ceil(len(order) / size))
+    middle = len(parts) // 2  # The first batch stands for all, so it has the usual length.
+    return map(samples.take, parts[middle:] + parts[:middle])
 
 
 def closest(subject: Subject, nets: list[Net]) -> Net:

@@ -145,6 +145,8 @@ class Head:
         assert self.labels is not None
         if self.form is Form.CLASSES and self.labels.given_shape == self.shape:
             return tf.one_hot(labels, self.width)
+        if len(labels.shape) == len(self.labels.given_shape) + 1:  # A text may have any length.
+            return tf.cast(labels, tf.float32)
         return tf.reshape(tf.cast(labels, tf.float32), (-1, *self.labels.given_shape))
 
     def as_output(self, labels: Array) -> Array:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kerf.core.data import Batch, Data, Samples
+from kerf.core.data import Batch, Data, Port, Samples
 from kerf.core.errors import KerfError
 from kerf.core.report import MetricFigures
 from kerf.evaluation.gauges import Gauge
@@ -82,8 +82,18 @@ class Subject:
     @cached_property
     def calibration_samples(self) -> Samples:
         # The FLOPs are some ten seconds of a CPU, and the refit repeats them a few times.
-        count = self.options.calibration_samples or self.affordable(5e11, 32, 1024)
+        count = self.options.calibration_samples or max(
+            self.affordable(5e11, 32, 1024), self.least_calibration
+        )
         return self.data.train.draw(count, self.options.seed, "calibration")
+
+    @property
+    def least_calibration(self) -> int:
+        """Return how many texts give the widest kernel six tokens for each of its inputs."""
+        if (lengths := self.data.train.lengths) is None:
+            return 0
+        widest = max((k.layout.shape[1] for k in self.kernels if k.source is not None), default=0)
+        return 6 * min(widest, 4096) // lengths.typical
 
     @property
     def range_samples(self) -> Samples:
@@ -93,11 +103,30 @@ class Subject:
     @cached_property
     def score_samples(self) -> Samples:
         # The FLOPs are under a second of a CPU, and every roll-out pays them.
-        count = self.options.score_samples or self.affordable(4e10, 8, 256)
+        count = self.affordable(4e10, 8, 256)
+        if self.data.validation.lengths is not None:  # Texts differ more than images do.
+            count = self.affordable(1.3e11, 2, 256)
+        count = self.options.score_samples or count
         return self.data.validation.draw(count, self.options.seed, "score")
 
     def batches(self, samples: Samples) -> Iterator[Batch]:
         return samples.batches(self.profile.batch_size())
+
+    def specs(
+        self, batch: Batch, targets: Sequence[Any] = (), size: int | None = None
+    ) -> list[Any]:
+        """Describe a batch's inputs, labels and weights, and the teacher's outputs, for tracing."""
+        net, is_free = self.net, self.data.train.lengths is not None
+        labelled = [net.outputs[index] for index in self.task.losses]
+
+        def spec(port: Port, x: Any) -> Any:
+            free = is_free and len(x.shape) > 1 and port.shape[:1] == (None,)
+            shape = (size, None, *x.shape[2:]) if free else (size, *x.shape[1:])
+            return tf.TensorSpec(shape, tf.as_dtype(x.dtype))
+
+        ports = (net.inputs, labelled, labelled, net.outputs)
+        parts = (batch.inputs, batch.labels, batch.weights, targets)
+        return [[*map(spec, *pair)] for pair in zip(ports, parts, strict=True)]
 
     def evaluate(
         self, predict: Predict, samples: Samples, console: Console | None = None, label: str = ""
@@ -125,7 +154,7 @@ class Subject:
             size = -(-size // KERAS_BATCH) * KERAS_BATCH
         else:  # Files are often sorted by class, and the parts must be alike.
             samples = samples.draw(len(samples), 0, "parts")
-        count = -(-len(samples) // self.profile.batch_size())
+        count = len(samples.batch_positions(self.profile.batch_size()))
         batches = self.answers(predict, samples, gauges)
         return measure(gauges, (console or Console(quiet=True)).track(batches, label, count), size)
 

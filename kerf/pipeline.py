@@ -22,14 +22,14 @@ from kerf.refit.outliers import without_outliers
 from kerf.rl_agents import experience
 from kerf.run.exports import Exports
 from kerf.run.folder import check_destination, claimed
-from kerf.run.outcome import Outcome, finished_result
+from kerf.run.outcome import Outcome, check_room_for_preprocessor, finished_result
 from kerf.run.report import describe_subject, make_report
 from kerf.run.result import Result
 from kerf.run.resuming import is_finished, open_checkpoint
 from kerf.stages.builtin_training import train_if_builtin
 from kerf.stages.chain import Chain
 from kerf.stages.drop_search import run_within_drop
-from kerf.stages.inputs import deployment_for, digests, load_inputs
+from kerf.stages.inputs import deployment_for, digests, load_inputs, without_padding
 from kerf.utils.console import Console
 from kerf.utils.text import gist
 
@@ -42,9 +42,11 @@ def run(objects: UserObjects, settings: Settings, plan: Plan | None, console: Co
             with console.timed("load"):
                 completed, subject, execution = load_inputs(objects, settings, console)
                 inputs = digests(subject)
-                subject = without_outliers(subject, console)
+                subject = without_padding(without_outliers(subject, console))
             if execution.devices.share(is_finished(settings)):
                 return finished_result(completed, subject, execution, inputs)
+            if settings.output_dir:
+                check_room_for_preprocessor(subject.net, Path(settings.output_dir).expanduser())
             execution = replace(execution, checkpoint=open_checkpoint(completed, inputs, console))
             return _compress(completed, plan, subject, execution, inputs)
 
@@ -64,7 +66,9 @@ def _compress(
     exports = Exports(subject, targets.exported(settings), bool(settings.exports), deployment)
     with _nothing_kept_if_refused(execution, settings.resume):
         with console.timed("load"):
-            chain = Chain(settings, plan, subject, deployment, execution)
+            # An opened net has other units than the first release's checkpoints know.
+            own = execution.section("opened" if subject.net.origin else "")
+            chain = Chain(settings, plan, subject, deployment, own)
         console.say(describe_subject(subject))
         train_if_builtin(settings, subject, execution)
         if settings.output_dir:

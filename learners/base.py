@@ -19,6 +19,7 @@ from kerf.nets.kernels import Kernel, find_kernels
 from kerf.nets.tree import Hook
 from kerf.recovery.compressed import Compressed
 from kerf.refit.calibration import Calibration
+from kerf.refit.statistics import Statistics
 from kerf.targets.deployment import Deployment
 from kerf.utils.arrays import Array
 from kerf.utils.text import suggestion
@@ -106,8 +107,13 @@ class Planner(ABC):
         return Calibration(self.source, self.execution)
 
     @cached_property
+    def statistics(self) -> Calibration | Mapping[str, Statistics]:
+        """Return every kernel's statistics, which a search holds all at once."""
+        return self.calibration.hold_all()
+
+    @cached_property
     def scorer(self) -> Scorer:
-        return Scorer(self.source, self.calibration.hold_all(), self.execution.devices)
+        return Scorer(self.source, self.statistics, self.execution.devices)
 
     def scoring_hooks(self) -> list[tuple[Any, Hook]]:
         """Return what the scorer's net needs, besides its weights, to act as a plan says."""

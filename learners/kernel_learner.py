@@ -11,6 +11,7 @@ from kerf.core.space import Choice, Unit
 from kerf.learners.base import Learner, Levels, error_curve
 from kerf.nets.kernels import Kernel
 from kerf.nets.net import Net
+from kerf.refit.calibration import Calibration, is_large
 from kerf.refit.statistics import Statistics
 from kerf.refit.walker import Effort, Fit, Walker
 from kerf.utils.arrays import Array
@@ -44,8 +45,13 @@ class KernelLearner(Learner):
         return {path: mask for path, mask in masks if not mask.all()}
 
     @cached_property
+    def statistics(self) -> Calibration | Mapping[str, Statistics]:
+        """A large model's roll-outs go by the Hessians' diagonals, with which solving is quick."""
+        return self.calibration.diagonals if is_large(self.source) else super().statistics
+
+    @cached_property
     def _solvers(self) -> dict[str, Solver]:
-        originals, statistics = self.scorer.originals, self.calibration
+        originals, statistics = self.scorer.originals, self.statistics
         return {k.path: self.solver(k, originals[k.path], statistics[k.path]) for k in self.kernels}
 
     def quick_fit(self, kernel: Kernel, level: float) -> Fit:
@@ -62,7 +68,7 @@ class KernelLearner(Learner):
 
     def errors(self, unit: int) -> Array:
         kernel, levels = self.kernels[unit], self.units[unit].levels
-        original, statistics = self.scorer.originals[kernel.path], self.calibration[kernel.path]
+        original, statistics = self.scorer.originals[kernel.path], self.statistics[kernel.path]
 
         def error(index: int) -> float:
             return statistics.error(self._quick_matrix(kernel, levels[index]), original)
@@ -75,7 +81,7 @@ class KernelLearner(Learner):
 
     def rankings(self) -> Mapping[str, list[Array]]:
         """Under this criterion, each kernel loses the same share of its output."""
-        pairs = ((self.calibration[k.path], self.scorer.originals[k.path]) for k in self.kernels)
+        pairs = ((self.statistics[k.path], self.scorer.originals[k.path]) for k in self.kernels)
         whole = [statistics.error(0 * matrix, matrix) + 1e-30 for statistics, matrix in pairs]
         return {"global error": [self.errors(unit) / each for unit, each in enumerate(whole)]}
 

@@ -1,6 +1,6 @@
 """`low-rank` replaces a layer by two thin ones whose product has nearly the same outputs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -18,7 +18,7 @@ from kerf.nets.kernels import CONVOLUTIONS, Kernel, is_stock
 from kerf.nets.net import Net
 from kerf.nets.profile import first_input
 from kerf.nets.rewrite import Edit, custom_objects
-from kerf.nets.tree import hooked, layers_by_path
+from kerf.nets.tree import hooked, layers_by_path, path_of
 from kerf.recovery.compressed import Compressed
 from kerf.recovery.hints import whole_hints
 from kerf.refit.statistics import Statistics, block_product
@@ -39,8 +39,8 @@ class LowRank(KernelLearner):
     def prepare(self) -> None:
         if (graph := self.subject.net.graph) is None:
             raise KerfError(
-                "low-rank adds layers to a model's graph, and a subclassed model has none. Rebuild "
-                "it as a Functional model, or use weight-sparse or a quantizer."
+                "low-rank adds layers to a model's graph, and this subclassed model could not be "
+                "opened. Rebuild it as a Functional model, or use weight-sparse or a quantizer."
             )
         outer = (step.operation for step in graph.steps if isinstance(step.operation, layers.Layer))
         self._inner = {id(x) for each in outer for path, x in layers_by_path(each).items() if path}
@@ -55,14 +55,14 @@ class LowRank(KernelLearner):
             return "only dense layers, 1x1 convolutions and embeddings are factored"
         if kernel.variable.constraint is not None:
             return "its constraint would not hold for a product of two factors"
-        return super().misfit(kernel) if _ranks(kernel)[1:] else "two factors would be no smaller"
+        return super().misfit(kernel) if ranks_of(kernel)[1:] else "two factors would be no smaller"
 
     def make_space(self) -> Space:
         """The budget is a share of the original's parameters, whatever earlier stages removed."""
         units, sizes = [], []
         for kernel in self.kernels:
-            sizes.append(np.array([_size(kernel, rank) for rank in _ranks(kernel)]))
-            units.append(self.unit(kernel, _ranks(kernel), sizes[-1] / kernel.size))
+            sizes.append(np.array([size_at(kernel, rank) for rank in ranks_of(kernel)]))
+            units.append(self.unit(kernel, ranks_of(kernel), sizes[-1] / kernel.size))
         fixed = self.subject.net.model.count_params() - sum(k.size for k in self.kernels)
         share = additive_cost(sizes, fixed, self.subject.teacher.model.count_params())
         default = 1.0 if self.budgets.levels_given else _DEFAULT_PARAMETERS
@@ -78,13 +78,16 @@ class LowRank(KernelLearner):
     def solver(self, kernel: Kernel, matrix: Array, statistics: Statistics) -> Solver:
         if kernel.kind == "embedding":
             statistics = replace(statistics, hessian=[self._token_shares[kernel.path]])
-        first, second = factors(matrix, statistics)
+        turn = np.transpose if kernel.by_token else np.asarray
+        if kernel.by_token:
+            statistics = replace(statistics, importance=np.ones(matrix.shape[:2], np.float32))
+        first, second = factors(turn(matrix[0])[None], statistics)
 
         def solve(level: float, _: object) -> Fit:
-            if _size(kernel, rank := int(level)) == kernel.size:
+            if size_at(kernel, rank := int(level)) == kernel.size:
                 return Fit(matrix)
             kept = [first[:, :rank].copy(), second[:rank].copy()]
-            return Fit((kept[0] @ kept[1])[None], kept)
+            return Fit(turn(kept[0] @ kept[1])[None], kept)
 
         return solve
 
@@ -92,7 +95,7 @@ class LowRank(KernelLearner):
     def _token_shares(self) -> dict[str, Array]:
         """An embedding's rows are one-hot, so its Hessian is a diagonal of token frequencies."""
         subject, tables = self.subject, [k for k in self.kernels if k.kind == "embedding"]
-        counts = {kernel.path: np.zeros(kernel.layout.shape[1]) for kernel in tables}
+        counts = {kernel.path: np.zeros(kernel.variable.shape[0]) for kernel in tables}
 
         def record(path: str, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             np.add.at(counts[path], np.asarray(first_input(args, kwargs), int).ravel(), 1)
@@ -105,19 +108,9 @@ class LowRank(KernelLearner):
         return {p: np.array([n / (n.mean() + 1e-30) + 0.1], np.float32) for p, n in counts.items()}
 
     def apply(self, levels: Levels) -> Compressed:
-        smaller = any(_size(k, levels.get(k.name, k.size)) < k.size for k in self.kernels)
+        smaller = any(size_at(k, levels.get(k.name, k.size)) < k.size for k in self.kernels)
         net, found = self.refit(levels if smaller else {})
-        edits, weights = {}, {}
-        for kernel in (k for k in self.kernels if found.get(k.path)):
-            layer, (first, second) = net.layers[kernel.layer_path], found[kernel.path]
-            pair = _factored(net, layer, len(second))
-            edits[id(layer)] = Edit(layers=pair)
-            path, taps = kernel.layer_path.removesuffix(layer.name), kernel.variable.shape[:-2]
-            weights[f"{path}{pair[0].name}/{kernel.variable.name}"] = first.reshape(
-                *taps, -1, len(second)
-            )
-            weights[f"{kernel.layer_path}/kernel"] = second.reshape(*taps, *second.shape)
-        net, hints = net.copy(edits, weights), whole_hints(self.subject.net)
+        net, hints = with_factors(net, found), whole_hints(self.subject.net)
         compressed = Compressed(net, rate_factor=_RATE_FACTOR, hints=hints)
         if not self.budgets.levels_given:
             reached = net.model.count_params() / self.subject.teacher.model.count_params()
@@ -125,6 +118,20 @@ class LowRank(KernelLearner):
                 "keep_params": budget_report(self.space.budget, reached)
             }
         return compressed
+
+
+def with_factors(net: Net, found: Mapping[str, Sequence[Array] | None]) -> Net:
+    """Return a copy in which each of these kernels, by path, is the product of its two factors."""
+    edits, weights = {}, {}
+    for path, (first, second) in ((path, pair) for path, pair in found.items() if pair):
+        at, variable = path.rpartition("/")[0], net.weights[path]
+        layer, taps = net.layers[at], variable.shape[:-2]
+        pair = _factored(net, layer, len(second))
+        edits[id(layer)] = Edit(layers=pair)
+        added = at.removesuffix(path_of(layer)) + path_of(pair[0])
+        weights[f"{added}/{variable.name}"] = first.reshape(*taps, -1, len(second))
+        weights[f"{at}/kernel"] = second.reshape(*taps, *second.shape)
+    return net.copy(edits, weights)
 
 
 def factors(matrix: Array, statistics: Statistics) -> tuple[Array, Array]:
@@ -144,21 +151,25 @@ def factors(matrix: Array, statistics: Statistics) -> tuple[Array, Array]:
     return (first / balance).astype(np.float32), (second * balance[:, None]).astype(np.float32)
 
 
-def _size(kernel: Kernel, rank: float) -> int:
+def size_at(kernel: Kernel, rank: float) -> int:
     """Return the weights left at this rank. Where two factors are no smaller, the kernel stays."""
     return int(min(rank * sum(kernel.layout.shape[1:]), kernel.size))
 
 
-def _ranks(kernel: Kernel) -> list[int]:
+def ranks_of(kernel: Kernel) -> list[int]:
     most = (kernel.size - 1) // sum(kernel.layout.shape[1:])
     ladder = (most * _RANK_RATIO ** np.arange(200)).astype(int)
     ladder -= np.where(ladder > 48, ladder % 4, 0)  # Vector units take four floats at a time.
     return [min(kernel.layout.shape[1:]), *sorted(set(ladder.tolist()) - {0}, reverse=True)]
 
 
+def factor_path(path: str) -> str:
+    return f"{path}_factor"
+
+
 def _factored(net: Net, layer: Any, rank: int) -> list[Any]:
     """Return two layers. The second keeps the name, the bias and the activation."""
-    config, name = layer.get_config(), f"{layer.name}_factor"
+    config, name = layer.get_config(), factor_path(layer.name)
     while any(other.name == name for other in net.layers.values()):
         name += "_"
     first = config | {"name": name, "activity_regularizer": None}

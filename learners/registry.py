@@ -36,6 +36,8 @@ class Entry:
     """This budget gives every unit one level. With it, only another budget starts a search."""
     fine_tunes: bool = True
     """It does so unasked."""
+    restructures: bool = False
+    """It changes the graph, so composite layers and subclassed models are opened for it."""
     delegates: bool = False
     """It only plans, and a saved plan names the learners that carry that out."""
     default_budget: Mapping[str, Any] = field(default_factory=dict)
@@ -48,8 +50,14 @@ class Entry:
 
 
 _CHANNEL_FLAGS = ("channel_criterion", "channel_multiple", "latency_table", "measure_latency")
-_ROUNDING_FLAGS = ("activation_bits", "granularity", "bucket_size", "integer_io")
-_QUANTIZER = Entry("quantization.learner:UniformQuant", (), _ROUNDING_FLAGS[:3], _ROUNDING_FLAGS)
+_ROUNDING_FLAGS = (
+    "activation_bits",
+    "activation_scales",
+    "granularity",
+    "bucket_size",
+    "integer_io",
+)
+_QUANTIZER = Entry("quantization.learner:UniformQuant", (), _ROUNDING_FLAGS[:4], _ROUNDING_FLAGS)
 
 DEFAULT = "weight-sparse"
 LEARNERS = {
@@ -58,6 +66,7 @@ LEARNERS = {
         budgets=("max_bytes", "keep_latency", "max_drop", "relative_drop"),
         flags=(*_CHANNEL_FLAGS, *_ROUNDING_FLAGS),
         place=None,
+        restructures=True,
         delegates=True,
         default_budget={"max_drop": 1.0, "relative_drop": True},
     ),
@@ -73,14 +82,15 @@ LEARNERS = {
         options=("channel_criterion",),
         flags=_CHANNEL_FLAGS,
         place=0,
+        restructures=True,
     ),
-    "low-rank": Entry("low_rank:LowRank", budgets=("keep_params",), place=1),
+    "low-rank": Entry("low_rank:LowRank", budgets=("keep_params",), place=1, restructures=True),
     "uniform-quant": replace(_QUANTIZER, budgets=("weight_bits",), fixed="weight_bits"),
     "mixed-quant": replace(_QUANTIZER, budgets=("average_bits", "max_bytes")),
     "non-uniform-quant": Entry(
         "quantization.learner:NonUniformQuant",
         budgets=("weight_bits", "average_bits", "max_bytes"),
-        options=("activation_bits",),
+        options=_ROUNDING_FLAGS[:2],
         flags=_ROUNDING_FLAGS,
         fixed="weight_bits",
     ),

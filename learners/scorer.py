@@ -1,7 +1,7 @@
 """A plan is scored by assigning weights, then one pass through a graph that was traced once."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 from cachetools import LRUCache, cached
@@ -14,6 +14,7 @@ from kerf.nets.kernels import find_kernels
 from kerf.nets.tree import Hook
 from kerf.refit.calibration import Calibration
 from kerf.refit.offsets import find_offset
+from kerf.refit.statistics import Statistics
 from kerf.utils.arrays import Array
 
 _CACHE_BYTES = 512_000_000
@@ -24,7 +25,11 @@ class Scorer:
     """This holds a copy of the model whose kernels can be swapped cheaply."""
 
     def __init__(
-        self, subject: Subject, calibration: Calibration, devices: Devices, centred: bool = False
+        self,
+        subject: Subject,
+        calibration: Calibration | Mapping[str, Statistics],
+        devices: Devices,
+        centred: bool = False,
     ) -> None:
         self._subject, self._calibration = subject, calibration
         self._devices, self._centred = devices, centred

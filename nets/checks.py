@@ -33,7 +33,7 @@ def check_outputs(net: Net) -> None:
 def check_copy(original: Net, copy: Net, inputs: Sequence[Array]) -> None:
     """Refuse a model whose copy gives other outputs, since every figure comes from the copy."""
     outputs = copy(inputs)
-    if any(map(_differ, outputs, copy(inputs))):
+    if any(map(differ, outputs, copy(inputs))):
         path = _random_layer(copy, inputs) or ""
         raise KerfError(
             f"{path or copy.model.name!r} ({type(copy.layers[path]).__name__}) is random at "
@@ -41,7 +41,7 @@ def check_copy(original: Net, copy: Net, inputs: Sequence[Array]) -> None:
             "training is true; a VAE's sampling layer then passes on the mean."
         )
     for port, theirs, ours in zip(copy.outputs, original(inputs), outputs, strict=True):
-        if _differ(theirs, ours):
+        if differ(theirs, ours):
             raise KerfError(
                 f"A copy of the model gives another {port.name!r} than the model itself, so a "
                 "layer has state that is neither a weight nor in its get_config. Add it to "
@@ -93,7 +93,7 @@ def _first_steps(net: Net, kind: type) -> Iterator[tuple[Port, Step]]:
                 yield port, step
 
 
-def _differ(first: Any, second: Any) -> bool:
+def differ(first: Any, second: Any) -> bool:
     """Tell whether two tensors of numbers differ by more than rounding explains."""
     first, second = np.asarray(first, np.float64), np.asarray(second, np.float64)
     return bool(np.abs(first - second).max(initial=0) > _TOLERANCE * np.abs(first).max(initial=0))
@@ -115,6 +115,6 @@ def _random_layer(net: Net, inputs: Sequence[Array]) -> str | None:
         net(inputs)
     # A layer is recorded as it ends, so an inner one comes before the one that holds it.
     for (path, first), (_, second) in zip(calls[:count], calls[count:], strict=False):
-        if any(map(_differ, first, second)):
+        if any(map(differ, first, second)):
             return path
     return None

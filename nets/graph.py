@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from kerf.nets.internals import nodes_of
-from kerf.nets.tree import is_graph, join
+from kerf.nets.tree import is_graph, join, path_of
 from kerf.utils.arrays import Array
 
 
@@ -59,7 +59,7 @@ class Graph:
         numbers = dict(zip(map(id, model.inputs), inputs, strict=True))
         for node in nodes_of(model):
             given = tuple(numbers[id(tensor)] for tensor in node.input_tensors)
-            name = join(path, node.operation.name)
+            name = join(path, path_of(node.operation))
             if is_graph(node.operation):
                 made = self._open(node.operation, given[: len(node.operation.inputs)], name)
             else:

@@ -14,7 +14,14 @@ from kerf.core.errors import KerfError
 TESTED_KERAS = ("3.12", "3.16")
 """The tests run on these two versions, the oldest and the newest that Kerf supports."""
 
-BOOKKEEPING = ("_layers", "_self_", "_tracker", "_functional", "_operations", "_flattened")
+BOOKKEEPING = (
+    "_layers",
+    "_self_unconditional",
+    "_tracker",
+    "_functional",
+    "_operations",
+    "_flattened",
+)
 """Attributes that start so are Keras's own lists of a layer's parts, not names for them."""
 
 _NAME_COUNTS = "object_name_uids"
@@ -35,6 +42,10 @@ def nodes_of(model: Any) -> Iterator[Any]:
 def operation_of(tensor: Any) -> Any:
     """Return the layer or function whose output this symbolic tensor is."""
     return _private(_private(tensor, "_keras_history"), "operation")
+
+
+def keras_mask(tensor: Any) -> Any:
+    return _from_module("backend", "get_keras_mask")(tensor)
 
 
 def lambda_output_shape(layer: Any) -> Any:

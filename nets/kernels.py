@@ -5,9 +5,9 @@ matrix (groups, inputs, outputs). Refitting, masking and rounding work on that v
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import keras
@@ -16,7 +16,7 @@ from keras import layers
 
 from kerf.nets.net import Net
 from kerf.nets.patches import windows
-from kerf.nets.tree import join, overridden, own_weights
+from kerf.nets.tree import Hook, join, overridden, own_weights
 from kerf.utils.arrays import Array
 
 CONVOLUTIONS = (layers.Conv1D, layers.Conv2D, layers.Conv3D)
@@ -74,6 +74,11 @@ class Kernel:
     """This variable is added to the product. It is None unless it has a value for each output."""
 
     @property
+    def by_token(self) -> bool:
+        """Tell whether this is an embedding whose matrix has a column for each token."""
+        return self.kind == "embedding" and self.layout.outputs == (0,)
+
+    @property
     def layer_path(self) -> str:
         return self.path.rpartition("/")[0]
 
@@ -102,6 +107,12 @@ class Kernel:
     def matrix(self) -> Array:
         return self.to_matrix(self.variable.numpy().astype(np.float32))
 
+    def input_of(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Return the tensor that a call of `source` multiplies, or None if it only looks up."""
+        if is_reversible(self.source) and not (kwargs.get("reverse") or args[1:] == (True,)):
+            return None
+        return keras.tree.flatten(args[0] if args else next(iter(kwargs.values())))[0]
+
     def rows(self, x: Any, pick: Callable[[int], Array] = np.arange) -> Array:
         """Return the rows for one input of `source`. `pick` takes their number and chooses some."""
         assert self.reader is not None
@@ -110,6 +121,24 @@ class Kernel:
         chosen = view[np.unravel_index(pick(math.prod(counts)), counts)]
         groups, inputs, _ = self.layout.shape
         return chosen.reshape(-1, groups, inputs).transpose(1, 0, 2)
+
+
+def watching(
+    kernels: Iterable[Kernel], see: Callable[[Kernel, Any], object]
+) -> list[tuple[Any, Hook]]:
+    """Return hooks that show each kernel with each tensor that it multiplies."""
+
+    def hook(kernel: Kernel, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if (x := kernel.input_of(args, kwargs)) is not None:
+            see(kernel, x)
+        return call(*args, **kwargs)
+
+    return [(k.source, partial(hook, k)) for k in kernels if k.source is not None]
+
+
+def is_reversible(layer: Any) -> bool:
+    """Tell whether this is an embedding that can also turn vectors into logits."""
+    return hasattr(layers, "ReversibleEmbedding") and is_stock(layer, layers.ReversibleEmbedding)
 
 
 def is_stock(layer: Any, *classes: type) -> bool:
@@ -131,7 +160,7 @@ def find_kernels(net: Net) -> tuple[list[Kernel], dict[str, str]]:
     runners = {id(x.cell): x for x in net.layers.values() if isinstance(x, layers.RNN)}
     for path, layer in net.layers.items():
         if own_weights(layer) and not is_altered(layer):
-            for kernel in _kernels_of(path, layer, runners.get(id(layer))):
+            for kernel in _kernels_of(path, layer, runners.get(id(layer)), net.origin is not None):
                 found.setdefault(id(kernel.variable), kernel)
     kernels = list(found.values())
     with_kernels, skipped = {kernel.layer_path for kernel in kernels}, {}
@@ -165,7 +194,7 @@ def _why_no_kernel(layer: Any, has_kernel: bool) -> str:
     return f"Kerf doesn't know how the layer type {type(layer).__name__} uses its weights"
 
 
-def _kernels_of(path: str, layer: Any, runner: Any) -> list[Kernel]:
+def _kernels_of(path: str, layer: Any, runner: Any, opened: bool) -> list[Kernel]:
     at = join(path, "kernel")
     if is_stock(layer, layers.Dense):
         layout = _plain(layer.kernel)
@@ -183,6 +212,8 @@ def _kernels_of(path: str, layer: Any, runner: Any) -> list[Kernel]:
         return [_depthwise(at, layer, layer.kernel, layer.bias)]
     if is_stock(layer, *SEPARABLE):
         return _separable(path, layer)
+    if is_reversible(layer) or (opened and is_stock(layer, layers.Embedding)):
+        return _tables(path, layer)
     if isinstance(layer, layers.Embedding):
         # A table is judged by its values alone, so a subclass may use it in any way, as a tied
         # embedding does.
@@ -200,6 +231,18 @@ def _plain(weight: Any) -> Layout:
 
 def _last_axis(x: Array) -> tuple[Array, int]:
     return x, x.ndim - 1
+
+
+def _tables(path: str, layer: Any) -> list[Kernel]:
+    """A runtime looks a token up with its own scale, and a tied head has it as an output."""
+    table = layer.embeddings
+    lookup = (join(path, "embeddings"), "embedding", table, Layout(table.shape, (), (1,), (0,)))
+    if not is_reversible(layer):
+        return [Kernel(*lookup)]
+    if layer.tie_weights:
+        return [Kernel(*lookup, layer, _last_axis)]
+    head, at = layer.reverse_embeddings, join(path, "reverse_embeddings")
+    return [Kernel(*lookup), Kernel(at, "dense", head, _plain(head), layer, _last_axis)]
 
 
 def _convolution(path: str, layer: Any) -> Kernel:

@@ -6,7 +6,8 @@ import numpy as np
 from keras import layers
 
 from kerf.nets.graph import Step
-from kerf.nets.kernels import Kernel, is_stock
+from kerf.nets.internals import attention_parts
+from kerf.nets.kernels import Kernel, is_reversible, is_stock
 from kerf.nets.net import Net
 from kerf.utils.arrays import Array
 
@@ -17,7 +18,7 @@ def linear_step(net: Net, kernel: Kernel) -> Step | None:
     if net.graph is None or kernel.kind == "recurrent" or kernel.path.endswith("depthwise_kernel"):
         return None
     calls = net.graph.calls(layer)
-    if len(calls) != 1 or is_stock(layer, layers.EinsumDense):
+    if len(calls) != 1 or is_stock(layer, layers.EinsumDense) or is_reversible(layer):
         return None
     plain = getattr(layer.activation, "__name__", "") == "linear"
     last = getattr(layer, "data_format", "channels_last") == "channels_last"
@@ -32,6 +33,41 @@ def following_norm(net: Net, step: Step) -> Step | None:
         return None
     last = reader.operation.axis in (-1, len(step.node.outputs[0].shape) - 1)
     return reader if last and len(net.graph.calls(reader.operation)) == 1 else None
+
+
+def projecting_step(net: Net, kernel: Kernel) -> Step | None:
+    """Do as `linear_step`, but also for the projection that ends an attention layer."""
+    if step := linear_step(net, kernel):
+        return step
+    source = kernel.source
+    if net.graph is None or not is_stock(source, layers.EinsumDense):
+        return None
+    owner = net.layers[
+        kernel.layer_path.rpartition("/")[0] if not net.graph.calls(source) else kernel.layer_path
+    ]
+    attends = is_stock(owner, layers.MultiHeadAttention, layers.GroupQueryAttention)
+    ends = owner is source or (attends and attention_parts(owner)["output"] is source)
+    plain = getattr(source.activation, "__name__", "") == "linear"
+    calls = net.graph.calls(owner)
+    one_axis = len(kernel.layout.outputs) == 1 and not kernel.layout.groups
+    fits = ends and plain and one_axis and len(calls) == 1
+    return (
+        calls[0] if fits and calls[0].node.outputs[0].shape[-1] == kernel.layout.shape[2] else None
+    )
+
+
+def following_sum(net: Net, step: Step) -> tuple[Step, int] | None:
+    """Return the sum that alone reads this step's output, and the place of its other input."""
+    assert net.graph is not None
+    reader = net.graph.only_reader(step)
+    if reader and is_stock(reader.operation, layers.Dropout):
+        return following_sum(net, reader)
+    if reader is None or len(reader.inputs) != 2:
+        return None
+    kind = type(reader.operation)
+    is_sum = kind.__name__ == "Add" and kind.__module__.startswith("keras.")
+    same_shape = len({tensor.shape for tensor in reader.node.input_tensors}) == 1
+    return (reader, int(reader.inputs[0] == step.outputs[0])) if is_sum and same_shape else None
 
 
 def norm_gain(norm: Any) -> Array:

@@ -15,6 +15,7 @@ import keras
 
 from kerf.core.errors import KerfError
 from kerf.nets.configs import code_in, entries, foreign_name, unknown_class
+from kerf.nets.hub.presets import keras_hub
 from kerf.nets.keras2 import saved_model
 from kerf.nets.keras2.operations import OPERATION_LAYERS
 from kerf.nets.keras2.packages import require_keras2
@@ -60,6 +61,8 @@ def load_model(
                 f"{path} has a {kind} layer, and loading one runs code that comes with the file. "
                 "If you trust it, pass --allow_code."
             )
+        if any(str(x.get("module")).startswith("keras_hub.") for x in entries(file.config)):
+            keras_hub()
         if folder:
             return _load_saved_model(folder, file, dict(objects or {}), allow_code)
         with _named(path, file.suffix) as named:

@@ -23,12 +23,37 @@ from kerf.utils.bundles import digest
 
 
 @dataclass(frozen=True, eq=False)
+class Origin:
+    """This is the model that an opened net was made from."""
+
+    net: "Net"
+    sources: Mapping[str, str]
+    """For the path of each weight of the opened net, this is that of the same weight here."""
+    whole: Mapping[str, str]
+    """These layers, by path, could not be opened. Each comes with the reason."""
+    from_hub: bool = False
+    preprocessor: Any = None
+
+
+@dataclass(frozen=True, eq=False)
 class Net:
     model: Any
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     structure: Any
     """This is how the model nests its inputs, with each one's position as the leaves."""
+    origin: Origin | None = None
+
+    @classmethod
+    def around(cls, model: Any) -> "Net":
+        """Wrap a graph model itself, and not a copy."""
+        places = list(range(len(model.inputs)))
+        structure = keras.tree.pack_sequence_as(functional_of(model).input, places)
+        return cls(model, *graph_ports(model), structure)
+
+    @property
+    def from_hub(self) -> bool:
+        return self.origin is not None and self.origin.from_hub
 
     @classmethod
     def of(cls, model: Any, samples: Samples) -> "Net":
@@ -36,11 +61,7 @@ class Net:
         if not model.built:
             raise KerfError("The model is not built. Bring a trained model.")
         if is_graph(model):
-            copy = rewrite(model)
-            inputs, outputs = graph_ports(copy)
-            places = list(range(len(inputs)))
-            structure = keras.tree.pack_sequence_as(functional_of(copy).input, places)
-            return cls(copy, inputs, outputs, structure)
+            return cls.around(rewrite(model))
         arrays = {
             name: _as_input(model, column, samples.rows[:1])
             for name, column in sorted(samples.inputs.items())

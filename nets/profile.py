@@ -10,10 +10,11 @@ import keras
 import numpy as np
 from keras import layers
 
-from kerf.nets.kernels import Kernel, find_kernels
+from kerf.nets.graph import Step
+from kerf.nets.kernels import Kernel, find_kernels, watching
 from kerf.nets.net import Net
 from kerf.nets.speedups import in_pairs
-from kerf.nets.tree import Hook, hooked
+from kerf.nets.tree import hooked
 from kerf.utils.arrays import Array
 
 ATTENTION = (layers.MultiHeadAttention, layers.GroupQueryAttention)
@@ -29,6 +30,7 @@ class Profile:
     """They count, by layer path, the scores and their weighted sum, which involve no weight."""
     flops: int = 0
     largest_tensor: int = 1
+    """It leaves out the logits of a tied head, which no later layer reads."""
     all_tensors: int = 1
 
     def batch_size(self, most: int = 128) -> int:
@@ -40,12 +42,18 @@ def first_input(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return keras.tree.flatten(args[0] if args else next(iter(kwargs.values())))[0]
 
 
+def _is_attention_product(step: Step) -> bool:
+    """Opened attention multiplies two tensors of the graph, with no layer around them."""
+    kind = type(step.operation).__name__
+    plain = kind == "Einsum" and len(step.inputs) == 2 and "." not in step.operation.subscripts
+    return plain or kind == "DotProductAttention"
+
+
 def profile(net: Net, inputs: Sequence[Array]) -> Profile:
     result = Profile()
     kernels, _ = find_kernels(net)
 
-    def count_rows(kernel: Kernel, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        x = first_input(args, kwargs)
+    def count_rows(kernel: Kernel, x: Any) -> None:
         assert kernel.reader is not None
         if kernel.kind in ("transposed", "recurrent"):
             channels = kernel.variable.shape[-1] if kernel.kind == "transposed" else x.shape[-1]
@@ -55,7 +63,6 @@ def profile(net: Net, inputs: Sequence[Array]) -> Profile:
             count = math.prod(view.shape[:leading])
         result.positions[kernel.path] = result.positions.get(kernel.path, 0) + count
         result.flops += 2 * count * kernel.size
-        return call(*args, **kwargs)
 
     def count_attention(path: str, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         given = {**dict(zip(("query", "value"), args, strict=False)), **kwargs}
@@ -68,23 +75,41 @@ def profile(net: Net, inputs: Sequence[Array]) -> Profile:
         result.flops += flops
         return call(*args, **kwargs)
 
-    def count_values(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def count_product(path: str, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        output = call(*args, **kwargs)
+        first, second, *_ = (
+            x.shape for x in keras.tree.flatten([args, kwargs]) if hasattr(x, "shape")
+        )
+        if subscripts := getattr(products[path], "subscripts", None):
+            sizes = dict(
+                zip(subscripts.split("->")[0].replace(",", ""), (*first, *second), strict=False)
+            )
+            flops = 2 * math.prod(sizes.values())
+        else:
+            flops = 4 * math.prod(first) * second[1]
+        result.attention_flops[path] = result.attention_flops.get(path, 0) + flops
+        result.flops += flops
+        return output
+
+    def count_values(layer: Any, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         outputs = call(*args, **kwargs)
         for output in keras.tree.flatten(outputs):
             values = getattr(output, "flat_values", output)  # Split text is a ragged tensor.
             size = math.prod(getattr(values, "shape", ()))
-            result.largest_tensor = max(result.largest_tensor, size)
+            if "reverse" not in kwargs and not isinstance(layer, keras.Model):
+                result.largest_tensor = max(result.largest_tensor, size)
             result.all_tensors += size
         return outputs
 
-    hooks: list[tuple[Any, Hook]] = [
-        (k.source, partial(count_rows, k)) for k in kernels if k.source
-    ]
+    steps = net.graph.steps if net.graph else []
+    products = {step.path: step.operation for step in steps if _is_attention_product(step)}
+    hooks = watching(kernels, count_rows)
+    hooks += [(operation, partial(count_product, path)) for path, operation in products.items()]
     for path, layer in net.layers.items():
         if isinstance(layer, ATTENTION):
             hooks.append((layer, partial(count_attention, path)))
     cells = {id(x.cell) for x in net.layers.values() if isinstance(x, layers.RNN)}
-    hooks += [(x, count_values) for x in net.layers.values() if id(x) not in cells]
+    hooks += [(x, partial(count_values, x)) for x in net.layers.values() if id(x) not in cells]
     with hooked(hooks), in_pairs(net):
         net([values[:1] for values in inputs])
     return result

@@ -52,7 +52,7 @@ def rewrite(
         if is_graph(model):
             copy = _Rewriter(edits or {}).model(model, None)
         else:
-            copy = _copy_layer(model, {})
+            copy = copy_layer(model, {})
             if built := model.get_build_config():
                 copy.build_from_config(built)
     if is_graph(model):
@@ -75,7 +75,7 @@ def transfer(source: Any, target: Any, changed: Mapping[str, Array]) -> None:
             layer.finalize_state()  # It computes with copies of its weights.
 
 
-def _copy_layer(layer: Any, changes: Mapping[str, Any]) -> Any:
+def copy_layer(layer: Any, changes: Mapping[str, Any]) -> Any:
     if isinstance(layer, keras.layers.Lambda):
         # Its config holds bytecode without the function's globals.
         shape = lambda_output_shape(layer)
@@ -156,7 +156,7 @@ class _Rewriter:
             if is_graph(old):
                 self._copies[id(old)] = [self.model(old, keras.tree.flatten(args or kwargs))]
             else:
-                self._copies[id(old)] = edit.layers or [_copy_layer(old, edit.config)]
+                self._copies[id(old)] = edit.layers or [copy_layer(old, edit.config)]
                 if not edit.layers and isinstance(old, keras.Layer):
                     self._share_sublayers(old, self._copies[id(old)][0])
         first, *rest = self._copies[id(old)]

@@ -1,7 +1,7 @@
 """This module gives a model's layers and weights stable paths, and puts hooks on its layers."""
 
 import fnmatch
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -21,7 +21,7 @@ def is_graph(layer: Any) -> bool:
     return own_call == "Functional.call"
 
 
-def _attributes(owner: Any, kind: type) -> dict[int, tuple[str, Any]]:
+def _attributes(owner: Any, kind: type, hidden: tuple[str, ...]) -> dict[int, tuple[str, Any]]:
     found: dict[int, tuple[str, Any]] = {}
 
     def visit(name: str, value: Any) -> None:
@@ -32,48 +32,67 @@ def _attributes(owner: Any, kind: type) -> dict[int, tuple[str, Any]]:
                 visit(f"{name}_{key}", item)
 
     for name, value in vars(owner).items():
-        if not name.startswith(BOOKKEEPING) and not name.endswith("trainable_variables"):
+        if not name.startswith(hidden) and not name.endswith("trainable_variables"):
             visit(name.lstrip("_"), value)
     return found
 
 
-def _children(layer: Any) -> list[tuple[str, Any]]:
+def _children(layer: Any, hidden: tuple[str, ...]) -> list[tuple[str, Any]]:
     if is_graph(layer) or isinstance(layer, keras.Sequential):
-        return [(child.name, child) for child in layer.layers]
+        return [(path_of(child), child) for child in layer.layers]
     # Inside other layers, automatic names such as dense_7 change from load to load.
-    return list(_attributes(layer, keras.Layer).values())
+    return list(_attributes(layer, keras.Layer, hidden).values())
 
 
-def layers_by_path(model: Any) -> dict[str, Any]:
+def layers_by_path(model: Any, hidden: tuple[str, ...] = BOOKKEEPING) -> dict[str, Any]:
     """Return every layer at any depth, once. The model itself has the empty path."""
     found: dict[int, tuple[str, Any]] = {}
 
     def visit(path: str, layer: Any) -> None:
         if id(layer) not in found:
             found[id(layer)] = (path, layer)
-            for name, child in _children(layer):
+            for name, child in _children(layer, hidden):
                 visit(join(path, name), child)
 
     visit("", model)
     return dict(found.values())
 
 
-def own_weights(layer: Any) -> dict[str, Any]:
+def own_weights(layer: Any, hidden: tuple[str, ...] = BOOKKEEPING) -> dict[str, Any]:
     """Return the weights of this layer and not of its sub-layers, by attribute name."""
     if is_graph(layer):
         return {}
-    inherited = {id(weight) for _, child in _children(layer) for weight in child.weights}
-    names = _attributes(layer, keras.Variable)
+    inherited = {id(weight) for _, child in _children(layer, hidden) for weight in child.weights}
+    names = _attributes(layer, keras.Variable, hidden)
     own = [weight for weight in layer.weights if id(weight) not in inherited]
     return {names[id(w)][0] if id(w) in names else f"weight_{i}": w for i, w in enumerate(own)}
 
 
-def weights_by_path(model: Any) -> dict[str, Any]:
+def weights_by_path(model: Any, hidden: tuple[str, ...] = BOOKKEEPING) -> dict[str, Any]:
     found: dict[int, tuple[str, Any]] = {}
-    for path, layer in layers_by_path(model).items():
-        for name, weight in own_weights(layer).items():
+    for path, layer in layers_by_path(model, hidden).items():
+        for name, weight in own_weights(layer, hidden).items():
             found.setdefault(id(weight), (join(path, name), weight))
     return dict(found.values())
+
+
+def name_for(path: str) -> str:
+    """Return the name that gives a layer of a flat model this path. Keras allows no slashes."""
+    return path.replace("/", ">")
+
+
+def path_of(operation: Any) -> str:
+    """Return an operation's path within its model."""
+    return operation.name.replace(">", "/")
+
+
+def weights_as_named(model: Any, names: Collection[str]) -> dict[str, Any]:
+    """Return the weights under a stored file's paths.
+
+    The first release passed over attributes such as `_self_attention`, and numbered their weights.
+    """
+    found = weights_by_path(model)
+    return found if set(found) <= set(names) else weights_by_path(model, (*BOOKKEEPING, "_self_"))
 
 
 def join(path: str, name: str) -> str:

@@ -13,6 +13,7 @@ from kerf.evaluation.subject import Subject
 from kerf.nets.net import Net
 from kerf.nets.tree import Hook
 from kerf.recovery.hints import Hint
+from kerf.utils.arrays import Array
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,9 @@ class Compressed:
     """Fine-tuning also holds these layers' outputs to the teacher's."""
     finish: Callable[[], None] | None = None
     """It makes the learner's last changes, once the weights are trained."""
+
+    dynamic: Mapping[str, Array] | None = None
+    """This is as in `Quantized`. Training doesn't imitate it, as there is no range to learn."""
 
     def all_constraints(self) -> list[Constraint]:
         on_weights = [constraint for chain in self.constraints.values() for constraint in chain]
@@ -49,7 +53,7 @@ class Compressed:
             if (form := constraint.integers(self.net.weights[path].numpy())) is not None
         }
         if self.activations is None:
-            return Quantized(weights)
+            return Quantized(weights, dynamic=self.dynamic)
         ranges = {path: limits.ends() for path, limits in self.activations.items()}
         batches = subject.range_samples.batches(subject.profile.batch_size(16))
         inputs = [batch.inputs for batch in batches]

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from kerf.core.errors import KerfError
 from kerf.core.execution import Execution
@@ -20,6 +21,8 @@ from kerf.utils.arrays import Array, generator
 
 _HEAVY = 50_000_000
 """Training takes about ten times the weights' memory, which is gigabytes from this many on."""
+_PRETRAINED_FLOPS = 5e13
+"""These take two cores ten minutes. A pretrained model that needs more is left as refitted."""
 _UNHARMED = 0.01
 """Below this divergence, the refit has left fine-tuning next to nothing to win back."""
 _INVARIANT = 0.8
@@ -42,6 +45,9 @@ class RecoveryOptions:
 
     def steps(self, subject: Subject) -> int:
         asked = self.finetune_steps
+        if asked is None and subject.net.from_hub and not tf.config.list_logical_devices("GPU"):
+            step = 4 * self.batch_size * subject.profile.flops
+            asked = 0 if 1400 * step > _PRETRAINED_FLOPS else None
         return min(1400, self.steps_for(subject, epochs=20)) if asked is None else asked
 
     def steps_for(self, subject: Subject, epochs: int) -> int:

@@ -116,8 +116,7 @@ def traced_step(
         obey(net, student.constraints)
         return tf.where(sound, loss / scale, math.nan)
 
-    parts = (example.inputs, example.labels, example.weights)
-    specs = [[tf.TensorSpec(x.shape, tf.as_dtype(x.dtype)) for x in part] for part in parts]
+    specs = subject.specs(example, size=len(example.inputs[0]))[:3]
     with ExitStack() as stack:
         for each in {id(net): net, id(teacher): teacher}.values():
             stack.enter_context(sped_up(each, subject.precision))

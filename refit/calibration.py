@@ -1,20 +1,21 @@
 """Calibration measures each kernel's statistics on a few hundred samples, before compression."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property, partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from kerf.core.execution import Execution
+from kerf.evaluation.head import Head
 from kerf.evaluation.subject import Subject
-from kerf.nets.kernels import Kernel
-from kerf.nets.profile import first_input
+from kerf.nets.kernels import Kernel, watching
 from kerf.nets.speedups import in_float32, sped_up
 from kerf.nets.tree import hooked
 from kerf.refit.offsets import find_offset
-from kerf.refit.statistics import Moments, Statistics, block_sizes, row_picker
+from kerf.refit.statistics import WIDEST, Moments, Statistics, block_sizes, row_picker
 from kerf.utils.arrays import Array, generator
 from kerf.utils.console import Console
 
@@ -22,6 +23,21 @@ BLOCK_BYTES = 64_000_000
 """Kernels whose Hessians fit in this share a pass. That is all of a ResNet-56's."""
 _GRADIENT_BATCHES = 8
 """Importances only weigh outputs against each other, so 256 samples are precise enough."""
+_VOCABULARY = 2048
+"""An output of more classes is taken for a vocabulary, nearly all of which is unlikely."""
+_LARGE_WORK = 5e9
+"""At these multiplications for a product with every Hessian, solving a plan takes seconds."""
+
+
+def solving_work(subject: Subject) -> int:
+    """Return the multiplications that a product of each matrix with its Hessian takes."""
+    read = (kernel for kernel in subject.kernels if kernel.source is not None)
+    return sum(kernel.size * min(kernel.layout.shape[1], WIDEST) for kernel in read)
+
+
+def is_large(subject: Subject) -> bool:
+    """Tell whether solving, and not running the model, is what a search would spend its time on."""
+    return solving_work(subject) > _LARGE_WORK
 
 
 class Calibration:
@@ -49,9 +65,11 @@ class Calibration:
 
     def __getitem__(self, path: str) -> Statistics:
         if path not in self._held:
+            kernel = next(each for each in self._subject.kernels if each.path == path)
+            if kernel.source is None:
+                return Statistics.identity(kernel.layout.shape)
             self._held = {}
-            block = next(each for each in self._blocks if path in (k.path for k in each))
-            self._held = self._measured(block)
+            self._held = self._measured(next(each for each in self._blocks if kernel in each))
         return self._held[path]
 
     @cached_property
@@ -103,15 +121,14 @@ def _measure(
         for k in own
     }
 
-    def record(kernel: Kernel, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        rows = kernel.rows(first_input(args, kwargs), row_picker(kernel, share, rng))
+    def record(kernel: Kernel, x: Any) -> None:
+        rows = kernel.rows(x, row_picker(kernel, share, rng))
         if kernel.path in moments:
             moments[kernel.path].add(rows)
-        return call(*args, **kwargs)
 
-    with in_float32(subject.net), hooked((k.source, partial(record, k)) for k in kernels):
-        for batch in console.track(samples.batches(size), "calibrate", -(-len(samples) // size)):
-            subject.net(batch.inputs)
+    with in_float32(subject.net), hooked(watching(kernels, record)):
+        for positions in console.track(samples.batch_positions(size), "calibrate"):
+            subject.net(samples.take(positions).inputs)
     importances = _importances(subject, kernels, rng)
     seen = [path for path in moments if moments[path].count]
     found = ((path, moments.pop(path).statistics(importances[path])) for path in seen)
@@ -131,21 +148,30 @@ def _importances(
     size = subject.profile.batch_size(32)
     samples = subject.calibration_samples.select(slice(_GRADIENT_BATCHES * size))
     with sped_up(subject.net, "float32"):
-        for batch in samples.batches(size):
+        for batch in islice(samples.batches(size), _GRADIENT_BATCHES):
             with tf.GradientTape(watch_accessed_variables=False) as tape:
                 tape.watch(weights)
                 projection = tf.constant(0.0)
                 for head, output in zip(subject.task.heads, subject.net(batch.inputs), strict=True):
-                    signs = rng.choice([-1.0, 1.0], tuple(output.shape))
-                    if head.picks_class:
-                        signs -= signs.mean(axis=-1, keepdims=True)
-                    projection += tf.reduce_sum(head.scores(output) * signs)
+                    projection += _projection(head, head.scores(output), rng)
             gradients = tape.gradient(projection, weights, unconnected_gradients="zero")
             for total, kernel in zip(sums, kernels, strict=True):
-                gradient = np.nan_to_num(gradients.pop(0).numpy(), copy=False)
+                gradient = np.nan_to_num(tf.convert_to_tensor(gradients.pop(0)).numpy(), copy=False)
                 total += np.square(kernel.to_matrix(gradient)).sum(axis=1)
     # The floor protects outputs that these few samples happened not to use.
     return {
         kernel.path: np.nan_to_num(total / (total.mean() + 1e-30)) + 0.05
         for kernel, total in zip(kernels, sums, strict=True)
     }
+
+
+def _projection(head: Head, scores: Any, rng: np.random.Generator) -> Any:
+    if head.picks_class and head.width > _VOCABULARY:
+        # With tokens drawn from the model itself, the squared gradient is the Fisher information.
+        logits = tf.reshape(scores, (-1, head.width))
+        drawn = tf.random.stateless_categorical(logits, 1, rng.integers(2**31, size=2))[:, 0]
+        return tf.reduce_sum(tf.nn.sparse_softmax_cross_entropy_with_logits(drawn, logits))
+    signs = rng.choice([-1.0, 1.0], tuple(scores.shape))
+    if head.picks_class:
+        signs -= signs.mean(axis=-1, keepdims=True)
+    return tf.reduce_sum(scores * signs)

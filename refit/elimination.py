@@ -5,11 +5,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.linalg import cho_factor, cho_solve
 from sklearn.linear_model import lars_path_gram
 
 from kerf.refit.statistics import Statistics, within
 from kerf.utils.arrays import Array
 
+_MANY_ROWS = 512
+"""NumPy solves in float64, which for more rows than this takes longer than scoring a plan."""
 _ROUNDS = 24
 """Each update inverts a matrix, so a wide group loses several channels between two of them."""
 
@@ -44,11 +47,21 @@ class Reader:
 def without_rows(matrix: Array, statistics: Statistics, removed: Array) -> Array:
     """Return the least-squares matrix that doesn't use these rows.
 
-    With P = H^-1 and r the removed rows, that is W - P[:, r] P[r, r]^-1 W[r].
+    With P = H^-1 and r the removed rows, that is W - P[:, r] P[r, r]^-1 W[r]. Where many go,
+    it is quicker to add H[k, k]^-1 H[k, r] W[r] to the kept rows k.
     """
     matrix = matrix.copy()
     for index, span in enumerate(statistics.spans):
-        if len(rows := within(removed, span)) and not statistics.is_diagonal:
+        if not len(rows := within(removed, span)) or statistics.is_diagonal:
+            continue
+        if len(matrix) == 1 and len(rows) > _MANY_ROWS:
+            hessian, part = statistics.hessian[index][0], matrix[0, span]
+            kept = np.delete(np.arange(len(part)), rows)
+            if len(kept):
+                own = hessian[kept]
+                lost = own.take(rows, 1) @ part[rows]
+                part[kept] += cho_solve(cho_factor(own.take(kept, 1), check_finite=False), lost)
+        else:
             columns, part = statistics.inverse[index][:, :, rows], matrix[:, span]
             part -= columns @ np.linalg.solve(columns[:, rows], part[:, rows])
     matrix[:, removed] = 0

@@ -1,16 +1,13 @@
 """One corrupt cell would steer every Hessian, so its sample is left out of the compression."""
 
-from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from kerf.core.data import Samples
 from kerf.evaluation.subject import Subject
-from kerf.nets.kernels import Kernel
-from kerf.nets.profile import first_input
+from kerf.nets.kernels import Kernel, watching
 from kerf.nets.speedups import in_float32, in_pairs
 from kerf.nets.tree import hooked
 from kerf.utils.arrays import Array
@@ -91,13 +88,12 @@ def _peaks(subject: Subject, samples: Samples) -> Array:
     kernels = [kernel for kernel in subject.kernels if kernel.source is not None]
     peaks, start = np.zeros((len(samples), len(kernels))), 0
 
-    def record(place: int, kernel: Kernel, call: Callable[..., Any], *args: Any, **kw: Any) -> Any:
-        sizes = np.abs(kernel.rows(first_input(args, kw)) @ kernel.matrix()).max(axis=(0, 2))
+    def record(kernel: Kernel, x: Any) -> None:
+        place, sizes = kernels.index(kernel), np.abs(kernel.rows(x) @ kernel.matrix()).max((0, 2))
         if len(sizes) % len(own) == 0:  # Otherwise the layer's rows aren't those of the samples.
             own[:, place] = np.maximum(own[:, place], sizes.reshape(len(own), -1).max(axis=1))
-        return call(*args, **kw)
 
-    hooks = [(k.source, partial(record, place, k)) for place, k in enumerate(kernels)]
+    hooks = watching(kernels, record)
     with in_float32(subject.net), in_pairs(subject.net), hooked(hooks), np.errstate(all="ignore"):
         for batch in samples.batches(subject.profile.batch_size(64)):
             own = peaks[start : (start := start + len(batch.inputs[0]))]

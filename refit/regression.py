@@ -1,21 +1,25 @@
 """One kernel is refitted by regression from the student's inputs to the teacher's outputs."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from keras import layers
 
 from kerf.nets.graph import Step, Walk
-from kerf.nets.kernels import Kernel, is_stock
-from kerf.nets.linear import following_norm, linear_step, norm_gain
+from kerf.nets.kernels import Kernel, is_stock, watching
+from kerf.nets.linear import following_norm, following_sum, norm_gain, projecting_step
 from kerf.nets.net import Net
-from kerf.nets.profile import first_input
+from kerf.nets.profile import ATTENTION
 from kerf.nets.tree import hooked
 from kerf.refit.offsets import find_offset
 from kerf.refit.statistics import Moments, Statistics, block_product, row_picker
 from kerf.utils.arrays import Array
+
+
+class _Seen(BaseException):
+    """It ends a step early. Keras would rewrap an ordinary exception."""
 
 
 @dataclass(frozen=True)
@@ -31,31 +35,29 @@ class Site:
         """Return what the kernel's layer is given, each time that the step calls it."""
         values = self.walk.values[batch]
         if self.kernel.source is self.step.operation:
-            return [first_input(*self.step.arguments(values))]
+            return [self.kernel.input_of(*self.step.arguments(values))]
         seen = []
 
-        def record(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            seen.append(first_input(args, kwargs))
-            return call(*args, **kwargs)
+        def record(_: Kernel, x: Any) -> None:
+            seen.append(x)
+            if is_stock(self.step.operation, *ATTENTION):  # It calls each projection once.
+                raise _Seen
 
-        with hooked([(self.kernel.source, record)]):
+        with hooked(watching([self.kernel], record)), suppress(_Seen):
             self.step.run(values)
         return seen
 
     def shortcut(self) -> tuple[int, Array] | None:
         """Return the known tensor that the kernel's output is added to, and the gain between."""
-        assert self.net.graph is not None
-        if linear_step(self.net, self.kernel) is None:
+        if projecting_step(self.net, self.kernel) is None:
             return None
         last, gain = self.step, np.ones(1, np.float32)
         if norm := following_norm(self.net, self.step):
             last, gain = norm, norm_gain(norm.operation)
-        add = self.net.graph.only_reader(last)
-        if add is None or not is_stock(add.operation, layers.Add) or len(add.inputs) != 2:
+        if (found := following_sum(self.net, last)) is None:
             return None
-        other = add.inputs[add.inputs[0] == last.outputs[0]]
-        same_shape = len({tensor.shape for tensor in add.node.input_tensors}) == 1
-        return (other, gain) if same_shape and other in self.walk.values[0] else None
+        other = found[0].inputs[found[1]]
+        return (other, gain) if other in self.walk.values[0] else None
 
     def rows_of(self, tensor: int, batch: int, picked: Array) -> Array:
         values = np.asarray(self.walk.values[batch][tensor], np.float32)

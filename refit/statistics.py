@@ -13,6 +13,8 @@ from kerf.core.errors import KerfError
 from kerf.nets.kernels import Kernel
 from kerf.utils.arrays import Array
 
+_WIDE = 1024
+"""A narrower product stays in the processor's cache."""
 WIDEST = 4096
 """A Hessian of this width takes 67 MB and a second or two to factor. A wider one is kept as equal
 blocks along its diagonal, so that time and memory grow only in proportion to the inputs."""
@@ -120,9 +122,26 @@ class Moments:
         self.count = 0
         self._origin: Array | float = 0.0
         self._sums: list[Array] = []
+        self._waiting: list[tuple[Array, Array | None]] = []
 
     def add(self, rows: Array, targets: Array | None = None) -> None:
-        if self._centred and not self.count:
+        """Adding up a wide product costs as much as many rows do, so few rows wait for more."""
+        self._waiting.append((rows, targets))
+        self.count += rows.shape[1]
+        width = rows.shape[2]
+        if width < _WIDE or sum(each.shape[1] for each, _ in self._waiting) >= width // 2:
+            self._multiply()
+
+    def _multiply(self) -> None:
+        if not self._waiting:
+            return
+        (rows, targets), *more = waiting = self._waiting
+        self._waiting = []
+        if more:
+            rows = np.concatenate([each for each, _ in waiting], axis=1)
+        if more and targets is not None:
+            targets = np.concatenate([each for _, each in waiting if each is not None], axis=1)
+        if self._centred and not self._sums:
             # Summing near the mean keeps float32 from cancelling.
             self._origin = rows.mean(axis=1, keepdims=True)
         rows = rows - self._origin
@@ -136,9 +155,9 @@ class Moments:
         for total, part in zip(self._sums, parts, strict=False):
             total += part
         self._sums = self._sums or parts
-        self.count += rows.shape[1]
 
     def statistics(self, importance: Array) -> Statistics:
+        self._multiply()
         shift, blocks = self._shift, []
         for span, total in zip(self._spans, self._sums[1:], strict=False):
             block, mean = total / np.float32(self.count), shift[:, span]
@@ -161,6 +180,7 @@ class Moments:
 
     def targets(self) -> tuple[Array, Array]:
         """Return the mean of Y (zero if not centred), and X^T Y / n."""
+        self._multiply()
         mean = self._sums[-2] / np.float32(self.count) * self._centred
         cross = self._sums[-1] / np.float32(self.count)
         return mean, cross - self._shift[:, :, None] * mean[:, None, :]

@@ -19,7 +19,7 @@ from kerf.nets.graph import Step, Walk
 from kerf.nets.kernels import Kernel, find_kernels
 from kerf.nets.net import Net
 from kerf.nets.tree import layers_by_path
-from kerf.refit.calibration import Calibration
+from kerf.refit.calibration import Calibration, is_large
 from kerf.refit.offsets import find_offset
 from kerf.refit.regression import Site, regress
 from kerf.refit.statistics import Statistics
@@ -57,7 +57,8 @@ class Walker:
         Where all statistics are at hand anyway, each kernel is also solved by itself, and the net
         that ends closer to the teacher wins. That guards against too few calibration samples.
         """
-        net, both = self._subject.net.copy(), self._calibration.is_one_block
+        net = self._subject.net.copy()
+        both = self._calibration.is_one_block and not is_large(self._subject)
         reached = {k.path for each in _kernels_by_step(net).values() for k in each} & set(levels)
         first = [path for path in levels if both or path not in reached]
         details = self._independently(net, first, levels, solve, self._calibration.__getitem__)
@@ -110,13 +111,18 @@ class Walker:
         """
         subject, execution = self._subject, self._execution
         assert student.graph is not None and subject.net.graph is not None
-        count = max(_LIVE_VALUES // subject.profile.largest_tensor, 16)
+        count = max(_LIVE_VALUES // subject.profile.largest_tensor, 16, subject.least_calibration)
         samples = subject.calibration_samples.select(slice(count))
         batches = [batch.inputs for batch in samples.batches(subject.profile.batch_size())]
         ours, theirs = Walk(student.graph, batches), Walk(subject.net.graph, batches)
         originals = {kernel.path: kernel for kernel in subject.kernels}
         by_step, diagonals = _kernels_by_step(student), self._calibration.diagonals
         pairs = list(zip(student.graph.steps, subject.net.graph.steps, strict=True))
+        # What follows the last of these kernels, such as a vocabulary's logits, is not needed.
+        needed = (
+            i for i, (step, _) in enumerate(pairs) for k in by_step.get(step, []) if k.path in paths
+        )
+        pairs = pairs[: max(needed, default=-1) + 1]
         start, details = student.digest(), {}
         for index, (step, original_step) in enumerate(execution.console.track(pairs, "refit")):
             if execution.clock.left() < 0:

@@ -66,6 +66,11 @@ class Target:
         return kernel.size * bits / 8
 
     @property
+    def needs_ranges(self) -> bool:
+        """Tell whether its integer kernels can't do without calibrated activations."""
+        return False
+
+    @property
     def required_by(self) -> str | None:
         """Return the target's own flag that can't do without its file, if one is given."""
         return None

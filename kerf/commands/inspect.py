@@ -17,7 +17,7 @@ from kerf.nets.kernels import Kernel, find_kernels
 from kerf.refit.patterns import Unstructured
 from kerf.run.report import describe_subject
 from kerf.stages.builtin_training import train_if_builtin
-from kerf.stages.inputs import deployment_for, load_inputs
+from kerf.stages.inputs import deployment_for, load_inputs, without_padding
 from kerf.targets.base import Target
 from kerf.targets.deployment import Deployment
 from kerf.utils.arrays import Array
@@ -33,6 +33,7 @@ _MOST_LISTED = 12
 
 def inspection(settings: Settings, console: Console) -> str:
     settings, subject, execution = load_inputs(UserObjects(), settings, console)
+    subject = without_padding(subject)
     deployment = deployment_for(settings, subject, execution)
     train_if_builtin(settings, subject, execution)
     sizes = np.array([k.variable.numpy().nbytes for k in subject.kernels], float)
@@ -57,6 +58,13 @@ def inspection(settings: Settings, console: Console) -> str:
         ]
         for i, kernel in enumerate(subject.kernels)
     ]
+    # With these two rows the columns add up to the whole model.
+    attention = sum(subject.profile.attention_flops.values())
+    if attention:
+        share = f"{attention / subject.profile.flops:.1%}"
+        rows.append(["attention scores", "", "0.0%", share, *["-"] * 3, ""])
+    if other := whole - sizes.sum():
+        rows.append(["other weights", "", f"{other / whole:.1%}", "0.0%", *["-"] * 3, ""])
     header = ["layer", "shape", "bytes", "FLOPs", "time", "half pruned", "4 bits", ""]
     parts = [
         printable(describe_subject(subject)),
@@ -79,7 +87,7 @@ def _limits(subject: Subject) -> tuple[dict[str, str], bool]:
     """Return the reasons by name, and whether any channels can go."""
     reasons = find_kernels(subject.net)[1] | subject.left_alone
     if subject.net.graph is None:
-        return reasons | {"Channels": "a subclassed model has no graph to follow"}, False
+        return reasons | {"Channels": "this subclassed model could not be opened"}, False
     coupling = Coupling(subject.net, subject.left_alone)
     return coupling.pinned | reasons, bool(coupling.groups)
 

@@ -172,22 +172,37 @@ def _for_quantizing(settings: Settings, entry: Entry, idle: dict[str, str]) -> S
             idle[flag] = "a codebook serves a whole layer"
         elif flag == "bucket_size" and not buckets:
             idle[flag] = "it serves --granularity bucket"
-    bits = settings.activation_bits
+    bits, scales = settings.activation_bits, _activation_scales(settings)
     if bits is None:
-        bits = FLOAT_BITS if buckets else 8
+        bits = FLOAT_BITS if buckets and scales != "dynamic" else 8
     if bits not in (8, FLOAT_BITS):
         raise KerfError(f"--activation_bits is 8, or 32 for float; got {bits}.")
+    if scales == "dynamic" and bits != 8:
+        raise KerfError("--activation_scales dynamic needs --activation_bits 8.")
     target = targets.deployed(settings)
     by_channel = target.integer_kernels and (settings.deploy or settings.max_bytes)
-    if buckets and (bits == 8 or settings.integer_io or by_channel):
+    if buckets and scales != "dynamic" and (bits == 8 or settings.integer_io or by_channel):
         raise KerfError(
-            "Integer kernels have one scale for each channel, so with --granularity bucket they "
-            f"can't be used. Choose --granularity channel, or --deploy {ANY_WIDTH} with float "
-            "activations."
+            "Calibrated integer kernels have one scale for each channel, so with --granularity "
+            "bucket they can't be used. Choose --granularity channel, --activation_scales "
+            f"dynamic, or --deploy {ANY_WIDTH} with float activations."
         )
     if settings.integer_io and bits != 8:
         raise KerfError("--integer_io needs --activation_bits 8.")
-    return dataclasses.replace(settings, activation_bits=bits)
+    return dataclasses.replace(settings, activation_bits=bits, activation_scales=scales)
+
+
+def _activation_scales(settings: Settings) -> str | None:
+    """With --activation_bits alone it stays unset, as it is in the first release's files."""
+    scales = settings.activation_scales
+    for target in (each for each in targets.exported(settings) if each.needs_ranges):
+        if scales == "dynamic":
+            raise KerfError(
+                f"--{target.chosen_by or 'integer_io'} needs calibrated activations. Leave out "
+                "--activation_scales dynamic."
+            )
+        return scales if settings.resume and settings.activation_bits else "calibrated"
+    return scales or ("auto" if settings.activation_bits is None else None)
 
 
 def _with_deploy(settings: Settings) -> Settings:

@@ -39,7 +39,8 @@ class Settings:
         "module:Class. Default: that of --plan, or else weight-sparse.")
     model: str | None = option(
         None, INPUT, str,
-        "a .keras, .h5 or .kerf file, a Keras 2 SavedModel, module:function, or a built-in net",
+        "a .keras, .h5 or .kerf file, a SavedModel, a preset, module:function, or a built-in net",
+        "A KerasHub preset is hf://NAME or a folder. The nets are "
         "lenet (default), mlp, resnet20, resnet32, resnet56, mobilenet-v1, mobilenet-v2.")
     custom_objects: tuple[str, ...] = option(
         (), INPUT, str, "the modules or .py files that define the model's own layers", many=True)
@@ -47,7 +48,7 @@ class Settings:
         False, INPUT, bool, "load Lambda layers and other code in the model file, which runs it")
     dataset: str | None = option(
         None, INPUT, str,
-        "a .npz or .csv file, a folder of images or tables, module:function, or a built-in set",
+        "a .npz, .csv or .txt file, a folder of them or images, module:function, or a built-in set",
         "digits (default for built-in nets), mnist, fashion-mnist, cifar10.")
     data_dir: str | None = option(
         None, INPUT, str, "a folder that holds a built-in set's files, in place of a download")
@@ -143,8 +144,12 @@ class Settings:
 
     activation_bits: int | None = option(
         None, QUANTIZATION, int, "the number of bits in each activation of model.tflite",
-        "8, or 32 for float. Default: 8, but float with --granularity bucket.",
+        "8, or 32 for float. Default: 8, but float where buckets rule out calibrated ones.",
         parse=bits_from_text)
+    activation_scales: str | None = option(
+        None, QUANTIZATION, str, "where the scales of 8-bit activations come from",
+        "dynamic takes each token's own range. Default: auto, which is dynamic for attention.",
+        choices=("auto", "calibrated", "dynamic"))
     granularity: str = option(
         "channel", QUANTIZATION, str, "the set of weights that share a scale",
         choices=("channel", "tensor", "bucket"))

@@ -86,15 +86,20 @@ def _check_writable(folder: Path) -> None:
         raise KerfError(f"Can't write to {existing}. Choose another --output_dir.")
 
 
+def check_free(folder: Path, names: Iterable[str], unfinished: bool = False) -> None:
+    """Refuse a folder in which the user has a file of one of these names."""
+    tops = {name.partition("/")[0] for name in manifest.written(folder)}
+    if taken := [name for name in names if os.path.lexists(folder / name) and name not in tops]:
+        raise _in_the_way(folder, taken[0], bool(tops) or unfinished)
+
+
 def check_destination(folder: Path, overwrite: bool, settings: Settings) -> None:
     """Refuse a folder in which this run would replace a file of the user's, or a run unasked."""
     _check_writable(folder)
     own, unfinished = manifest.written(folder), checkpoint.is_checkpoint(folder / checkpoint.FOLDER)
     names = [*_OWN_FILES, _LAST, *([] if unfinished else [checkpoint.FOLDER])]
     names += [x for each in targets.exported(settings) for x in (each.filename, *each.companions)]
-    tops = {name.partition("/")[0] for name in own}
-    if taken := [name for name in names if os.path.lexists(folder / name) and name not in tops]:
-        raise _in_the_way(folder, taken[0], bool(own) or unfinished)
+    check_free(folder, names, unfinished)
     if unfinished and not overwrite:
         raise KerfError(
             f"{folder} holds a run that didn't finish. Pass --resume to go on with it, or "

@@ -13,6 +13,9 @@ from kerf.core.execution import Execution
 from kerf.core.plan import Plan
 from kerf.core.report import Report
 from kerf.evaluation.subject import Subject
+from kerf.nets.hub.tasks import PREPROCESSOR, save_preprocessor
+from kerf.nets.net import Net
+from kerf.nets.opening.closing import closed
 from kerf.nets.rewrite import custom_objects
 from kerf.nets.untouched import global_state_kept
 from kerf.recovery.compressed import Compressed
@@ -61,7 +64,7 @@ class Outcome:
             elif self.folder:
                 target.publish(self.folder)
         self._execution.checkpoint.close(keep=unfinished)
-        model = self.compressed.net.model
+        model = closed(self.compressed.net)
         return Result(model, self.plan, self.report, self._export, self._summary, self._page)
 
     def _export(self, folder: Path, overwrite: bool) -> None:
@@ -76,7 +79,10 @@ class Outcome:
 
     def _write(self, folder: Path) -> None:
         report, deployment = self.report, self.exports.deployment
+        check_room_for_preprocessor(self.compressed.net, folder)
         with run_folder.staged(folder) as draft:
+            if origin := self.compressed.net.origin:
+                save_preprocessor(origin.preprocessor, draft)
             quantized = self.compressed.quantized(self.exports.subject)
             report["files"] = self.exports.write(self.compressed.net, quantized, draft)
             if table := deployment.used():
@@ -111,13 +117,19 @@ class Outcome:
         return feature_maps(self.exports.subject, self.compressed.net)
 
 
+def check_room_for_preprocessor(net: Net, folder: Path) -> None:
+    if net.origin and net.origin.preprocessor:
+        run_folder.check_free(folder, [PREPROCESSOR])
+
+
 def finished_result(
     settings: Settings, subject: Subject, execution: Execution, digests: dict[str, str]
 ) -> Result:
     """Return what --resume gives for a run that had already ended."""
     if execution.devices.worker:
         raise KerfError("The run has finished. The chief's --output_dir holds its result.")
-    folder, objects = Path(str(settings.output_dir)).expanduser(), custom_objects(subject.net.model)
+    folder, origin = Path(str(settings.output_dir)).expanduser(), subject.net.origin
+    objects = custom_objects((origin.net if origin else subject.net).model)
     report = json_report.read(folder / "report.json")
     check_inputs(folder, digests, report.get("digests", {}))
     path = next(filter(Path.is_file, (folder / name for name in restoring_files())), None)

@@ -105,7 +105,8 @@ class Verdicts:
 
     def _judge_metrics(self, file: FileReport) -> None:
         after, rounded = self._report["after"], file["activation_bits"] == 8
-        wanted = after["metrics_with_8_bit_activations"] if rounded else after["metrics"]
+        # Dynamic activations are not imitated before export, as they should change nothing.
+        wanted = (rounded and after.get("metrics_with_8_bit_activations")) or after["metrics"]
         for title, value in values_of(self._report, file).items():
             expected = wanted[title]
             if not self._report["metrics"][title]["held"] or not math.isfinite(expected):

@@ -169,6 +169,7 @@ class Chain:
                 compressed = _on_top_of(compressed, learner.apply(levels))
             _check_finite(name, self.subject.net, compressed.net)
             options = {option: getattr(self._settings, option) for option in entry.options}
+            options = {option: value for option, value in options.items() if value is not None}
             stages.append(Stage(name, options, levels))
             entries.append(
                 (describe_stage(learner, levels, self._search.search, trials), compressed.figures)

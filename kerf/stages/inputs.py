@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import keras
@@ -11,32 +12,33 @@ import numpy as np
 from kerf.config import targets
 from kerf.config.checks import UserObjects
 from kerf.config.settings import Settings
-from kerf.core.data import Data, ModelPorts, Samples
+from kerf.core.column import Column
+from kerf.core.data import Data, ModelPorts, Port, Raw, Samples
 from kerf.core.devices import Devices
 from kerf.core.errors import KerfError
 from kerf.core.execution import Execution
-from kerf.core.user_code import call_function, is_function, objects_in
 from kerf.data_sources.binding import bind
 from kerf.data_sources.loading import load_data
 from kerf.data_sources.options import DataOptions
+from kerf.data_sources.preprocessing import preprocessed
+from kerf.data_sources.sequences import unpadded
 from kerf.data_sources.splits import fingerprints, weight_fingerprints
 from kerf.evaluation.chance import warn_near_chance
 from kerf.evaluation.inference import TaskOptions, infer_task
 from kerf.evaluation.subject import Subject, SubjectOptions
+from kerf.evaluation.task import Task
 from kerf.nets import builtin
 from kerf.nets.checks import check_copy, check_outputs, check_tokens, warn_of_unknown_words
-from kerf.nets.keras2.translation import is_keras2, translate
-from kerf.nets.loading import load_model
+from kerf.nets.hub.tasks import hub_classes, raw_ports
 from kerf.nets.net import Net
 from kerf.nets.ports import graph_ports
-from kerf.nets.tree import is_graph, layers_by_path
+from kerf.nets.tree import is_graph
 from kerf.recovery.fine_tuning import can_augment
+from kerf.stages.models import opened_if_needed, own_model, wrapped
 from kerf.targets.deployment import Deployment, TimingOptions
-from kerf.targets.registry import restore_model
-from kerf.utils.arrays import Array
 from kerf.utils.bundles import digest
 from kerf.utils.console import Console
-from kerf.utils.text import gist, suggestion
+from kerf.utils.text import gist
 
 _TRIAL_INPUT_VALUES = 400_000
 _TRIAL_OUTPUT_VALUES = 20_000_000
@@ -52,7 +54,8 @@ def load_inputs(
     devices = Devices.of(given.strategy or settings.strategy)  # A cluster must come before any op.
     if given.model is None:
         settings = dataclasses.replace(settings, model=settings.model or "lenet")
-    model = None if settings.model in builtin.NAMES else _own_model(given, settings)
+    is_builtin = settings.model in builtin.NAMES
+    model, preprocessor = (None, None) if is_builtin else own_model(given, settings)
     source = given.data
     if source is None:
         if settings.dataset is None and model is not None:
@@ -61,12 +64,22 @@ def load_inputs(
         source = settings.dataset
     if model is not None and settings.train_steps:
         console.warn("--train_steps has no effect: only built-in nets are trained from scratch.")
-    data = load_data(source, settings.pick(DataOptions), console, _known_ports(model))
+    takes = raw_ports(preprocessor, _known_ports(model))
+    data = load_data(source, settings.pick(DataOptions), console, takes)
     if model is None:
         model = builtin.build(str(settings.model), data.train, settings.seed)
-    net, data, outputs = _try_on_data(model, data, settings, console)
-    task_options = settings.pick(TaskOptions, **given.task, original=model, objects=given.objects)
-    task, data = infer_task(outputs, data, task_options)
+    asked = {"metric": settings.metric, **given.task}
+    with _failure_explained():
+        check_outputs(net := wrapped(model, data.train))
+        net, data = _bound(net, data, preprocessor, takes, settings)
+        few = data.train.draw(3, 0, "task").take(slice(None)).inputs
+        check_copy(net.with_model(model), net, [values[:2] for values in few])
+        net = opened_if_needed(net, preprocessor, few, settings, console)
+        trial = _trial_samples(net, data.train)
+        warn_of_unknown_words(net, trial.take(slice(None)).inputs, console)
+        asked["metric"] = asked["metric"] or _usual_metric(model, data)
+        options = settings.pick(TaskOptions, **asked, original=model, objects=given.objects)
+        task, data = _task(net, trial, data, options)
     for note in task.notes:
         console.warn(note)
     subject = Subject(net, net, task, data, settings.pick(SubjectOptions))
@@ -74,9 +87,15 @@ def load_inputs(
     _ = subject.left_alone
     if min(settings.batch_size, len(data.train)) < devices.replicas:
         raise KerfError(f"--batch_size must give each of the {devices.replicas} devices a sample.")
-    if settings.model not in builtin.NAMES:
+    if not is_builtin:
         warn_near_chance(subject, console)
     return settings, subject, Execution(console, devices, given.clock)
+
+
+def without_padding(subject: Subject) -> Subject:
+    net, splits = subject.net, vars(subject.data).values()
+    data = Data(*(unpadded(samples, net.inputs, net.outputs) for samples in splits))
+    return subject if data.train is subject.data.train else dataclasses.replace(subject, data=data)
 
 
 def deployment_for(settings: Settings, subject: Subject, execution: Execution) -> Deployment:
@@ -91,63 +110,18 @@ def digests(subject: Subject) -> dict[str, str]:
         drawn = split.draw(256, 0, "digest")
         weights = [weight_fingerprints(drawn)] if split.weights else []
         samples.append((len(split), fingerprints(drawn, with_labels=True), *weights))
-    return {"model": subject.net.digest(), "dataset": digest(samples)}
-
-
-def _own_model(given: UserObjects, settings: Settings) -> Any:
-    objects = {**objects_in(settings.custom_objects), **given.objects}
-    model = _load(settings, objects) if given.model is None else given.model
-    if is_keras2(model):
-        model = translate(model, objects)
-    if not isinstance(model, keras.Model):
-        raise KerfError(
-            "The model is a Keras model, a .keras or .h5 path, a module:function that returns a "
-            f"model, or a built-in net's name; got {type(model).__module__}.{type(model).__name__}."
-        )
-    for path, layer in layers_by_path(model).items():
-        if isinstance(layer, keras.layers.RNN) and layer.stateful:
-            raise KerfError(
-                f"{path!r} is stateful, and a served model keeps nothing between calls. Rebuild "
-                "it with initial_state as inputs and return_state=True, and copy the weights."
-            )
-    return model
-
-
-def _load(settings: Settings, objects: dict[str, Any]) -> Any:
-    name = str(settings.model)
-    path = Path(name).expanduser()
-    if not path.exists() and is_function(name):
-        return call_function(name, "--model")
-    if not path.exists():
-        raise KerfError(
-            "--model is a .keras, .h5 or .kerf file, a SavedModel, module:function, or one of "
-            f"{', '.join(builtin.NAMES)}; there is no file {name!r}."
-            + ("" if path.suffix else suggestion(name, builtin.NAMES))
-        )
-    model = restore_model(path, objects, settings.allow_code)
-    return load_model(path, objects, settings.allow_code) if model is None else model
+    origin = subject.net.origin
+    return {"model": (origin.net if origin else subject.net).digest(), "dataset": digest(samples)}
 
 
 def _known_ports(model: Any) -> ModelPorts:
     return ModelPorts(*graph_ports(model)) if is_graph(model) else ModelPorts()
 
 
-def _try_on_data(
-    model: Any, data: Data, settings: Settings, console: Console
-) -> tuple[Net, Data, dict[str, Any]]:
+@contextmanager
+def _failure_explained() -> Iterator[None]:
     try:
-        net = Net.of(model, data.train)
-        check_outputs(net)
-        data = bind(data, net.inputs, net.outputs, settings.pick(DataOptions))
-        check_tokens(net, data)
-        columns = data.train.inputs
-        shaped = (dataclasses.replace(p, example=columns[p.name].shape) for p in net.inputs)
-        net = dataclasses.replace(net, inputs=tuple(shaped))
-        inputs = _trial_inputs(net, data.train)
-        outputs = dict(zip((p.name for p in net.outputs), net.predict(inputs), strict=True))
-        check_copy(net.with_model(model), net, [values[:2] for values in inputs])
-        warn_of_unknown_words(net, inputs, console)
-        return net, data, outputs
+        yield
     except KerfError:
         raise
     except Exception as error:  # The user's layers may raise anything.
@@ -157,11 +131,56 @@ def _try_on_data(
         ) from error
 
 
-def _trial_inputs(net: Net, samples: Samples) -> list[Array]:
+def _bound(
+    net: Net, data: Data, preprocessor: Any, takes: ModelPorts, settings: Settings
+) -> tuple[Net, Data]:
+    """Return the data as the net takes it, and the net with the shapes that the data gives it."""
+    options, own = settings.pick(DataOptions), ModelPorts(net.inputs, net.outputs)
+    has_text = any(column.is_text for column in data.train.inputs.values())
+    if takes.raw is Raw.PHOTOS:  # The preprocessor resizes photos that come as arrays.
+        any_size = dataclasses.replace(takes.inputs[0], shape=(None, None, 3))
+        data = preprocessed(
+            bind(data, [any_size], net.outputs, options), preprocessor, takes.raw, own
+        )
+    elif takes.raw and has_text:
+        texts = [Port(name, x.shape, "string") for name, x in data.train.inputs.items()]
+        data = preprocessed(bind(data, texts, net.outputs, options), preprocessor, takes.raw, own)
+    else:
+        data = bind(data, net.inputs, net.outputs, options)
+        check_tokens(net, data)
+    pairs = zip(net.inputs, data.train.take(slice(1)).inputs, strict=True)
+    shaped = (dataclasses.replace(port, example=values.shape[1:]) for port, values in pairs)
+    return dataclasses.replace(net, inputs=tuple(shaped)), data
+
+
+def _task(net: Net, trial: Samples, data: Data, options: TaskOptions) -> tuple[Task, Data]:
+    batch = trial.take(slice(None))
+    outputs = dict(zip((port.name for port in net.outputs), net.predict(batch.inputs), strict=True))
+    if data.train.lengths is None or not all(port.shape[:1] == (None,) for port in net.outputs):
+        task, data = infer_task(outputs, data, options)
+    else:  # The labels have as many lengths as the texts, so one padded batch stands for them.
+        names = (trial.inputs, trial.labels, trial.weights)
+        inputs, labels, weights = (
+            dict(zip(side, map(Column.of, arrays), strict=True))
+            for side, arrays in zip(names, vars(batch).values(), strict=True)
+        )
+        padded = Samples(inputs, labels, np.arange(len(trial)), weights)
+        task = infer_task(outputs, Data(padded, padded, padded), options)[0]
+    return task, data
+
+
+def _usual_metric(model: Any, data: Data) -> str | None:
+    """Return what users judge this kind of KerasHub task by, where it isn't the compiled metric."""
+    if "CausalLM" in hub_classes(model) and data.train.labels:
+        return "perplexity"
+    return "cosine" if "TextEmbedder" in hub_classes(model) and not data.train.labels else None
+
+
+def _trial_samples(net: Net, samples: Samples) -> Samples:
     drawn = samples.draw(64, 0, "task")
     pair = drawn.take(slice(2)).inputs
     taken, given = (
         sum(math.prod(np.shape(x)[1:]) for x in side) for side in (pair, net.predict(pair))
     )
     count = min(max(_TRIAL_INPUT_VALUES // taken, 4), max(_TRIAL_OUTPUT_VALUES // given, 2))
-    return drawn.take(slice(count)).inputs
+    return drawn.select(slice(count))

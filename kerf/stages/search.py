@@ -7,6 +7,7 @@ from kerf.config.settings import Settings
 from kerf.core.space import Choice, Score
 from kerf.evaluation.subject import Subject
 from kerf.learners.base import Planner
+from kerf.refit.calibration import is_large, solving_work
 from kerf.rl_agents.ddpg.agent import AgentOptions
 from kerf.rl_agents.experience import Experience
 from kerf.rl_agents.problem import Problem, SearchOptions, Trial
@@ -25,7 +26,9 @@ def search_options(settings: Settings) -> SearchOptions:
 
 def default_rollouts(subject: Subject) -> int:
     """Return as many as about two minutes of a CPU pay for."""
-    return subject.affordable(8e12 / len(subject.score_samples), 30, 200)
+    scoring = max(subject.profile.flops * len(subject.score_samples), 1)
+    solving = 8 * solving_work(subject) if is_large(subject) else 0
+    return min(max(int(8e12 / (scoring + solving)), 30), 200)
 
 
 def search(
@@ -42,7 +45,7 @@ def search(
     """
     execution = planner.execution
     devices, clock, remember = execution.devices, execution.clock, execution.checkpoint.remember
-    planner.calibration.hold_all()  # All workers calibrate together.
+    _ = planner.statistics  # All workers calibrate together.
     if budget is not None:
         planner.aim_at(budget)
     if devices.worker:

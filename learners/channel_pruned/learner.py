@@ -17,15 +17,17 @@ from kerf.learners.base import Learner, Levels
 from kerf.learners.channel_pruned.ranking import Ranking, producers
 from kerf.learners.channel_pruned.space import ChannelSpace
 from kerf.learners.scorer import Scorer
+from kerf.nets.channels.branches import find_branches, without_branches
 from kerf.nets.channels.coupling import Coupling, Group
 from kerf.nets.channels.silencing import Silencer
-from kerf.nets.kernels import find_kernels
+from kerf.nets.kernels import Kernel, find_kernels
 from kerf.nets.net import Net
 from kerf.nets.tree import Hook
 from kerf.recovery.compressed import Compressed
 from kerf.recovery.hints import Hint, stage_ends
 from kerf.refit.elimination import without_rows
-from kerf.refit.walker import Fit, Walker, obeyed
+from kerf.refit.statistics import Statistics
+from kerf.refit.walker import Effort, Fit, Walker, obeyed
 from kerf.utils.arrays import Array
 
 _RATE_FACTOR = 0.7
@@ -47,14 +49,17 @@ class ChannelPruned(Learner):
         subject = self.subject
         if subject.net.graph is None:
             raise KerfError(
-                "channel-pruned reads a model's graph, and a subclassed model has none. Rebuild it "
-                "as a Functional model, or use a learner that takes it: weight-sparse, "
-                "uniform-quant, mixed-quant, non-uniform-quant or full-prec."
+                "channel-pruned reads a model's graph, and this subclassed model could not be "
+                "opened. Rebuild it as a Functional model, or use a learner that takes it: "
+                "weight-sparse, uniform-quant, mixed-quant, non-uniform-quant or full-prec."
             )
         self.coupling = Coupling(subject.net, subject.left_alone)
         self.skipped = {**find_kernels(subject.net)[1], **self.coupling.pinned}
         if not self.coupling.groups or not subject.profile.flops:
             raise self.refusal("channels that can be removed")
+        self._branches: dict[str, str] = {}
+        if subject.net.origin is not None:
+            self._branches = find_branches(subject.net, subject.kernels, self.coupling)
         self._refits = self.options.channel_criterion != "l1"
         self._alone: dict[tuple[int, int], Score] = {}
 
@@ -79,22 +84,22 @@ class ChannelPruned(Learner):
         multiple = 1 if heads else self.options.channel_multiple or fast
         step = multiple // math.gcd(multiple, each)
         levels = sorted({size, *range(step, size, step)}, reverse=True)
-        kept = tuple(level / size for level in levels)
+        levels += [0] * (group.name in self._branches)
+        kept = tuple(max(level, 0.25) / size for level in levels)  # Searches take its logarithm.
         stride = next((k.stride for k in self.subject.kernels if k.variable is weights[0]), 1)
         return Unit(
             group.name, "heads" if heads else "channels", weights, tuple(levels), kept, stride
         )
 
     def broken_rule(self, unit: Unit, level: float) -> str | None:
-        rule = f"{unit.name!r} keeps a whole number of channels from 1 to {unit.levels[0]}"
-        return None if level in range(1, int(unit.levels[0]) + 1) else rule
+        least = int(unit.name not in self._branches)
+        rule = f"{unit.name!r} keeps a whole number of channels from {least} to {unit.levels[0]}"
+        return None if level in range(least, int(unit.levels[0]) + 1) else rule
 
     @cached_property
     def scorer(self) -> Scorer:
         """Lost channels shift each output's mean, and the refit in order always puts that back."""
-        return Scorer(
-            self.subject, self.calibration.hold_all(), self.execution.devices, self._refits
-        )
+        return Scorer(self.subject, self.statistics, self.execution.devices, self._refits)
 
     @cached_property
     def _ranking(self) -> Ranking:
@@ -190,22 +195,31 @@ class ChannelPruned(Learner):
 
     def final_levels(self, choice: Choice) -> dict[str, float]:
         def measure(counts: Array) -> float | None:
-            keep = self.keep(counts)
-            return self.deployment.measured_share(self.coupling.cut(self.subject.net, keep))
+            return self.deployment.measured_share(self.narrowed(counts, self.subject.net))
 
         return self.space.levels(self._channels.finish(choice, measure))
 
     def apply(self, levels: Levels) -> Compressed:
         counts = self._counts(levels)
-        keep = self.keep(counts)
-        self.load_kept(keep)
+        self.load_kept(self.keep(counts))
+        keep, dropped = self.keep(np.maximum(counts, 1)), self._dropped(counts)
         net = self.coupling.cut(self.subject.net, keep, weights_from=self.scorer.net)
         for weight in (each for each in net.model.weights if each.constraint and not keep.all()):
             weight.assign(obeyed(weight, weight.numpy()))
         if self._refits and not keep.all():
-            net = closest(self.subject, [net, self._refitted_in_order(net, keep)])
+            net = closest(self.subject, [net, self._refitted_in_order(net, keep, dropped)])
+        net = without_branches(net, dropped)
         figures: LearnerFigures = {"budgets": self._channels.gaps(counts)}
         return Compressed(net, figures=figures, rate_factor=_RATE_FACTOR, hints=self._hints(keep))
+
+    def narrowed(self, counts: Array, weights_from: Net) -> Net:
+        """Return a net of these widths, with no refit."""
+        net = self.coupling.cut(self.subject.net, self.keep(np.maximum(counts, 1)), weights_from)
+        return without_branches(net, self._dropped(counts))
+
+    def _dropped(self, counts: Array) -> list[str]:
+        groups = zip(self.coupling.groups, counts, strict=True)
+        return [self._branches[group.name] for group, count in groups if not count]
 
     def _hints(self, keep: Array) -> dict[str, Hint]:
         assert self.subject.net.graph is not None
@@ -216,7 +230,7 @@ class ChannelPruned(Learner):
             if (found := coupling.trace.tensors.get(step.outputs[0]))
         }
 
-    def _refitted_in_order(self, start: Net, keep: Array) -> Net:
+    def _refitted_in_order(self, start: Net, keep: Array, dropped: Container[str]) -> Net:
         columns = {}
         net = start.copy()
         for old, new in zip(self.subject.kernels, find_kernels(net)[0], strict=True):
@@ -227,7 +241,11 @@ class ChannelPruned(Learner):
             columns[old.path] = narrowed[:, 0].ravel()
         free = [k.path for k in self.subject.kernels if k.layer_path not in self.subject.left_alone]
         walker = Walker(self.subject, self.calibration, self.execution)
-        walker.in_order(net, free, lambda effort, kernel, matrix, statistics: Fit(matrix), columns)
+
+        def solve(effort: Effort, kernel: Kernel, matrix: Array, statistics: Statistics) -> Fit:
+            return Fit(0 * matrix if kernel.path in dropped else matrix)
+
+        walker.in_order(net, free, solve, columns)
         return net
 
 

@@ -1,6 +1,7 @@
 """The joint search has a unit for each group of channels, and up to two for each kernel."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
 from typing import Any
@@ -17,25 +18,31 @@ from kerf.learners.base import Learner, Levels, Planner, error_curve
 from kerf.learners.channel_pruned.learner import ChannelPruned
 from kerf.learners.joint import blocks
 from kerf.learners.joint.prices import Bytes, JointPlan, Time
+from kerf.learners.joint.ranks import Ranks, factorable
 from kerf.learners.joint.solver import JointSolver
+from kerf.learners.low_rank import LowRank
+from kerf.learners.quantization.grids import nearest_grid
 from kerf.learners.quantization.learner import UniformQuant
 from kerf.learners.scorer import Scorer
 from kerf.nets.kernels import Kernel
 from kerf.nets.tree import Hook
-from kerf.refit.calibration import Calibration
+from kerf.refit.calibration import Calibration, is_large
 from kerf.refit.patterns import parse_pattern
 from kerf.rl_agents.baselines import same_share
 from kerf.rl_agents.rl_helper import RLHelper
 from kerf.targets.registry import ANY_WIDTH
 from kerf.utils.arrays import Array, padded
 
-CHANNELS, SPARSITY, BITS = METHODS = ("channel-pruned", "weight-sparse", "mixed-quant")
+METHODS = ("channel-pruned", "low-rank", "weight-sparse", "mixed-quant")
+CHANNELS, RANK, SPARSITY, BITS = METHODS
 _SPARSITIES = (0.0, *(1 - 0.7 * 0.87 ** np.arange(24)).round(4).tolist())
 """Below 30% zeros save next to no bytes. From there the density falls geometrically to 3%."""
 _CONFIRMATIONS = 4
 """Each is a trial export, after which the estimate is exact for that plan."""
 _SURELY_WITHIN = 0.7
 """If the harshest plan is estimated below this share of --max_bytes, it needs no trial."""
+_GPTQ_NOISE = 0.7
+"""GPTQ about halves the squared error of a layer's output."""
 _SLOWEST = 1.3
 """Under a time budget, narrow weights are offered only if they take less than this much longer."""
 
@@ -63,11 +70,18 @@ class JointPlanner(Planner):
                 raise KerfError(f"{lead} {error}") from error
             self.skipped["Channels"] = "the model has none that can be removed"
         self._choose_sparsities(timed)
+        self._ranks: Ranks | None = None
+        rows = factorable(self._kernels, self.channels.coupling if self.channels else None)
+        if rows and (self.budgets.max_bytes or not timed):
+            with suppress(KerfError):  # No table is wide enough to gain from two factors.
+                learner = LowRank(RANK, *self._arguments(self.subject))
+                self._ranks = Ranks(learner, self._kernels, rows)
         self._widths = target.widths
         if timed and not self.budgets.max_bytes:
             self._widths = (8,) if target.integer_kernels else (FLOAT_BITS,)
         elif timed and self.channels and not self._narrow_is_fast():
             self._widths = (8,)
+        self._is_large, self._noises = is_large(self.subject), dict[tuple[str, int], Array]()
         # A few sets of kept inputs for each kernel, since a search stays near its best plan.
         self._solvers = lru_cache(3 * len(self._kernels))(self._make_solver)
 
@@ -119,7 +133,7 @@ class JointPlanner(Planner):
 
     @cached_property
     def units(self) -> list[Unit]:
-        """Return the groups, each kernel's sparsity, and each kernel's bits."""
+        """Return the groups, each kernel's sparsity, each kernel's bits, and the tables' ranks."""
         found = [replace(u, name=f"{CHANNELS} {u.name}") for u in self._groups]
         for row, places in self._offered.items():
             levels = tuple(self._sparsities[place] for place in places)
@@ -127,7 +141,8 @@ class JointPlanner(Planner):
         if len(self._widths) > 1 or not self._groups:
             kept = [bits / self._widths[0] for bits in self._widths]
             found += [self._unit(BITS, i, self._widths, kept) for i in range(len(self._kernels))]
-        return found
+        ranks = self._ranks.units if self._ranks else []
+        return found + [replace(unit, name=f"{RANK} {unit.name}", kind=RANK) for unit in ranks]
 
     def _unit(self, method: str, row: int, levels: tuple[float, ...], kept: list[float]) -> Unit:
         k = self._kernels[row]
@@ -154,11 +169,12 @@ class JointPlanner(Planner):
 
     def _joint(self, choices: Array | Choice) -> JointPlan:
         choices = np.asarray(choices)
-        groups, pruned, bits = (choices[..., self._places[method]] for method in METHODS)
+        groups, ranks, pruned, bits = (choices[..., self._places[method]] for method in METHODS)
         sparsity, none = np.zeros((2, *choices.shape[:-1], len(self._kernels)), int)
         sparsity[..., list(self._offered)] = self._ladders[np.arange(len(self._offered)), pruned]
         counts = self._counts[np.arange(len(self._counts)), groups]
-        return JointPlan(counts, sparsity, bits if bits.shape[-1] else none)
+        factors = self._ranks.of_kernels(ranks) if self._ranks else (none, 1.0)
+        return JointPlan(counts, sparsity, bits if bits.shape[-1] else none, *factors)
 
     @cached_property
     def _ladders(self) -> Array:
@@ -227,17 +243,21 @@ class JointPlanner(Planner):
         joint, net = self._joint(choice), self.scorer.net
         self.load(choice)
         if self.channels:
-            net = self.channels.coupling.cut(
-                self.subject.net, self.channels.keep(joint.counts), net
-            )
+            net = self.channels.narrowed(joint.counts, net)
+        if self._ranks and joint.ranks is not None:
+            net = self._ranks.factored(net, joint.ranks)
         subject = self.subject.with_net(net)
-        bits = {k.path: self._widths[i] for k, i in zip(self._kernels, joint.bits, strict=True)}
+        named = self.stages(self._levels(choice)).get(BITS, {})
+        bits = {k.path: int(named[k.name]) for k in subject.kernels if k.name in named}
         trial = UniformQuant(BITS, *self._arguments(subject)).round_to_nearest(bits)
         quantized, sized = trial.quantized(subject), self.budgets.max_bytes or not self._time
         return (
             self.deployment.file_bytes(trial.net, quantized) if sized else None,
             self.deployment.measured_share(trial.net, quantized) if self._time else None,
         )
+
+    def _levels(self, choice: Choice) -> Levels:
+        return {unit.name: unit.levels[i] for unit, i in zip(self.units, choice, strict=True)}
 
     def final_levels(self, choice: Choice) -> dict[str, float]:
         """Try the winner, and move it until an export is within the budgets and close to them."""
@@ -253,11 +273,18 @@ class JointPlanner(Planner):
         """A learner that would do nothing is left out."""
         found: dict[str, dict[str, float]] = {method: {} for method in METHODS}
         found[BITS] = {kernel.name: self._widths[0] for kernel in self._kernels}
-        idle = {CHANNELS: True, SPARSITY: True, BITS: self._widths == (FLOAT_BITS,)}
+        idle = dict.fromkeys(METHODS, True) | {BITS: self._widths == (FLOAT_BITS,)}
         for unit in self.units:
             method, _, name = unit.name.partition(" ")
             found[method][name] = levels[unit.name]
             idle[method] &= levels[unit.name] == unit.levels[0]
+        joint = self._joint(tuple(unit.levels.index(levels[unit.name]) for unit in self.units))
+        pairs = zip(self._kernels, self._bytes.are_left(joint.counts), strict=True)
+        gone = {kernel.name for kernel, is_left in pairs if not is_left}
+        for method, gentlest in ((SPARSITY, 0.0), (BITS, self._widths[0])):
+            found[method] = {name: x for name, x in found[method].items() if name not in gone}
+            if self._ranks and joint.ranks is not None:
+                found[method] = self._ranks.renamed(found[method], joint.ranks, gentlest)
         busy: dict[str, Levels] = {method: found[method] for method in METHODS if not idle[method]}
         return busy or {CHANNELS: found[CHANNELS]}
 
@@ -277,24 +304,44 @@ class JointPlanner(Planner):
         if self.channels:
             own = {kernel.path for kernel in self._kernels}
             removed = self.channels.load_kept(self.channels.keep(joint.counts), but=own)
-        for kernel, sparsity, bits in zip(self._kernels, joint.sparsity, joint.bits, strict=True):
-            levels = (tuple(removed.get(kernel.path, ())), int(sparsity), int(bits))
+        assert joint.ranks is not None
+        for row, kernel in enumerate(self._kernels):
+            sparsity, bits, rank = (int(x[row]) for x in (joint.sparsity, joint.bits, joint.ranks))
+            levels = (tuple(removed.get(kernel.path, ())), sparsity, bits, rank)
             self.scorer.load(kernel.path, levels, partial(self._compressed, kernel, *levels))
 
-    def _make_solver(self, kernel: Kernel, removed: tuple[int, ...]) -> JointSolver:
+    def _make_solver(self, kernel: Kernel, removed: tuple[int, ...], rank: int) -> JointSolver:
         original, statistics = self.scorer.originals[kernel.path], self.calibration[kernel.path]
+        original = self._ranks.matrix(kernel, rank) if self._ranks and rank else original
+        if self._is_large and self._offered and not removed:
+            statistics = statistics.only_diagonal()
         return JointSolver(
             original, statistics, np.array(removed, int), parse_pattern(self._pattern)
         )
 
     def _compressed(
-        self, kernel: Kernel, removed: tuple[int, ...], sparsity: int, bits: int
+        self, kernel: Kernel, removed: tuple[int, ...], sparsity: int, bits: int, rank: int = 0
     ) -> Array:
-        return self._solvers(kernel, removed).solve(self._sparsities[sparsity], self._widths[bits])
+        width, solvers = self._widths[bits], self._make_solver if self._is_large else self._solvers
+        noise = self._noise(kernel, width) if self._is_large and width < 8 else None
+        return solvers(kernel, removed, rank).solve(self._sparsities[sparsity], width, noise)
+
+    def _noise(self, kernel: Kernel, bits: int) -> Array:
+        """Return what rounding to nearest adds to the whole matrix, less what GPTQ wins back."""
+        if (kernel.path, bits) not in self._noises:
+            matrix, share = (
+                self.scorer.originals[kernel.path],
+                1 if kernel.source is None else _GPTQ_NOISE,
+            )
+            noise = share * (nearest_grid(matrix, bits).matrix() - matrix)
+            self._noises[kernel.path, bits] = noise.astype(np.float16)
+        return self._noises[kernel.path, bits]
 
     def errors(self, unit: int) -> Array:
         if self.channels and unit < len(self._groups):
             return self.channels.errors(unit)
+        if self._ranks and self.units[unit].kind == RANK:
+            return self._ranks.errors(unit - int(self._places[RANK][0]))
         kernel = self._kernels[row := self._rows[unit - len(self._groups)]]
         original, statistics = self.scorer.originals[kernel.path], self.calibration[kernel.path]
 

@@ -29,6 +29,9 @@ class JointPlan:
     sparsity: Array
     bits: Array
     """These two are indices into their levels."""
+    ranks: Array | None = None
+    factored: Array | float = 1.0
+    """This share of each kernel's weights is left in its factors."""
 
 
 class Bytes:
@@ -67,9 +70,13 @@ class Bytes:
         # Zeros are no dearer than other values, whatever a narrow grid's entropy says.
         return np.maximum.accumulate(np.minimum.accumulate(each, axis=0)[:, ::-1], axis=1)[:, ::-1]
 
+    def are_left(self, counts: Array) -> Array:
+        """Tell for each kernel whether it is outside the branches that are dropped."""
+        return np.broadcast_to(self._left(counts)[0], self._rows.shape) > 1e-9
+
     def __call__(self, joint: JointPlan) -> Array:
         weights, outputs = self._left(joint.counts)
-        kernels = weights * self._table[self._rows, joint.sparsity, joint.bits]
+        kernels = weights * joint.factored * self._table[self._rows, joint.sparsity, joint.bits]
         channels = outputs * self._outputs * self._target.channel_bytes
         return (kernels + channels).sum(axis=-1) + self.fixed
 

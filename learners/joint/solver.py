@@ -25,7 +25,11 @@ class JointSolver:
         self._pattern = pattern
         self._shape, self._kept = matrix.shape, np.delete(np.arange(matrix.shape[1]), removed)
         self._matrix = without_rows(matrix, statistics, removed)[:, self._kept]
-        self._statistics = statistics.of_inputs(self._kept)
+        self._all_statistics = statistics
+
+    @cached_property
+    def _statistics(self) -> Statistics:
+        return self._all_statistics.of_inputs(self._kept)
 
     @cached_property
     def _pruner(self) -> Pruner:
@@ -35,11 +39,16 @@ class JointSolver:
     def _gptq(self) -> GPTQ:
         return GPTQ(self._statistics)
 
-    def solve(self, sparsity: float, bits: int) -> Array:
+    def solve(self, sparsity: float, bits: int, noise: Array | None = None) -> Array:
+        """If rounding would take too long, its `noise` on the whole matrix is added instead."""
         matrix, keep = self._matrix, None
+        if not len(self._kept):
+            return np.zeros(self._shape, np.float32)
         if sparsity:
             matrix, keep = self._pruner.prune(zeros_for(sparsity, matrix.size), _ITERATIONS)
-        if bits < 8:  # At 8 bits the rounding changes no plan's rank.
+        if noise is not None:
+            matrix = matrix + noise[:, self._kept] * (True if keep is None else keep)
+        elif bits < 8:  # At 8 bits the rounding changes no plan's rank.
             run = matrix.shape[1]
             found = fit_grid(matrix, self._statistics, self._gptq, bits, run, False, keep)
             matrix = found.matrix()

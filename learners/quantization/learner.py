@@ -8,7 +8,7 @@ import numpy as np
 
 from kerf.core.budgets import budget_report
 from kerf.core.constraint import Constraint, Mask
-from kerf.core.execution import resumable
+from kerf.core.execution import decided_by_chief, resumable
 from kerf.core.quantized import FLOAT_BITS
 from kerf.core.report import LearnerFigures
 from kerf.core.space import Space, Unit
@@ -19,13 +19,15 @@ from kerf.learners.quantization.activations import activation_ranges
 from kerf.learners.quantization.budgets import bit_space, check_budgets, out_of_reach
 from kerf.learners.quantization.codebooks import fit_codebook
 from kerf.learners.quantization.constraints import Codebook, Grid
+from kerf.learners.quantization.dynamic import choose_outliers, integers_pay
 from kerf.learners.quantization.grids import Sharing, fit_grid, nearest_grid
 from kerf.learners.quantization.trimming import shorten_floats, trim
 from kerf.nets.folding import fold_batch_norms
-from kerf.nets.kernels import Kernel
+from kerf.nets.kernels import Kernel, find_kernels
 from kerf.nets.net import Net
 from kerf.recovery.compressed import Compressed
 from kerf.recovery.trainer import project
+from kerf.refit.calibration import is_large
 from kerf.refit.gptq import GPTQ, Rounded
 from kerf.refit.statistics import Statistics
 from kerf.refit.walker import Effort, Fit
@@ -49,6 +51,7 @@ class UniformQuant(KernelLearner):
     @dataclass(frozen=True)
     class Options(KernelLearner.Options):
         activation_bits: int | None
+        activation_scales: str | None
         granularity: str
         bucket_size: int
         finetune_steps: int
@@ -64,6 +67,11 @@ class UniformQuant(KernelLearner):
         self._for_entropy = self.deployment.requested and self._target.entropy_coded
         self._trims = self.deployment.requested and self._target.follows_values
         self._folded: list[str] = []
+        asked = self.options.activation_scales
+        free = asked == "auto" or (not asked and self.subject.net.from_hub and self._rounds)
+        self.is_dynamic = asked == "dynamic" or (
+            free and bool(self.subject.profile.attention_flops)
+        )
         if self.budgets.max_bytes and not (
             self.budgets.levels_given or self._target.follows_values
         ):
@@ -77,6 +85,10 @@ class UniformQuant(KernelLearner):
             least = self.deployment.file_bytes(trial.net, trial.quantized(self.subject))
             if least > most:
                 raise out_of_reach(most, least + _PADDING * len(self.kernels), self._target)
+
+    @property
+    def _rounds(self) -> bool:
+        return bool(self.options.activation_bits == 8)
 
     @cached_property
     def units(self) -> Sequence[Unit]:
@@ -166,11 +178,42 @@ class UniformQuant(KernelLearner):
         return self.quick_fit(kernel, bits).details["integers"]
 
     def apply(self, levels: Levels) -> Compressed:
+        compressed = self._rounded(levels)
+        if self.is_dynamic:
+            compressed = replace(compressed, dynamic=self._outliers(compressed))
+            compressed.figures["activation_bits"] = 8 if compressed.dynamic else FLOAT_BITS
+        return self._within_bytes(compressed)
+
+    def _rounded(self, levels: Levels) -> Compressed:
+        if (
+            self.is_dynamic
+            and is_large(self.source)
+            and not self._codebooks
+            and min(levels.values(), default=8) >= 8
+        ):
+            # The activations' rounding outweighs what minutes of refitting would save.
+            return self.round_to_nearest(
+                {k.path: int(levels.get(k.name, FLOAT_BITS)) for k in self.kernels}
+            )
         net, details = self.refit({name: x for name, x in levels.items() if x != FLOAT_BITS})
         # By place, since the first release's checkpoints have other names for these fields.
         fits = {path: Rounded(*fields.values()) for path, fields in details.items()}
         bits = {k.path: int(levels[k.name]) for k in self.kernels if k.path in fits}
-        compressed = self._compressed(net, fits, bits)
+        return self._compressed(net, fits, bits)
+
+    @decided_by_chief
+    def _outliers(self, compressed: Compressed) -> dict[str, Array] | None:
+        kernels = [
+            k for k in find_kernels(compressed.net)[0] if k.path in (compressed.dynamic or ())
+        ]
+        forced = self.options.activation_scales == "dynamic"
+        if not kernels or not (forced or integers_pay(self.source, kernels, self.deployment)):
+            return None
+        with self.execution.console.timed("calibrate"):
+            found = choose_outliers(self.source, compressed.net, kernels)
+        return dict(compressed.dynamic or {}) if found is None and forced else found
+
+    def _within_bytes(self, compressed: Compressed) -> Compressed:
         if not self._trims:
             return compressed
         if self._for_entropy:
@@ -207,8 +250,11 @@ class UniformQuant(KernelLearner):
         for path, keep in masks.items():
             constraints.setdefault(path, []).append(Mask(keep))
         project(net, constraints)
-        activations = None
-        if self.options.activation_bits == 8 and fits:
+        activations, dynamic = None, None
+        if self.is_dynamic:
+            dense = (k for k in kernels if k.source and k.kind in ("dense", "embedding"))
+            dynamic = {k.path: np.zeros(0, int) for k in dense if k.layout.shape[0] == 1}
+        elif self._rounds and fits:
             activations = activation_ranges(self.subject, net, set(fits))
 
         def unround() -> None:
@@ -228,7 +274,9 @@ class UniformQuant(KernelLearner):
             "activation_bits": self.options.activation_bits,
             "folded": self._folded,
         }
-        compressed = Compressed(net, constraints, figures, unround, activations, _RATE_FACTOR)
+        compressed = Compressed(
+            net, constraints, figures, unround, activations, _RATE_FACTOR, dynamic=dynamic
+        )
         if self._for_entropy:
             shorten_floats(compressed)
         return compressed

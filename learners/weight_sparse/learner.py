@@ -27,6 +27,8 @@ _LEVEL_RATIO = 0.94
 _LEAST_DENSITY = 0.001
 _ITERATIONS = {Effort.ROLLOUT: 15, Effort.INDEPENDENT: 30, Effort.SEQUENTIAL: 90}
 """A few of ADMM's iterations rank plans rightly. The fit that usually ships gets to converge."""
+_MOST_WORK, _FEWEST_ITERATIONS = 2e10, 24
+"""A kernel of more than these multiplications gets fewer iterations, but enough to settle."""
 _RATE_FACTOR = 1.5
 """Under a tightening mask, the weights that stay have further to move than after one refit."""
 _GRADUAL = 200
@@ -88,9 +90,11 @@ class WeightSparse(KernelLearner):
 
     def solver(self, kernel: Kernel, matrix: Array, statistics: Statistics) -> Solver:
         pruner = Pruner(matrix, statistics, self._pattern)
+        affordable = max(int(_MOST_WORK / (matrix.size * matrix.shape[1])), _FEWEST_ITERATIONS)
 
         def solve(level: float, effort: Effort) -> Fit:
-            pruned, mask = pruner.prune(zeros_for(level, kernel.size), _ITERATIONS[effort])
+            iterations = min(_ITERATIONS[effort], affordable)
+            pruned, mask = pruner.prune(zeros_for(level, kernel.size), iterations)
             if effort is Effort.INDEPENDENT:  # In sequence, the next layer makes up for shrinkage.
                 pruned = statistics.rescaled(pruned, statistics.energy(matrix))
             return Fit(pruned, kernel.from_matrix(mask))

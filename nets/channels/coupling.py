@@ -111,13 +111,17 @@ def _trace(net: Net, left_alone: Mapping[str, str]) -> Trace:
             whole.update({id(w): reason for w in getattr(step.operation, "weights", [])})
             trace.edits.pop(id(step.operation), None)
             if rule_for(step.operation) is None and _has_matrix(step.operation):
-                trace.unsupported[step.path] = _no_rule(step.operation)
+                cause = net.origin.whole.get(step.path) if net.origin else None
+                trace.unsupported[step.path] = _no_rule(step.operation, cause)
         calls.setdefault(id(step.operation), []).append(site)
     for sites in calls.values():
         _tie_calls(trace, sites)
     for number in net.graph.outputs:
         if number in trace.tensors:
             trace.pins.insert(0, (trace.tensors[number].numbers, "they are outputs of the model"))
+    if net.from_hub and trace.heads:
+        for found in trace.norms.values():
+            trace.pin(found.numbers, "they are the residual stream, which every block reads")
     for path, reason in left_alone.items():
         whole.update(
             {id(w): f"{path} is not to change: {reason}" for w in net.layers[path].weights}
@@ -177,7 +181,7 @@ def _has_matrix(operation: Any) -> bool:
     return any(len(weight.shape) > 1 for weight in getattr(operation, "weights", []))
 
 
-def _no_rule(layer: Any) -> str:
+def _no_rule(layer: Any, unopened: str | None) -> str:
     """Say that a layer with weights keeps its channels, and what would change that."""
     kind = type(layer).__name__
     if isinstance(layer, keras.layers.TimeDistributed):
@@ -186,7 +190,8 @@ def _no_rule(layer: Any) -> str:
         fix = "try weight-sparse or a quantizer"
     else:
         fix = "describe it with kerf.register_layer"
-    return f"its channels stay: Kerf has no rule for {kind}; {fix}"
+    why = f", and can't open it ({unopened})" if unopened else ""
+    return f"its channels stay: Kerf has no rule for {kind}{why}; {fix}"
 
 
 def _title(step: Step) -> str:

@@ -6,11 +6,11 @@ from typing import Any
 import keras
 
 from kerf.core.errors import KerfError
-from kerf.nets.channels import elementwise_rules, shape_rules, weight_rules
+from kerf.nets.channels import attention_rules, elementwise_rules, shape_rules, weight_rules
 from kerf.nets.channels.trace import Channels, Rule, Site, UnsupportedError
 from kerf.nets.kernels import is_altered
 
-_STOCK = {**elementwise_rules.RULES, **shape_rules.RULES, **weight_rules.RULES}
+_STOCK = attention_rules.RULES | elementwise_rules.RULES | shape_rules.RULES | weight_rules.RULES
 _REGISTERED: dict[type, Rule] = {}
 
 

@@ -33,14 +33,22 @@ def dense(site: Site) -> Channels:
 
 
 def einsum_dense(site: Site) -> Channels:
+    """Where the kernel reads or makes several axes, the first is that of the attention heads."""
     layer = site.op
-    match = re.fullmatch(r"([a-zA-Z.]*)(\w),\2(\w)->\1\3", layer.equation.replace(" ", ""))
+    match = re.fullmatch(r"([a-zA-Z.]*)(\w\w?),\2(\w\w?)->\1\3", layer.equation.replace(" ", ""))
     if match is None or layer.bias_axes not in (None, match[3]):
         raise UnsupportedError(f"its equation {layer.equation} is not a plain dense product")
-    result = dense(site)
-    leading = tuple(layer.partial_output_shape[:-1])
-    site.edit(lambda kept: Edit({"output_shape": (*leading, count(kept, result.numbers))}))
-    return result
+    read, axes = len(match[2]), len(match[3])
+    site.cut(layer.kernel, 0, site.along(-read), summed=True)
+    made = site.produce(layer.kernel.shape[read], "/heads" if axes > 1 else "")
+    site.cut(layer.kernel, read, made)
+    site.cut(layer.bias, -axes, made)
+    if not acts_alone(layer.activation):
+        site.trace.pin(made, f"the activation of {site.step.path} may mix them")
+    shape = tuple(layer.partial_output_shape)
+    before, after = shape[:-axes], shape[len(shape) - axes + 1 :]
+    site.edit(lambda kept: Edit({"output_shape": (*before, count(kept, made), *after)}))
+    return site.output(-axes, made)
 
 
 def convolution(site: Site) -> Channels:

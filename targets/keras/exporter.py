@@ -13,6 +13,7 @@ from kerf.core.quantized import Quantized
 from kerf.evaluation.task import Predict
 from kerf.nets.loading import load_model
 from kerf.nets.net import Net
+from kerf.nets.opening.closing import closed
 from kerf.nets.rewrite import custom_objects
 from kerf.targets.exporter import Exporter, ExportNotes
 
@@ -21,7 +22,7 @@ class KerasExporter(Exporter):
     def write(self, net: Net, path: Path, quantized: Quantized) -> ExportNotes:
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
             stored = Path(folder) / path.name
-            net.model.save(stored)
+            closed(net).save(stored)
             with (
                 zipfile.ZipFile(stored) as source,
                 zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as target,
@@ -40,9 +41,8 @@ class KerasExporter(Exporter):
 
     def load(self, net: Net, path: Path, threads: int | None = None) -> Predict:
         # Any code in this file came from the model that is already running in this process.
-        model = keras.saving.load_model(
-            path, custom_objects(net.model), compile=False, safe_mode=False
-        )
+        objects = custom_objects(net.origin.net.model if net.origin else net.model)
+        model = keras.saving.load_model(path, objects, compile=False, safe_mode=False)
         return net.with_model(model).predict
 
     def restore(self, path: Path, objects: Mapping[str, Any], allow_code: bool) -> Any:

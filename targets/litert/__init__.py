@@ -25,6 +25,10 @@ class LiteRT(Target):
         "to 8 bits, or prune dense layers with --sparsity_pattern 16x1 before quantizing."
     )
 
+    @property
+    def needs_ranges(self) -> bool:
+        return bool(self.options.integer_io)
+
     def kernel_bytes(self, kernel: Any, bits: int, integers: Callable[[], Array]) -> float:
         # LiteRT has no 4-bit transposed convolution.
         return kernel.size * (max(bits, 8) if kernel.kind == "transposed" else bits) / 8

@@ -28,6 +28,7 @@ from kerf.targets.litert.converter import CONVERTER, MissingOpsError
 from kerf.targets.litert.integer.calibration import calibrate
 from kerf.targets.litert.integer.dynamic import BLOCKS
 from kerf.targets.litert.integer.rewrite import FOLLOWS, to_int8, to_integers
+from kerf.targets.litert.lean import lean_ops
 from kerf.targets.litert.workloads import in_litert
 from kerf.targets.signature import SIGNATURE, as_served, resources, trace
 from kerf.utils.arrays import Array
@@ -35,12 +36,19 @@ from kerf.utils.text import gist
 
 _WORTH_ENCODING = 0.3
 """A stored value takes an index too, so the encoding pays from about this sparsity."""
+_LARGEST_FILE = 2**31
+"""A flatbuffer counts its bytes in 31 bits."""
 _LONGEST_UNROLLED = 256
 """Each time step adds its ops to the file, and to the converter's work."""
 
 
 class LiteRTExporter(Exporter):
     def write(self, net: Net, path: Path, quantized: Quantized) -> ExportNotes:
+        if (size := 4 * net.model.count_params()) >= _LARGEST_FILE:
+            raise ExportError(
+                f"the model has {size / 1e9:.2f} GB of float weights, and LiteRT's converter takes "
+                f"at most {_LARGEST_FILE / 1e9:.2f}"
+            )
         CONVERTER.start()
         kernels = [] if quantized.weights else find_kernels(net)[0]
         sparse = any(np.mean(k.variable.numpy() == 0) > _WORTH_ENCODING for k in kernels)
@@ -111,7 +119,7 @@ EXPORTER = LiteRTExporter
 
 def _convert(net: Net, path: Path, sparse: bool, batch: int | None) -> list[str]:
     """Write the float file, and return notes on it."""
-    with _unrolled(net), in_float32(net):
+    with _unrolled(net), in_float32(net), lean_ops(net):
         function = trace(net, batch=batch)
     # Only what inference reads. Tracking the Keras model would store every weight twice.
     module = tf.Module()
@@ -157,10 +165,10 @@ def _decoded(values: Array, scale: float, zero_point: int) -> Array:
 def _make_integer(net: Net, path: Path, quantized: Quantized, integer_io: bool) -> ExportNotes:
     content = path.read_bytes()
     calibration = calibrate(content, net, quantized) if quantized.calibration else None
-    integer, types, left_float = to_integers(content, quantized, calibration, integer_io)
+    integer, types, left_float = to_integers(content, net, quantized, calibration, integer_io)
     path.write_bytes(integer)
     left = [{"op": op, "count": n, "reason": why} for (op, why), n in left_float.items()]
-    notes = []
+    notes, outliers = [], sum(len(each) > 0 for each in (quantized.dynamic or {}).values())
     # The sparse kernel gives floats by design, so what merely follows it is no cause for a note.
     causes = [item for item in left if item["reason"] != FOLLOWS]
     if causes := causes or ([] if BLOCKS in types else left):
@@ -168,13 +176,13 @@ def _make_integer(net: Net, path: Path, quantized: Quantized, integer_io: bool) 
             f"{sum(left_float.values())} op(s) stay float; report.json lists them. "
             + "; ".join("{op}: {reason}".format(**item) for item in causes[:4])
         )
-    elif count := types.get("float32"):
+    elif (count := types.get("float32", 0) - outliers) > 0:
         notes.append(f"{count} kernel(s) are stored as floats, for lack of one scale per channel")
     at_8_bits = None
-    if "int4" in types:
-        at_8_bits = to_integers(content, quantized, calibration, integer_io, nibbles=False)[0]
+    if "int4" in types and not quantized.dynamic:
+        at_8_bits = to_integers(content, net, quantized, calibration, integer_io, nibbles=False)[0]
     figures: FileReport = {"kernel_types": dict(types), "float_ops": left}
-    return ExportNotes(notes, figures, calibration is not None, at_8_bits)
+    return ExportNotes(notes, figures, bool(calibration or quantized.dynamic), at_8_bits)
 
 
 def _unrolled(net: Net) -> AbstractContextManager[None]:

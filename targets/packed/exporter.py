@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from kerf.nets.configs import code_in, drop_unused_arguments, unknown_class
 from kerf.nets.internals import shared_objects
 from kerf.nets.net import Net
 from kerf.nets.rewrite import custom_objects as objects_of
-from kerf.nets.tree import is_graph, layers_by_path, weights_by_path
+from kerf.nets.tree import is_graph, layers_by_path, weights_as_named
 from kerf.nets.vocabularies import restore_vocabularies, vocabularies
 from kerf.targets.exporter import Exporter, ExportNotes
 from kerf.targets.packed import Packed, container
@@ -90,7 +90,7 @@ def load(
         objects, shapes = dict(custom_objects or {}), {n: w.shape for n, w in weights.items()}
         # Keras keeps its list of weights still to be made per thread, so they end with this one.
         with ThreadPoolExecutor(1) as pool:
-            planned = pool.submit(_planned_shapes, manifest, objects, allow_code).result()
+            planned = pool.submit(_planned_shapes, manifest, objects, allow_code, shapes).result()
         if any(shapes.get(name) != shape for name, shape in planned.items()):
             raise ValueError("its weights don't fit its architecture")
         return _filled(_built(manifest, objects, allow_code), weights)
@@ -118,7 +118,7 @@ def _configured(manifest: Mapping[str, Any], objects: dict[str, Any], allow_code
 
 
 def _planned_shapes(
-    manifest: Mapping[str, Any], objects: dict[str, Any], allow_code: bool
+    manifest: Mapping[str, Any], objects: dict[str, Any], allow_code: bool, names: Collection[str]
 ) -> dict[str, tuple[int, ...]]:
     """The shapes that the architecture asks for, with no memory taken for them."""
     try:
@@ -128,7 +128,7 @@ def _planned_shapes(
         if "stateless scope" in str(error):  # A layer made a weight from an array of its own.
             return {}
         raise
-    return {name: tuple(weight.shape) for name, weight in weights_by_path(model).items()}
+    return {name: tuple(weight.shape) for name, weight in weights_as_named(model, names).items()}
 
 
 def _built(manifest: Mapping[str, Any], objects: dict[str, Any], allow_code: bool) -> Any:
@@ -143,7 +143,7 @@ def _built(manifest: Mapping[str, Any], objects: dict[str, Any], allow_code: boo
 
 
 def _filled(model: Any, weights: Mapping[str, Any]) -> Any:
-    variables = weights_by_path(model)
+    variables = weights_as_named(model, weights)
     if set(variables) != set(weights):
         raise ValueError("its weights don't fit its architecture")
     for name, variable in variables.items():

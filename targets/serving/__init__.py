@@ -57,6 +57,10 @@ class Serving(Target):
         return best_layout(integers().astype(np.int8), kernel.size).size + beside
 
     @property
+    def needs_ranges(self) -> bool:
+        return bool(self.options.serving_runtime == "x86")
+
+    @property
     def required_by(self) -> str | None:
         return "serving_dir" if self.options.serving_dir else None
 

@@ -21,7 +21,6 @@ from kerf.stages.search import search, search_options
 from kerf.targets.deployment import Deployment
 from kerf.targets.registry import TARGETS
 from tests.helpers import ROOT, chain, chain_for, noise, quick, randomised, same_weights
-from tests.learners.test_weight_sparse import Subclassed
 from tests.random_graphs import random_model
 
 
@@ -157,13 +156,6 @@ def test_a_budget_out_of_reach_names_the_least_possible(convnet, digits):
     # With 4 channels in both groups: (2304 + 2 * 9216 + 640) / (9216 + 2 * 147456 + 2560).
     with pytest.raises(kerf.KerfError, match=r"least that is possible is 0\.07\."):
         prune(convnet, digits, keep_flops=0.01)
-
-
-def test_a_subclassed_model_is_sent_to_the_learners_that_take_it():
-    model = Subclassed()
-    model(noise(1, 6))
-    with pytest.raises(kerf.KerfError, match=r"subclassed.*weight-sparse"):
-        prune(model, noise(50, 6))
 
 
 def test_a_step_too_large_to_fit_is_traded_for_smaller_ones():

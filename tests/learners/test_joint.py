@@ -61,11 +61,12 @@ def test_held_out_labels_judge_a_drop_directly(convnet, digits):
     assert drop.margin == pytest.approx(losses.std() / len(losses) ** 0.5, rel=0.5)
 
 
-def test_a_subclassed_model_gets_the_methods_that_take_it():
+def test_a_subclassed_model_is_opened_for_every_method():
     model, x = Subclassed(), noise(200, 64)
     model(x[:1])
     result = quick(model, x, learner="auto", max_bytes=1100, deploy="packed")
-    assert [stage.learner for stage in result.plan.stages] == ["weight-sparse", "mixed-quant"]
+    assert not result.report["unmet"] and result.plan.stages[-1].learner == "mixed-quant"
+    assert "Channels" not in result.report["stages"][0]["skipped"]
 
 
 def test_a_sweep_saves_plans_that_give_its_points(convnet, digits, tmp_path):

@@ -6,7 +6,7 @@ from keras import layers
 import kerf
 from kerf.learners.low_rank import factors
 from kerf.refit.statistics import Statistics
-from tests.helpers import Subclassed, chain, noise, quick, randomised, same_weights
+from tests.helpers import chain, noise, quick, randomised, same_weights
 
 
 def factor(model, data, **settings):
@@ -97,7 +97,3 @@ def test_what_it_cannot_do_is_refused_with_the_reason(convnet, digits):
     # At rank 1, the last kernel's 2,560 weights become 266, of 7,418 in all.
     with pytest.raises(kerf.KerfError, match=r"least that is possible is 0\.691"):
         factor(convnet, digits, keep_params=0.5)
-    model = Subclassed()
-    model(noise(1, 6))
-    with pytest.raises(kerf.KerfError, match="subclassed"):
-        factor(model, noise(50, 6))

@@ -12,7 +12,7 @@ from kerf.utils.arrays import Array
 
 Type = schema.TensorType
 _NAMES = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
-_DTYPES = {Type.FLOAT32: "<f4", Type.INT32: "<i4", Type.INT8: "i1"}
+_DTYPES = {Type.FLOAT32: "<f4", Type.FLOAT16: "<f2", Type.INT32: "<i4", Type.INT8: "i1"}
 
 
 class _AlignedBuffer(schema.BufferT):
@@ -58,7 +58,7 @@ class File:
         data = self.model.buffers[tensor.buffer].data
         if tensor.type != Type.FLOAT32 or data is None or not len(data):
             return None
-        return np.frombuffer(bytes(data), "<f4").reshape(list(tensor.shape))
+        return np.frombuffer(data, "<f4").reshape(list(tensor.shape))
 
     def operator(self, name: str, inputs: list[int], outputs: list[int]) -> Any:
         return schema.OperatorT(self.code(name), inputs, outputs)
@@ -123,7 +123,7 @@ class File:
                 data = model.buffers[tensor.buffer].data
                 if data is not None and tensor.buffer not in places:
                     places[tensor.buffer] = len(buffers)
-                    buffers.append(_AlignedBuffer(np.frombuffer(bytes(data), np.uint8)))
+                    buffers.append(_AlignedBuffer(np.frombuffer(data, np.uint8)))
                 tensor.buffer = places.get(tensor.buffer, 0)
         # The converter's metadata describes the float file.
         model.buffers, model.metadata, model.metadataBuffer = buffers, None, None
@@ -137,10 +137,15 @@ class File:
     def _drop_unused_tensors(self, number: int, graph: Any) -> None:
         ends = [*graph.inputs, *graph.outputs]
         used = {int(t) for op in graph.operators for t in (*op.inputs, *op.outputs)} | set(ends)
+        numbers = (graph.tensors[t].quantization for t in used - {-1})
+        grouped = [each.details for each in numbers if each and each.details]
+        used |= {details.scales for details in grouped}
         places = {old: new for new, old in enumerate(sorted(used - {-1}))}
         for index, tensor in enumerate(graph.tensors):
             tensor.name = tensor.name if index in ends else None
         graph.tensors = [graph.tensors[old] for old in places]
+        for details in grouped:
+            details.scales = places[details.scales]
         for owner in (graph, *graph.operators):
             owner.inputs = [places.get(t, -1) for t in owner.inputs]
             owner.outputs = [places[t] for t in owner.outputs]

@@ -7,10 +7,14 @@ import numpy as np
 
 from kerf.core.quantized import Quantized, fits_nibbles
 from kerf.core.ranges import affine
+from kerf.nets.kernels import find_kernels
+from kerf.nets.net import Net
 from kerf.targets.litert.integer import ops
 from kerf.targets.litert.integer.calibration import Calibration
 from kerf.targets.litert.integer.dynamic import DynamicLayers
 from kerf.targets.litert.integer.flatbuffer import File, Type
+from kerf.targets.litert.integer.grouped import KnownKernels
+from kerf.targets.litert.integer.hybrid import Hybrids
 from kerf.targets.litert.integer.weights import IntegerKernel, ScaleMatcher
 from kerf.utils.arrays import Array
 
@@ -26,6 +30,7 @@ _LARGEST_BIAS = 2**30
 
 def to_integers(
     content: bytes,
+    net: Net,
     quantized: Quantized,
     calibration: Calibration | None,
     integer_io: bool,
@@ -34,6 +39,10 @@ def to_integers(
     """Return the integer file, its kernels by type, and the ops left float by op and reason."""
     file, matcher = File(content), ScaleMatcher(quantized.weights.values())
     types, left = Counter[str](), Counter[tuple[str, str]]()
+    if quantized.dynamic or any(kernel.by_token for kernel in find_kernels(net)[0]):
+        known = KnownKernels(net, quantized)
+        for graph in file.model.subgraphs:
+            types += Hybrids(file, graph, known, quantized, nibbles).rewrite()
     for index, graph in enumerate(file.model.subgraphs):
         # The other graphs are the bodies of loops, whose tensors calibration can't see.
         rewriter = _Rewriter(file, graph, matcher, None if index else calibration, nibbles)

@@ -1,0 +1,114 @@
+"""These are the pretrained models with their data, and one run of Kerf on any of them.
+
+Usage: python -m benchmarks.hub_cases FLAGS_AS_JSON CASE DATA_FOLDER OUT_FOLDER
+"""
+
+import csv
+import json
+import resource
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.harness import Record
+from kerf.cli import configure_process
+
+PRESETS = {
+    "distilbert": "hf://distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+    "gpt2": "hf://openai-community/gpt2",
+    "minilm": "hf://sentence-transformers/all-MiniLM-L6-v2",
+    "resnet18": "hf://timm/resnet18.a1_in1k",
+}
+_TEST_CHARACTERS = 224_000
+"""The start of WikiText-2's test file has 50,000 tokens in this many characters."""
+
+
+def rows_of(path: Path) -> list[list[str]]:
+    with path.open(encoding="utf-8", newline="") as file:
+        return list(csv.reader(file))
+
+
+def _sst2(data: Path, _: Path) -> Record:
+    splits = {"train": data / "sst2/train.tsv", "test": data / "sst2/dev.tsv"}
+    return {"data": splits, "label_column": "label"}
+
+
+def _wikitext(data: Path, scratch: Path) -> Record:
+    text = (data / "wikitext2/wiki.test.raw").read_text("utf-8")[:_TEST_CHARACTERS]
+    (scratch / "test.txt").write_text(text, "utf-8")
+    return {"data": {"train": data / "wikitext2/wiki.valid.raw", "test": scratch / "test.txt"}}
+
+
+def _sentences(data: Path, _: Path) -> Record:
+    rows = rows_of(data / "stsb/train.csv")
+    return {"data": np.array(sorted({sentence for row in rows for sentence in row[:2]}))}
+
+
+def _photos(data: Path, _: Path) -> Record:
+    from PIL import Image
+
+    rows = rows_of(data / "photos/labels.csv")[1:]
+    paths = (data / "photos/images" / row[0] for row in rows)
+    x = np.stack([np.asarray(Image.open(path).convert("RGB"))[16:240, 16:240] for path in paths])
+    y, train = np.array([int(row[1]) for row in rows]), np.arange(len(rows)) % 4 == 0
+    return {"data": {"train": (x[train], y[train]), "test": (x[~train], y[~train])}}
+
+
+DATA: dict[str, Callable[[Path, Path], Record]] = {
+    "distilbert": _sst2,
+    "gpt2": _wikitext,
+    "minilm": _sentences,
+    "resnet18": _photos,
+}
+
+
+def _spearman(embed: Callable[[dict[str, Any]], Any], preprocessor: Any, data: Path) -> float:
+    """Return the rank correlation of the cosines with STS-B's scores, on its dev set."""
+    from scipy.stats import spearmanr
+
+    first, second, scores = zip(*rows_of(data / "stsb/dev.csv"), strict=True)
+    tokens = {name: np.asarray(x, np.int32) for name, x in preprocessor([*first, *second]).items()}
+    lengths = tokens["padding_mask"].sum(axis=1)
+    vectors: dict[int, Any] = {}
+    for length in np.unique(lengths):
+        rows = np.flatnonzero(lengths == length)
+        batch = {name: values[rows, :length] for name, values in tokens.items()}
+        vectors |= dict(zip(rows, np.asarray(embed(batch)), strict=True))
+    ours, theirs = np.split(np.stack([vectors[row] for row in range(len(lengths))]), 2)
+    norms = np.linalg.norm(ours, axis=1) * np.linalg.norm(theirs, axis=1)
+    return float(spearmanr((ours * theirs).sum(axis=1) / norms, np.array(scores, float))[0])
+
+
+def _similarities(out: Path, data: Path) -> Record:
+    from ai_edge_litert.interpreter import Interpreter
+
+    from kerf.nets.hub.presets import load_preset
+
+    model, preprocessor = load_preset(PRESETS["minilm"], allow_code=False)
+    runner = Interpreter(str(out / "model.tflite"), num_threads=2).get_signature_runner()
+    after = _spearman(lambda x: next(iter(runner(**x).values())), preprocessor, data)
+    return {"spearman_before": _spearman(model, preprocessor, data), "spearman": after}
+
+
+def main(flags: Record, case: str, data: Path, out: Path) -> Record:
+    start = time.perf_counter()
+    configure_process(verbose=False)
+    import kerf
+
+    with tempfile.TemporaryDirectory() as scratch:
+        given = DATA[case](data, Path(scratch)) | {"output_dir": out / "run", "overwrite": True}
+        report: Record = dict(kerf.compress(PRESETS[case], **given, **flags).report)
+    report["run_seconds"], report["cpu_seconds"] = time.perf_counter() - start, time.process_time()
+    report["run_gb"] = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e9
+    return report | (_similarities(out / "run", data) if case == "minilm" else {})
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[4])
+    found = main(json.loads(sys.argv[1]), sys.argv[2], Path(sys.argv[3]), folder)
+    (folder / "report.json").write_text(json.dumps(found))

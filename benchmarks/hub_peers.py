@@ -1,0 +1,138 @@
+"""These are the other tools on the pretrained models, with the same weights, data and test.
+
+Usage: python -m benchmarks.hub_peers '{}' PEER DATA_FOLDER OUT_FOLDER
+"""
+
+import json
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.harness import Record
+from benchmarks.hub_cases import DATA, PRESETS
+from kerf.cli import configure_process
+
+
+def _loaded(case: str, data: Path) -> tuple[Any, Any]:
+    """Return the model, and Kerf's view of it, which has the splits and the metric."""
+    from kerf.config.checks import UserObjects
+    from kerf.config.settings import Settings
+    from kerf.nets.hub.presets import load_preset
+    from kerf.stages.inputs import load_inputs
+    from kerf.utils.console import Console
+
+    model = load_preset(PRESETS[case], allow_code=False).model
+    with tempfile.TemporaryDirectory() as scratch:
+        given = DATA[case](data, Path(scratch))
+        objects = UserObjects(model, given.pop("data"))
+        return model, load_inputs(objects, Settings.from_keywords(given), Console(quiet=True))[1]
+
+
+def _converter(model: Any, subject: Any, folder: str) -> Any:
+    import keras
+    import tensorflow as tf
+
+    specs = keras.tree.map_structure(subject.net.specs.__getitem__, subject.net.structure)
+    model.export(folder, input_signature=[specs], verbose=False)
+    return tf.lite.TFLiteConverter.from_saved_model(folder, signature_keys=["serving_default"])
+
+
+def _file_metric(path: Path, subject: Any, split: str) -> float:
+    from ai_edge_litert.interpreter import Interpreter
+
+    from kerf.targets.litert.exporter import encoded
+
+    runner = Interpreter(str(path)).get_signature_runner()
+    ports = runner.get_input_details()
+
+    def predict(inputs: Any) -> list[Any]:
+        named = zip((port.name for port in subject.net.inputs), inputs, strict=True)
+        given = {name: encoded(x, *ports[name]["quantization"]) for name, x in named}
+        return [output.astype(np.float32) for output in runner(**given).values()]
+
+    return float(subject.evaluate(predict, getattr(subject.data, split)))
+
+
+def _keras_metric(path: Path, subject: Any) -> float:
+    import keras
+
+    loaded = subject.net.with_model(keras.saving.load_model(path))
+    return float(subject.evaluate(loaded.predict, subject.data.test))
+
+
+def stock(data: Path, out: Path) -> Record:
+    import tensorflow as tf
+
+    model, subject = _loaded("distilbert", data)
+    start, path = time.perf_counter(), out / "model.tflite"
+    with tempfile.TemporaryDirectory() as folder:
+        converter = _converter(model, subject, folder)
+        converter.optimizations = [tf.lite.Optimize.DEFAULT]
+        path.write_bytes(converter.convert())
+    seconds = time.perf_counter() - start
+    return _record(path, seconds, _file_metric(path, subject, "test"))
+
+
+def keras_int8(data: Path, out: Path) -> Record:
+    model, subject = _loaded("distilbert", data)
+    start, path = time.perf_counter(), out / "model.keras"
+    model.quantize("int8")
+    model.save(path)
+    return _record(path, time.perf_counter() - start, _keras_metric(path, subject))
+
+
+def keras_gptq(data: Path, out: Path) -> Record:
+    """It gets Kerf's own calibration tokens and groups, zero points, and the best order."""
+    import keras
+
+    model, subject = _loaded("gpt2", data)
+    place = [port.name for port in subject.net.inputs].index("token_ids")
+    batches = subject.calibration_samples.batches(1)
+    tokens = np.concatenate([batch.inputs[place].ravel() for batch in batches])
+    start, path = time.perf_counter(), out / "model.keras"
+    config = keras.quantizers.GPTQConfig(
+        [tokens],
+        model.preprocessor.tokenizer,
+        num_samples=len(tokens) // 256,
+        sequence_length=256,
+        group_size=64,
+        activation_order=True,
+    )
+    model.quantize("gptq", config=config)
+    model.save(path)
+    return _record(path, time.perf_counter() - start, _keras_metric(path, subject))
+
+
+def edge_quantizer(data: Path, out: Path) -> Record:
+    from benchmarks.converters import edge_quantized
+
+    model, subject = _loaded("resnet18", data)
+    start, scores = time.perf_counter(), {}
+    images = subject.calibration_samples.take(slice(None)).inputs[0]
+    with tempfile.TemporaryDirectory() as folder:
+        for name, content in edge_quantized(_converter(model, subject, folder), images, 4):
+            (path := out / f"{name}.tflite").write_bytes(content)
+            scores[path] = _file_metric(path, subject, "validation")
+    best, seconds = max(scores, key=scores.__getitem__), time.perf_counter() - start
+    return _record(best, seconds, _file_metric(best, subject, "test")) | {"choice": best.stem}
+
+
+def _record(path: Path, seconds: float, metric: float) -> Record:
+    file = {"path": path.name, "metric": metric, "bytes": path.stat().st_size}
+    return {"files": {"peer": file}, "run_seconds": seconds}
+
+
+PEERS: dict[str, Callable[[Path, Path], Record]] = {
+    each.__name__: each for each in (stock, keras_int8, keras_gptq, edge_quantizer)
+}
+
+if __name__ == "__main__":
+    configure_process(verbose=False)
+    folder = Path(sys.argv[4])
+    found = PEERS[sys.argv[2]](Path(sys.argv[3]), folder)
+    (folder / "report.json").write_text(json.dumps(found))

@@ -1,0 +1,113 @@
+"""Dynamic activations are rounded a token at a time, by that token's own range.
+
+They need no calibration, but a few large inputs can take all of a token's levels. Validation
+samples show which layers must multiply those apart, and timings whether integers pay at all.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from kerf.core.quantized import FLOAT_BITS
+from kerf.core.ranges import LEVELS
+from kerf.evaluation.divergence import Comparison
+from kerf.evaluation.subject import Subject
+from kerf.learners.channel_pruned.costs import workload
+from kerf.nets.kernels import Kernel, watching
+from kerf.nets.net import Net
+from kerf.nets.tree import hooked
+from kerf.targets.deployment import Deployment
+from kerf.utils.arrays import Array
+
+_MOST_OUTLIERS, _OUTLYING = 8, 4.0
+"""Up to this many inputs go apart, if they are this many times the size of the next one."""
+_TOLERANCE = 0.003
+"""Rounding the activations may add this divergence, which is about 0.3% of a perplexity."""
+_HOPELESS = 0.2
+"""If it still adds this much with every outlier apart, the activations stay float."""
+_TIMED_WEIGHTS = 250_000
+"""A smaller kernel's time is mostly that of the call."""
+_BATCHES = 4
+
+
+def integers_pay(subject: Subject, kernels: Sequence[Kernel], deployment: Deployment) -> bool:
+    """Tell whether the kernel that does the most work is no slower in integers."""
+    positions = subject.profile.positions
+    kernel = max(kernels, key=lambda k: k.size * positions.get(k.path, 0))
+    if kernel.size < _TIMED_WEIGHTS or not positions.get(kernel.path):
+        return True
+    loads = [workload(subject, kernel)[0]._replace(bits=bits) for bits in (8, FLOAT_BITS)]
+    if not deployment.timed_target.integer_kernels or not deployment.can_time(loads):
+        return True
+    integers, floats = deployment.milliseconds(loads)
+    return integers <= 1.2 * floats
+
+
+def choose_outliers(
+    subject: Subject, net: Net, kernels: Sequence[Kernel]
+) -> dict[str, Array] | None:
+    """Return the inputs of each kernel that stay float, or None if all must."""
+    candidates, gains = _candidates(subject, net, kernels)
+    rounded = {k.path: tf.Variable(tf.ones(k.layout.shape[1]), trainable=False) for k in kernels}
+    hooks = [(k.source, partial(_rounding, k, rounded[k.path])) for k in kernels]
+    divergence = Comparison(subject, net, subject.score_samples, hooks)
+    ranked = sorted((path for path in gains if len(candidates[path])), key=lambda p: -gains[p])
+
+    def with_apart(paths: Sequence[str]) -> float:
+        for path, mask in rounded.items():
+            apart = candidates[path][: None if path in paths else 0]
+            mask.assign(~np.isin(np.arange(mask.shape[0]), apart) * np.float32(1))
+        return divergence()
+
+    for mask in rounded.values():
+        mask.assign(tf.zeros_like(mask))
+    unrounded, best = divergence(), with_apart(ranked)
+    if not best - unrounded < _HOPELESS:
+        return None
+    # Each layer with outliers apart takes four more ops, so as few as will do get them.
+    count, goal = 0, max(best, unrounded) + _TOLERANCE
+    while count < len(ranked) and with_apart(ranked[:count]) > goal:
+        count = max(2 * count, 1)
+    return {p: each if p in ranked[:count] else each[:0] for p, each in candidates.items()}
+
+
+def _candidates(
+    subject: Subject, net: Net, kernels: Sequence[Kernel]
+) -> tuple[dict[str, Array], dict[str, float]]:
+    """Return each kernel's largest inputs, and how far the largest stands out."""
+    squares = {kernel.path: np.zeros(kernel.layout.shape[1]) for kernel in kernels}
+
+    def record(kernel: Kernel, x: Any) -> None:
+        rows = np.square(kernel.rows(x)[0])
+        squares[kernel.path] += (rows / (rows.max(axis=1, keepdims=True) + 1e-30)).sum(axis=0)
+
+    with hooked(watching(kernels, record)):
+        for batch in islice(subject.batches(subject.calibration_samples), _BATCHES):
+            net(batch.inputs)
+    candidates, gains = {}, {}
+    for path, each in squares.items():
+        order = np.argsort(-each)[: _MOST_OUTLIERS + 1]
+        sizes = np.sqrt(each[order] / (each[order[-1]] + 1e-30))
+        candidates[path] = np.sort(
+            order[sizes > _OUTLYING / 2] if sizes[0] > _OUTLYING else order[:0]
+        )
+        gains[path] = float(sizes[0])
+    return candidates, gains
+
+
+def _rounding(
+    kernel: Kernel, mask: Any, call: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    """Round the inputs under the mask as LiteRT does, with a scale for each row."""
+    if (x := kernel.input_of(args, kwargs)) is None or not args:
+        return call(*args, **kwargs)
+    rows = tf.reshape(tf.cast(x, tf.float32), (-1, mask.shape[0]))
+    low = tf.minimum(tf.reduce_min(rows * mask, 1, keepdims=True), 0)
+    scale = (tf.maximum(tf.reduce_max(rows * mask, 1, keepdims=True), 0) - low) / LEVELS + 1e-30
+    rows += mask * (tf.round(rows / scale) * scale - rows)
+    rounded = tf.ensure_shape(tf.reshape(tf.cast(rows, x.dtype), tf.shape(x)), x.shape)
+    return call(rounded, *args[1:], **kwargs)

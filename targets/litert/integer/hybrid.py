@@ -1,0 +1,117 @@
+"""Hybrid ops take and give floats but hold integers: embedding lookups, and dynamic dense layers.
+
+A few inputs of a language model's layers are a hundred times the others, and would leave those
+no levels. They are taken out and multiplied in float (LLM.int8; Dettmers et al., 2022).
+"""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+
+from kerf.core.quantized import Quantized, fits_nibbles
+from kerf.targets.litert.integer import grouped
+from kerf.targets.litert.integer.dynamic import DynamicLayers
+from kerf.targets.litert.integer.flatbuffer import File, Type
+from kerf.targets.litert.integer.grouped import Grouped, KnownKernels
+from kerf.targets.litert.integer.weights import IntegerKernel
+from kerf.utils.arrays import Array
+
+_VERSIONS = {"FULLY_CONNECTED": (12, 12, 13), "EMBEDDING_LOOKUP": (3, 4, 5)}
+"""These versions of each op take int8 rows, int4 rows, and int4 in groups."""
+
+
+class Hybrids:
+    def __init__(
+        self, file: File, graph: Any, known: KnownKernels, quantized: Quantized, nibbles: bool
+    ) -> None:
+        self._file, self._graph, self._known = file, graph, known
+        self._dynamic, self._nibbles = quantized.dynamic or {}, nibbles
+        self._sparse, self._stored = DynamicLayers(file, graph), dict[bytes, int]()
+        self._types: Counter[str] = Counter()
+
+    def rewrite(self) -> Counter[str]:
+        """Rewrite the graph in place, and return the kernels that were added, by type."""
+        operators = []
+        for operator in self._graph.operators:
+            operator.inputs, name = [*map(int, operator.inputs)], self._file.name(operator)
+            if name == "FULLY_CONNECTED" and self._dynamic:
+                operators += self._dense(operator)
+                continue
+            if name == "GATHER" and not operator.builtinOptions.axis:
+                self._lookup(operator)
+            operators.append(operator)
+        self._graph.operators = operators
+        return self._types + self._sparse.kernel_types
+
+    def _lookup(self, operator: Any) -> None:
+        table, tokens = operator.inputs
+        indices = self._graph.tensors[tokens]
+        if len(indices.shape) == 1 and indices.type == Type.INT32 and (found := self._find(table)):
+            operator.inputs = [tokens, self._store(found, "EMBEDDING_LOOKUP")]
+            operator.opcodeIndex = self._file.code("EMBEDDING_LOOKUP")
+            operator.builtinOptionsType, operator.builtinOptions = 0, None
+
+    def _dense(self, operator: Any) -> list[Any]:
+        source, floats = operator.inputs[:2]
+        if (kernel := self._find(floats)) is None or kernel.path not in self._dynamic:
+            return [operator]
+        before, after = list[Any](), list[Any]()
+        whole_rows = self._graph.tensors[source].shape[-1] == kernel.values.shape[1]
+        if len(outliers := self._dynamic[kernel.path]) and whole_rows:
+            before, after = self._apart(operator, outliers)
+        by_row = IntegerKernel(kernel.values, kernel.scales[:, 0], 0)
+        if kernel.scales.shape[1] == 1 and self._sparse.takes(operator, by_row):
+            return [*before, *self._sparse.rewrite(operator, by_row), operator, *after]
+        operator.inputs[1] = self._store(kernel, "FULLY_CONNECTED")
+        operator.builtinOptions.asymmetricQuantizeInputs = True
+        return [*before, operator, *after]
+
+    def _apart(self, operator: Any, outliers: Array) -> tuple[list[Any], list[Any]]:
+        """Return the ops that zero these inputs, and those that add their product back."""
+        file, graph, options = self._file, self._graph, operator.builtinOptions
+        (source, floats), result = operator.inputs[:2], int(operator.outputs[0])
+        weights = file.constant(graph.tensors[floats])
+        assert weights is not None
+
+        def constant(values: Array, kind: int = Type.FLOAT32) -> int:
+            return file.append(graph, schema.TensorT(list(values.shape), kind), values)
+
+        def like(tensor: int) -> int:
+            return file.add_tensor(graph, graph.tensors[tensor], Type.FLOAT32, [])
+
+        def op(name: str, inputs: list[int], output: int, settings: Any) -> Any:
+            kind = getattr(schema.BuiltinOptions, type(settings).__name__.removesuffix("T"))
+            return schema.OperatorT(file.code(name), inputs, [output], kind, settings)
+
+        usual, large, main, rest = like(source), like(source), like(result), like(result)
+        narrow = graph.tensors[large]
+        for field in ("shape", "shapeSignature"):
+            if (sizes := getattr(narrow, field)) is not None:
+                setattr(narrow, field, [*sizes[:-1], len(outliers)])
+        mask = constant(~np.isin(np.arange(weights.shape[1]), outliers))
+        gather = schema.GatherOptionsT(len(narrow.shape) - 1)
+        product = schema.FullyConnectedOptionsT(keepNumDims=options.keepNumDims)
+        after = [
+            op("GATHER", [source, constant(outliers, Type.INT32)], large, gather),
+            op("FULLY_CONNECTED", [large, constant(weights[:, outliers]), -1], rest, product),
+            op("ADD", [main, rest], result, schema.AddOptionsT(options.fusedActivationFunction)),
+        ]
+        operator.inputs[0], operator.outputs, options.fusedActivationFunction = usual, [main], 0
+        return [op("MUL", [source, mask], usual, schema.MulOptionsT())], after
+
+    def _find(self, tensor: int) -> Grouped | None:
+        constant = self._file.constant(self._graph.tensors[tensor])
+        return None if constant is None else self._known.find(constant)
+
+    def _store(self, kernel: Grouped, op: str) -> int:
+        """A tied embedding is stored once for both of its ops."""
+        in_groups = kernel.scales.shape[1] > 1
+        even = not kernel.values.shape[1] % 2  # A row must start at a whole byte.
+        narrow = in_groups or (self._nibbles and even and fits_nibbles(kernel.values))
+        self._file.code(op, _VERSIONS[op][narrow + in_groups])
+        if (key := kernel.path.encode() + kernel.scales.tobytes()) not in self._stored:
+            self._stored[key] = grouped.add_kernel(self._file, self._graph, kernel, narrow)
+            self._types["int4 groups" if in_groups else "int4" if narrow else "int8"] += 1
+        return self._stored[key]
