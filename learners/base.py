@@ -85,6 +85,11 @@ class Planner(ABC):
         """Return the budgets that those learners still have to keep."""
         return self.budgets
 
+    @property
+    def has_new_levels(self) -> bool:
+        """Tell whether the first release searched among other levels for this run."""
+        return False
+
     def stage_options(self) -> dict[str, Any]:
         """Return the settings, by flag, that give those learners' levels their meaning."""
         return {}

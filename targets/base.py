@@ -44,6 +44,8 @@ class Target:
     """The runtime computes in integers, with 8-bit activations and a scale for each channel."""
     timed = False
     """People run the file as it is, so its latency means something."""
+    has_new_levels = False
+    """It has other widths or sparsities than it had in the first release."""
     restores_model = False
     """The Keras model can be read back from the file."""
     advice = "Prune or quantize further."

@@ -58,15 +58,11 @@ class Chain:
         self._given: dict[str, Levels | None] = dict.fromkeys(self._entries)
         if plan is not None:
             self._given = dict(zip(self._entries, (s.levels for s in plan.stages), strict=True))
-        planners: list[Planner] = []
-        for name, levels in self._given.items():
-            # A later stage's bytes and new layers are known only once the earlier ones have run.
-            budgets = (
-                replace(self._budgets(name), max_bytes=None) if planners else self._budgets(name)
-            )
-            planners.append(self._planner(name, subject, budgets, execution))
-            known = not any(getattr(each, "adds_layers", False) for each in planners[:-1])
-            planners[-1].check(levels if levels and known else {})
+        planners = self._checked_planners()
+        if any(p.has_new_levels and self._entries[p.name].searching(p.budgets) for p in planners):
+            # A checkpoint of the first release holds scores by the places of other levels.
+            self.execution = execution.section("levels2")
+            planners = self._checked_planners()
         self.first = planners[0]
         self._settings = replace(settings, **self.first.stage_options())
         self._experience = {name: Experience() for name in self._entries}
@@ -74,6 +70,18 @@ class Chain:
         """This holds each learner's agent as it was after its first search."""
         if settings.agent and plan is None and settings.search == "ddpg":
             self._restore(Path(settings.agent).expanduser(), planners)
+
+    def _checked_planners(self) -> list[Planner]:
+        planners: list[Planner] = []
+        for name, levels in self._given.items():
+            # A later stage's bytes and new layers are known only once the earlier ones have run.
+            budgets = (
+                replace(self._budgets(name), max_bytes=None) if planners else self._budgets(name)
+            )
+            planners.append(self._planner(name, self.subject, budgets, self.execution))
+            known = not any(getattr(each, "adds_layers", False) for each in planners[:-1])
+            planners[-1].check(levels if levels and known else {})
+        return planners
 
     def _budgets(self, name: str) -> Budgets:
         """A budget that two of the chain's learners take is for the later one."""
@@ -96,9 +104,15 @@ class Chain:
     def _restore(self, path: Path, planners: Sequence[Planner]) -> None:
         saved, found = read_agents(path), False
         for planner in planners:
-            if (agent := saved.get(planner.name)) and agent.units == [
-                u.name for u in planner.units
-            ]:
+            agent, units = saved.get(planner.name), [unit.name for unit in planner.units]
+            grown = planner.has_new_levels or planner.subject.net.origin is not None
+            if agent and grown and set(agent.units) < set(units):
+                self.execution.console.warn(
+                    f"The agent in {path} knows only some of what {planner.name} now searches, so "
+                    "the search starts without it."
+                )
+                found = True
+            elif agent and agent.units == units:
                 self._experience[planner.name] = agent.experience(path, self._search.ddpg.hidden)
                 found = True
         if not found:

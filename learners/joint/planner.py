@@ -75,7 +75,8 @@ class JointPlanner(Planner):
         if rows and (self.budgets.max_bytes or not timed):
             with suppress(KerfError):  # No table is wide enough to gain from two factors.
                 learner = LowRank(RANK, *self._arguments(self.subject))
-                self._ranks = Ranks(learner, self._kernels, rows)
+                ranks = Ranks(learner, self._kernels, rows)
+                self._ranks = ranks if ranks.units else None
         self._widths = target.widths
         if timed and not self.budgets.max_bytes:
             self._widths = (8,) if target.integer_kernels else (FLOAT_BITS,)
@@ -105,6 +106,10 @@ class JointPlanner(Planner):
     @decided_by_chief
     def _block_times(self) -> list[list[float]]:
         return blocks.time_blocks(self.subject, self._kernels, self.deployment).tolist()
+
+    @property
+    def has_new_levels(self) -> bool:
+        return self.deployment.target.has_new_levels or self._blocks is not None
 
     def stage_options(self) -> dict[str, Any]:
         return {"sparsity_pattern": self._pattern}

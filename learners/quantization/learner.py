@@ -87,6 +87,10 @@ class UniformQuant(KernelLearner):
                 raise out_of_reach(most, least + _PADDING * len(self.kernels), self._target)
 
     @property
+    def has_new_levels(self) -> bool:
+        return self._target.has_new_levels
+
+    @property
     def _rounds(self) -> bool:
         return bool(self.options.activation_bits == 8)
 

@@ -14,7 +14,7 @@ from kerf.config.settings import DEFAULTS
 from kerf.learners.scorer import Scorer
 from kerf.recovery import trainer
 from kerf.rl_agents.ddpg.agent import Agent
-from tests.helpers import ROOT, same_weights
+from tests.helpers import ROOT, chain_for, same_weights
 
 RELEASE = ROOT / "tests/stored/release-1"
 
@@ -99,3 +99,22 @@ def test_a_killed_run_resumes(name, original, digits, tmp_path, monkeypatch):
         assert len(steps) == 6
     ours, theirs = (kerf.load(each)(digits[0]) for each in (folder, unbroken))
     assert np.mean(np.argmax(ours, axis=1) == np.argmax(theirs, axis=1)) > 0.9
+
+
+def test_a_killed_search_among_fewer_widths_resumes(original, digits, tmp_path):
+    """`--deploy serving` had 8 and 4 bits only, so the stored scores are those of other plans."""
+    folder = shutil.copytree(RELEASE / "killed-serving", tmp_path / "run")
+    report = kerf.compress(original, digits, output_dir=folder, resume=True, quiet=True).report
+    assert 5.5 < report["stages"][0]["average_bits"] <= 6 and report["recovery"]["steps"] == 16
+    assert report["files"]["serving"]["metric"] > report["before"]["metric"] - 0.02
+
+
+def test_an_agent_for_fewer_units_is_set_aside_with_a_warning(original, digits, tmp_path):
+    given = {"learner": "auto", "deploy": "serving", "max_bytes": 20_000, "search": "ddpg"}
+    units = [unit.name for unit in chain_for(original, digits, **given).first.units]
+    agent = {"actor": [[[0]], [0]], "critic": [[[0]], [0]]}
+    agent["units"] = [name for name in units if not name.startswith("weight-sparse")]
+    document = {"format": "kerf-agent", "version": 1, "agents": {"auto": agent}}
+    (tmp_path / "agent.json").write_text(json.dumps(document))
+    chain = chain_for(original, digits, agent=str(tmp_path), **given)
+    assert "starts without it" in chain.execution.console.warnings[-1]

@@ -5,7 +5,7 @@ import keras_hub
 import numpy as np
 
 WORDS = "good bad fine awful the a film plot was is very not and so it this".split()  # noqa: SIM905
-SIZES = {"num_layers": 2, "hidden_dim": 32, "intermediate_dim": 64}
+SIZES = {"num_layers": 1, "hidden_dim": 32, "intermediate_dim": 64}
 hub = keras_hub.models
 
 
@@ -66,7 +66,7 @@ def llama():
 
 
 def vit():
-    backbone = hub.ViTBackbone((16, 16, 3), (4, 4), 2, 4, 32, 64)
+    backbone = hub.ViTBackbone((16, 16, 3), (4, 4), 1, 4, 32, 64)
     converter = keras_hub.layers.ViTImageConverter(image_size=(16, 16), scale=1 / 128, offset=-1)
     preprocessor = hub.ViTImageClassifierPreprocessor(converter)
     return _lively(hub.ViTImageClassifier(backbone, 3, preprocessor))

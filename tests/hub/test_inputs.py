@@ -69,7 +69,7 @@ def test_padding_counts_in_no_statistic():
     tokens = keras.tree.map_structure(np.asarray, model.preprocessor(text.tolist()))
     chain = chain_for(model, (text, y), calibration_samples=24)
     padded = without_padding(subject_for(model, (tokens, y), calibration_samples=24))
-    path = next(k.path for k in padded.kernels if "layer_1/feedforward_output" in k.path)
+    path = next(k.path for k in padded.kernels if "layer_0/feedforward_output" in k.path)
     layer = padded.net.layers[path.replace("output_dense/kernel", "intermediate_dense")]
     inner = keras.Model(padded.net.model.input, layer.output)
     for subject in (chain.subject, padded):

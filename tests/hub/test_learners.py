@@ -18,7 +18,7 @@ BUDGETS = {
     "uniform-quant": {"weight_bits": 4},
     "mixed-quant": {"average_bits": 4},
     "non-uniform-quant": {"weight_bits": 4},
-    "auto": {"max_bytes": 16_000, "deploy": "packed"},
+    "auto": {"max_bytes": 12_000, "deploy": "packed"},
     "full-prec": {"finetune_steps": 2, "batch_size": 4},
 }
 with_data = cache(models.with_data)
@@ -69,7 +69,7 @@ def test_every_matrix_is_a_kernel_and_attention_is_counted(name):
     tokens = [w for w in model.weights if w.name == "class_token"]
     assert not skipped and found == sum(x.size for x in [*matrices(model), *map(np.array, tokens)])
     length = 17 if name == "vit" else subject.data.train.lengths.typical
-    assert sum(subject.profile.attention_flops.values()) == 2 * 4 * length**2 * 32
+    assert sum(subject.profile.attention_flops.values()) == 4 * length**2 * 32
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
