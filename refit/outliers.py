@@ -93,9 +93,9 @@ def _peaks(subject: Subject, samples: Samples) -> Array:
         if len(sizes) % len(own) == 0:  # Otherwise the layer's rows aren't those of the samples.
             own[:, place] = np.maximum(own[:, place], sizes.reshape(len(own), -1).max(axis=1))
 
-    hooks = watching(kernels, record)
+    hooks, size = watching(kernels, record), subject.profile.batch_size(64)
     with in_float32(subject.net), in_pairs(subject.net), hooked(hooks), np.errstate(all="ignore"):
-        for batch in samples.batches(subject.profile.batch_size(64)):
+        for batch in samples.batches(size):
             own = peaks[start : (start := start + len(batch.inputs[0]))]
             subject.net(batch.inputs)
     return peaks

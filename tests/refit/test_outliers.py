@@ -60,3 +60,11 @@ def test_weights_that_are_not_finite_are_never_a_result(monkeypatch):
     monkeypatch.setattr(walker, "obeyed", lambda _, values: values * np.nan)
     with pytest.raises(kerf.KerfError, match="not finite"):
         quick(chain((4,), layers.Dense(8)), noise(200, 4))
+
+
+def test_a_corrupt_cell_is_named_in_data_without_labels():
+    x = noise(600, 4)
+    x[7, 1] = -9999
+    splits = {"train": x[:400], "val": x[400:500], "test": x[500:]}
+    (warning,) = quick(chain((4,), layers.Dense(8), layers.Dense(2)), splits).report["warnings"]
+    assert warning.startswith("Row 7 of the training data")
