@@ -8,6 +8,7 @@ from benchmarks import (
     ablation,
     automatic,
     channels,
+    hub,
     large,
     memory,
     plots,
@@ -41,9 +42,11 @@ SUITES = {
     "quantization-hard": quantization.hard_cases,
     "memory": memory.table,
     "large": large.table,
+    "hub": hub.table,
     "serving": serving.table,
 }
 _QUICK = ("scores", "searches", "sparsity", "speed")
+_OWN_PAGES = {"serving": "serving", "hub": "pretrained"}
 _PAGE = ROOT / "docs/benchmarks.md"
 
 
@@ -60,6 +63,7 @@ def _arguments() -> argparse.Namespace:
     )
     parser.add_argument("--models", type=Path, required=True, help="the folder of trained models")
     parser.add_argument("--cifar10", type=Path, required=True, help="CIFAR-10 as a .npz")
+    parser.add_argument("--data", type=Path, help="the folder of text and photos, for hub")
     parser.add_argument("--results", type=Path, default=Path("runs/benchmarks"))
     parser.add_argument("--seeds", type=int, default=3, choices=range(1, 11), metavar="N")
     parser.add_argument("--only", nargs="+", default=(), help="parts of the names of runs to make")
@@ -81,15 +85,14 @@ def main() -> None:
     given = _arguments()
     results = (given.results / "quick" if given.quick else given.results).resolve()
     seeds = range(1 if given.quick else given.seeds)
-    bench = Bench(
-        given.models.resolve(), given.cifar10.resolve(), results, seeds, given.only, given.quick
-    )
+    folders, data = (given.models.resolve(), given.cifar10.resolve(), results), given.data
+    bench = Bench(*folders, seeds, given.only, given.quick, data and data.resolve())
     names = SUITES if "all" in given.suites else given.suites or (_QUICK if given.quick else MAIN)
     for name in names:
         table = SUITES[name](bench)
         print(f"## {name}\n\n{table}\n", flush=True)
         if given.write:
-            path = _PAGE.with_stem(name) if name == "serving" else _PAGE
+            path = _PAGE.with_stem(_OWN_PAGES.get(name, _PAGE.stem))
             page = with_table(path.read_text("utf-8"), name, table)
             with atomic(path) as draft:
                 draft.write_text(page, "utf-8")

@@ -26,6 +26,8 @@ class Bench:
     only: Sequence[str] = ()
     """If given, only the measurements whose names contain one of these are run."""
     quick: bool = False
+    data: Path | None = None
+    """This folder has the text and the photos for the pretrained models."""
     """Far fewer roll-outs, steps and settings: a check that it all runs, not a result."""
 
     def measure(self, name: str, command: Callable[[Path], Sequence[object]]) -> Record | None:

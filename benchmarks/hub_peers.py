@@ -74,7 +74,8 @@ def stock(data: Path, out: Path) -> Record:
         converter = _converter(model, subject, folder)
         converter.optimizations = [tf.lite.Optimize.DEFAULT]
         path.write_bytes(converter.convert())
-    seconds = time.perf_counter() - start
+        seconds, converter.optimizations = time.perf_counter() - start, []
+        (out / "float.tflite").write_bytes(converter.convert())
     return _record(path, seconds, _file_metric(path, subject, "test"))
 
 

@@ -202,7 +202,7 @@ def _activation_scales(settings: Settings) -> str | None:
                 "--activation_scales dynamic."
             )
         return scales if settings.resume and settings.activation_bits else "calibrated"
-    return scales or ("auto" if settings.activation_bits is None else None)
+    return scales or ("by-model" if settings.activation_bits is None else None)
 
 
 def _with_deploy(settings: Settings) -> Settings:

@@ -148,8 +148,8 @@ class Settings:
         parse=bits_from_text)
     activation_scales: str | None = option(
         None, QUANTIZATION, str, "where the scales of 8-bit activations come from",
-        "dynamic takes each token's own range. Default: auto, which is dynamic for attention.",
-        choices=("auto", "calibrated", "dynamic"))
+        "dynamic takes each token's own range. Default: by-model, dynamic for attention.",
+        choices=("by-model", "calibrated", "dynamic"))
     granularity: str = option(
         "channel", QUANTIZATION, str, "the set of weights that share a scale",
         choices=("channel", "tensor", "bucket"))

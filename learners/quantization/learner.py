@@ -68,7 +68,7 @@ class UniformQuant(KernelLearner):
         self._trims = self.deployment.requested and self._target.follows_values
         self._folded: list[str] = []
         asked = self.options.activation_scales
-        free = asked == "auto" or (not asked and self.subject.net.from_hub and self._rounds)
+        free = asked == "by-model" or (not asked and self.subject.net.from_hub and self._rounds)
         self.is_dynamic = asked == "dynamic" or (
             free and bool(self.subject.profile.attention_flops)
         )

@@ -35,7 +35,7 @@ def written(tmp_path, text, encoding="utf-8"):
 
 
 def records(source, ports, **options):
-    data = bind(loaded(source, ports, **options), *ports, DataOptions())
+    data = bind(loaded(source, ports, **options), ports.inputs, ports.outputs, DataOptions())
     batches = (split.take(slice(None)) for split in vars(data).values())
     return sorted(
         row for b in batches for row in zip(*(v.ravel() for v in b.inputs + b.labels), strict=True)
