@@ -1,1 +1,1 @@
-"""The measurements behind docs/benchmarks.md: python -m benchmarks --help."""
+"""These are the measurements behind the docs; see python -m benchmarks --help."""

@@ -1,4 +1,4 @@
-"""Runs the suites, prints their tables and draws the plots. An interrupted run resumes."""
+"""This runs the suites, prints their tables and draws the plots. An interrupted run resumes."""
 
 import argparse
 import re

@@ -1,4 +1,4 @@
-"""The agent with each of its additions turned off.
+"""This suite runs the agent with each of its additions turned off.
 
 Usage: python -m benchmarks.ablation FLAGS_AS_JSON OUT_FOLDER, for one setting and seed.
 """
@@ -25,7 +25,7 @@ _VARIANTS: dict[str, tuple[Record, Record]] = {
     "No stop on stalling": ({}, {"ddpg_patience": 10**6}),
     f"{_SHORT} roll-outs": ({}, {"rollouts": _SHORT}),
 }
-"""Changes to the tactics, and to the settings."""
+"""Each variant changes the tactics, the settings or both."""
 _SAVED = f"{_SHORT} roll-outs, from an agent for 1.5 times the budget"
 
 

@@ -12,12 +12,12 @@ _SIZES: tuple[tuple[str, str, int, dict[str, Record]], ...] = (
     ("litert", "model.tflite", 45_000, {"channel-pruned": {"keep_params": 0.12}}),
     ("packed", "model.kerf", 20_000, {"mixed-quant": {"max_bytes": 20_000}}),
 )
-"""Each with the single learner that comes nearest at that size."""
+"""Each size goes with the single learner that comes nearest at that size."""
 _TFMOT_SPARSITIES = (0.5, 0.75)
 _AIM = 0.64
-"""Of the reference's time, a little under the target for the noise of timing."""
+"""This share of the reference's time leaves room for the noise of timing."""
 _LONG = 12_000
-"""The steps for the hardest target. That run takes over ten minutes, so it has one seed."""
+"""These steps are for the hardest budget. That run takes over ten minutes, so it has one seed."""
 
 
 def _row(title: str, runs: list[Record], file: str) -> list[str]:
@@ -26,7 +26,7 @@ def _row(title: str, runs: list[Record], file: str) -> list[str]:
 
 
 def _times(bench: Bench, name: str, *files: Path) -> list[float]:
-    """Each file's time over the reference's."""
+    """Return each file's time over the reference's."""
     given = [*files, bench.models / _REFERENCE]
     record = bench.measure(name, lambda out: ["-m", "benchmarks.litert_files", out, *given])
     return [ms / record["milliseconds"][-1] for ms in record["milliseconds"][:-1]] if record else []
@@ -73,7 +73,7 @@ def table(bench: Bench) -> str:
 
 
 def sweep_runs(bench: Bench) -> tuple[Record | None, Record | None]:
-    """One search with no fine-tuning, and the same with --sweep."""
+    """Run one search with no fine-tuning, and the same with --sweep."""
     flags: Record = {"sparsity": 0.75, "finetune_steps": 0, "exports": "litert"}
     flags |= {"rollouts": 16} if bench.quick else {}
     points = 3 if bench.quick else 8

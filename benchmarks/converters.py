@@ -1,4 +1,4 @@
-"""The peers that need no training: the stock converter and ai-edge-quantizer, fully integer.
+"""These peers need no training: the stock converter and ai-edge-quantizer, fully integer.
 
 Usage: python -m benchmarks.converters MODEL.h5 DATA.npz stock|aeq BITS STEPS CHOICE SEED OUT
 """
@@ -27,7 +27,7 @@ def _stock(converter: Any, images: Array) -> Iterator[tuple[str, bytes]]:
 
 
 def edge_quantized(converter: Any, images: Array, bits: int) -> Iterator[tuple[str, bytes]]:
-    """With each of its algorithms that takes a convolution."""
+    """Yield a file for each of its algorithms that takes a convolution."""
     from ai_edge_litert.interpreter import Interpreter
     from aiedge_quantized import Quantizer
 

@@ -1,4 +1,4 @@
-"""Runs each measurement in a process of its own, and keeps its result so that a suite resumes."""
+"""Each measurement runs in a process of its own, and is kept so that a suite resumes."""
 
 import json
 import os
@@ -28,7 +28,7 @@ class Bench:
     quick: bool = False
     data: Path | None = None
     """This folder has the text and the photos for the pretrained models."""
-    """Far fewer roll-outs, steps and settings: a check that it all runs, not a result."""
+    """With far fewer roll-outs, steps and settings, this only checks that it all runs."""
 
     def measure(self, name: str, command: Callable[[Path], Sequence[object]]) -> Record | None:
         """Run a command that writes report.json into the folder that it is given."""
@@ -55,7 +55,7 @@ class Bench:
         return json.loads(stored.read_text("utf-8"))
 
     def kerf(self, name: str, model: str | Path, **flags: object) -> Record | None:
-        """One run of the command line. The data is CIFAR-10 unless `dataset` says otherwise."""
+        """Run the command line once. The data is CIFAR-10 unless `dataset` says otherwise."""
         given = {"model": self.models / model, "dataset": self.cifar10, **flags}
         arguments = [f"--{flag}={value}" for flag, value in given.items()]
         return self.measure(
@@ -63,7 +63,7 @@ class Bench:
         )
 
     def module(self, name: str, module: str, flags: Record, *more: object) -> Record | None:
-        """One run of a module here that takes Kerf's flags as JSON, and its folder last."""
+        """Run a module here that takes Kerf's flags as JSON, and its folder last."""
         text = json.dumps(flags, default=str)
         return self.measure(name, lambda out: ["-m", f"benchmarks.{module}", text, *more, out])
 
@@ -73,7 +73,7 @@ class Bench:
 
 
 def accuracy(record: Record, file: str = "litert") -> float:
-    """In percent, from the exported file."""
+    """Return the exported file's accuracy, in percent."""
     return 100 * record["files"][file]["metric"]
 
 
@@ -82,7 +82,7 @@ def latency_share(record: Record) -> float:
 
 
 def spread(values: Sequence[float], digits: int = 2) -> str:
-    """The mean and the standard deviation, and the number of runs where that isn't three."""
+    """Return the mean and the standard deviation, and the count of runs if it isn't three."""
     if not values:
         return "not run"
     if len(values) == 1:
@@ -92,7 +92,7 @@ def spread(values: Sequence[float], digits: int = 2) -> str:
 
 
 def cost(records: Sequence[Record]) -> list[str]:
-    """The mean seconds of the whole process, and the highest peak of memory in GB."""
+    """Return the mean seconds of the whole process, and the highest peak of memory in GB."""
     if not records:
         return ["", ""]
     seconds = statistics.mean(record["wall_seconds"] for record in records)

@@ -24,7 +24,10 @@ _RUNS: dict[str, tuple[str, Record]] = {
         "The same, uniformly by magnitude",
         _PRUNE | {"search": "uniform", "channel_criterion": "l1"},
     ),
-    "distilbert-auto": ("`auto --max_bytes 20MB`", {"learner": "auto", "max_bytes": "20MB", **_LITERT}),
+    "distilbert-auto": (
+        "`auto --max_bytes 20MB`",
+        {"learner": "auto", "max_bytes": "20MB", **_LITERT},
+    ),
     "gpt2-8": ("8 bits", _QUANTIZE),
     "gpt2-4": ("4 bits in groups of 64", _QUANTIZE | {"weight_bits": 4, "granularity": "bucket"}),
     "peer-gpt2-keras_gptq": ("Keras's GPTQ, the same groups, as `model.keras`", {}),
@@ -75,7 +78,11 @@ def _times(bench: Bench, runs: dict[str, Record]) -> dict[str, str]:
     if stock.name not in runs:
         return {}
     timed = bench.measure("hub-times", lambda out: ["-m", "benchmarks.hub", out, *files.values()])
-    return {n: f"{ms:.1f}" for n, ms in zip(files, timed["milliseconds"], strict=True)} if timed else {}
+    return (
+        {n: f"{ms:.1f}" for n, ms in zip(files, timed["milliseconds"], strict=True)}
+        if timed
+        else {}
+    )
 
 
 def main(out: Path, paths: list[str]) -> None:

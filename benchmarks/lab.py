@@ -1,4 +1,4 @@
-"""For the measurements that apply many plans to one model, and so share a process."""
+"""Some measurements apply many plans to one model, and so share a process."""
 
 import dataclasses
 import json
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 class Ledger:
-    """Results by name, written as they come, so that a process that is killed loses one."""
+    """This writes results by name as they come, so that a process that is killed loses one."""
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / "progress.json"

@@ -1,4 +1,4 @@
-"""The refit's time and memory on a deep stack of wide layers, and on single very wide ones.
+"""This suite measures the refit on a deep stack of wide layers, and on single very wide ones.
 
 Usage: python -m benchmarks.large FLAGS_AS_JSON stack|INPUTS OUT_FOLDER
 """

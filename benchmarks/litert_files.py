@@ -1,4 +1,4 @@
-"""Measures .tflite files that have one input and one output, whoever wrote them.
+"""This measures .tflite files that have one input and one output, whoever wrote them.
 
 Usage: python -m benchmarks.litert_files OUT_FOLDER FILE..., which times them in alternation.
 """

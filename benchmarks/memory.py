@@ -1,4 +1,4 @@
-"""Memory: against the amount of data, and against the number of calls in one process.
+"""This suite sets memory against the amount of data, and against the calls in one process.
 
 Usage: python -m benchmarks.memory npz|stream|calls COUNT OUT_FOLDER
 """

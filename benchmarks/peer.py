@@ -1,4 +1,4 @@
-"""What the peers' runs share: Kerf's splits, its order of batches, and a form of report."""
+"""The peers' runs share Kerf's splits, its order of batches, and a form of report."""
 
 import json
 from pathlib import Path
@@ -12,7 +12,7 @@ from kerf.core.data import Data
 
 
 def load_peer_inputs(model: str, data: str, seed: int) -> tuple[Any, Data]:
-    """The model as Keras 2, which is all that tfmot takes."""
+    """Return the model as Keras 2, which is all that tfmot takes."""
     configure_process(verbose=False)
     import tf_keras
 
@@ -26,7 +26,7 @@ def load_peer_inputs(model: str, data: str, seed: int) -> tuple[Any, Data]:
 
 
 def fit(net: Any, splits: Data, steps: int, rate: float, seed: int, *callbacks: Any) -> None:
-    """Adam on a cosine schedule, at batch 64."""
+    """Train with Adam on a cosine schedule, at batch 64."""
     import tf_keras
 
     optimizer = tf_keras.optimizers.Adam(tf_keras.optimizers.schedules.CosineDecay(rate, steps))

@@ -1,4 +1,4 @@
-"""One figure: score against roll-outs, accuracy against budget, and accuracy against minutes."""
+"""One figure shows the score against roll-outs, and accuracy against budget and minutes."""
 
 import statistics
 from pathlib import Path

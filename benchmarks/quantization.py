@@ -1,4 +1,4 @@
-"""The quantizers beside the stock converter, ai-edge-quantizer and tfmot."""
+"""This suite sets the quantizers beside the stock converter, ai-edge-quantizer and tfmot."""
 
 from collections.abc import Sequence
 from functools import partial

@@ -1,4 +1,4 @@
-"""Whether a roll-out's score ranks plans as their accuracy after fine-tuning does.
+"""This suite tests whether a roll-out's score ranks plans as their accuracy after fine-tuning does.
 
 Usage: python -m benchmarks.scores FLAGS_AS_JSON near|anywhere PLANS STEPS OUT_FOLDER
 """
@@ -45,7 +45,7 @@ def table(bench: Bench) -> str:
 
 
 def varied_plans(learner: "Planner", draw: str, count: int) -> list[Choice]:
-    """The cheap plans, and random ones: anywhere, or ever further from the last cheap one.
+    """Return the cheap plans, and random ones: anywhere, or ever further from the last cheap one.
 
     None depends on the score.
     """

@@ -1,4 +1,4 @@
-"""Every search in six settings, with no fine-tuning.
+"""This suite runs every search in six settings, with no fine-tuning.
 
 Usage: python -m benchmarks.searches FLAGS_AS_JSON OUT_FOLDER, for one setting and seed.
 """
@@ -38,7 +38,7 @@ SETTINGS = {
 
 
 def records(bench: Bench) -> dict[str, list[Record]]:
-    """By the setting's title, a record for each seed."""
+    """Return a record for each seed, by the setting's title."""
     found = {}
     for name, (title, flags, subject) in list(SETTINGS.items())[: 1 if bench.quick else None]:
         given = {**(subject(bench) or {}), **flags, "rollouts": 30 if bench.quick else 200}

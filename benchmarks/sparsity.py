@@ -21,7 +21,7 @@ def _steps(bench: Bench) -> int:
 
 
 def tfmot(bench: Bench, sparsity: float) -> tuple[float, list[Record]]:
-    """tfmot's runs at the learning rate that validates best on the first seed."""
+    """Return tfmot's runs at the learning rate that validates best on the first seed."""
 
     def run(rate: float, seed: int) -> Record | None:
         arguments = [bench.models / RESNET8, bench.cifar10, sparsity, _steps(bench), rate, seed]
@@ -64,7 +64,7 @@ def keras_accuracy(record: Record) -> float:
 
 
 def race(bench: Bench, sparsity: float) -> dict[int, list[Record]]:
-    """Kerf's runs by their steps, which double until it has tfmot's accuracy.
+    """Return Kerf's runs by their steps, which double until it has tfmot's accuracy.
 
     Each side writes a Keras file and measures it.
     """
@@ -93,7 +93,7 @@ def race_table(bench: Bench) -> str:
 
 
 def schedules(bench: Bench) -> str:
-    """Both values of --sparsity_schedule, on the plan of the first seed."""
+    """Compare both values of --sparsity_schedule, on the plan of the first seed."""
     rows = []
     for sparsity in (0.75, 0.9):
         name = f"sparse-ResNet-8-{sparsity}-seed0"

@@ -1,4 +1,4 @@
-"""What Kerf adds to the bare arithmetic of a roll-out and of a step, and how that grows with depth.
+"""This suite times what Kerf adds to the arithmetic of a roll-out and of a step, at two depths.
 
 Usage: python -m benchmarks.speed FLAGS_AS_JSON overhead|BLOCKS OUT_FOLDER
 """
@@ -49,7 +49,7 @@ def table(bench: Bench) -> str:
 
 
 def _rollouts(lab: Lab, beside: Callable[[], object]) -> tuple[float, float]:
-    """The mean milliseconds of a whole roll-out with no plan dropped, and of `beside`."""
+    """Return the mean milliseconds of a whole roll-out with no plan dropped, and of `beside`."""
     from kerf.rl_agents.ddpg.search import Tactics, ddpg
 
     problem, marks = lab.problem(rollouts=65), []
@@ -68,7 +68,7 @@ def _rollouts(lab: Lab, beside: Callable[[], object]) -> tuple[float, float]:
 
 
 def _steps(lab: Lab) -> tuple[float, float]:
-    """The milliseconds of Kerf's step, and of Keras's on the same net plus the teacher's pass."""
+    """Return the milliseconds of Kerf's step, and of Keras's plus the teacher's pass."""
     import tensorflow as tf
 
     from kerf.data_sources.augment import Augmentation
@@ -108,7 +108,7 @@ def _overhead(flags: Record) -> Record:
 
 
 def _depth(flags: Record, blocks: int, out: Path) -> Record:
-    """A residual net with random weights. Memory counts from before Kerf sees it."""
+    """Compress a residual net with random weights. Memory counts from before Kerf sees it."""
     configure_process(verbose=False)
     import keras
 

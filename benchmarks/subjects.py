@@ -1,4 +1,4 @@
-"""The models that the benchmarks compress. Two are trained here, so that not all is CIFAR-10.
+"""The benchmarks compress these models. Two are trained here, so that not all is CIFAR-10.
 
 Usage: python -m benchmarks.subjects OUT_FOLDER, which makes the word model and its data.
 """
@@ -30,7 +30,7 @@ _LETTERS = 16
 
 
 def resnet8(bench: Bench) -> dict[str, Any]:
-    """The model and dataset flags."""
+    """Return the model and dataset flags."""
     return {"model": bench.models / RESNET8, "dataset": bench.cifar10}
 
 
@@ -52,14 +52,14 @@ def mobilenet(bench: Bench) -> dict[str, Any] | None:
 
 
 def words(bench: Bench) -> dict[str, Any] | None:
-    """A Conv1D net that tells a word's language from its letters."""
+    """Train a Conv1D net that tells a word's language from its letters."""
     trained = bench.measure("words-float", lambda out: ["-m", "benchmarks.subjects", out])
     folder = bench.results / "words-float"
     return {"model": folder / "model.keras", "dataset": folder / "words.npz"} if trained else None
 
 
 def _words_of(language: str) -> set[str]:
-    """Without accents, which would give the language away."""
+    """Return words without accents, which would give the language away."""
     text = unicodedata.normalize("NFKD", (_LISTS / language).read_text("utf-8").lower())
     found = text.encode("ascii", "ignore").decode().split()
     return {word for word in found if word.isalpha() and 4 <= len(word) <= _LETTERS}

@@ -1,4 +1,4 @@
-"""The peer: tfmot's pruning, clustering that keeps the zeros, training at 8 bits that keeps both.
+"""This peer is tfmot's chain: pruning, clustering and training at 8 bits, each keeping the last.
 
 Usage: python -m benchmarks.tfmot_chain MODEL.h5 DATA.npz SPARSITY STEPS SEED OUT_FOLDER
 """

@@ -1,4 +1,4 @@
-"""The peer: tfmot's gradual magnitude pruning, on Kerf's splits and with the same steps.
+"""This peer is tfmot's gradual magnitude pruning, on Kerf's splits and with the same steps.
 
 Usage: python -m benchmarks.tfmot_pruning MODEL.h5 DATA.npz SPARSITY STEPS RATE SEED OUT_FOLDER
 """

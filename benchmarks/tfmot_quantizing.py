@@ -1,4 +1,4 @@
-"""The peers that train: tfmot's quantization-aware training, and its clustering.
+"""These peers train: tfmot's quantization-aware training, and its clustering.
 
 Usage: python -m benchmarks.tfmot_quantizing MODEL DATA aware|cluster BITS STEPS RATE SEED OUT
 """

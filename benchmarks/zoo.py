@@ -1,4 +1,4 @@
-"""The architectures of the coverage table, with random weights.
+"""These are the architectures of the coverage table, with random weights.
 
 Usage: python -m benchmarks.zoo NAME OUT_FOLDER, which cuts one to 70% of its FLOPs.
 """
@@ -24,7 +24,7 @@ APPLICATIONS = {
     "VGG16": 32,
     "Xception": 96,
 }
-"""One member of each family in keras.applications, and the side of its images."""
+"""This has one member of each family in keras.applications, and the side of its images."""
 
 
 def _unet(layers: Any, width: int) -> tuple[Any, Any]:

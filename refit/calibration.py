@@ -79,6 +79,17 @@ class Calibration:
             return {k.path: self[k.path].only_diagonal() for k in self._subject.kernels}
         return self._measured(self._subject.kernels, only_diagonal=True)
 
+    @cached_property
+    def importances(self) -> dict[str, Array]:
+        """Return the importances alone, which take a few batches and not a whole pass."""
+        subject, execution = self._subject, self._execution
+        read = [kernel for kernel in subject.kernels if kernel.source is not None]
+        if self.is_one_block:
+            return {kernel.path: self[kernel.path].importance for kernel in read}
+        work = partial(_importances, subject, read, generator(subject.options.seed, "importances"))
+        with execution.console.timed("calibrate"):
+            return execution.devices.share(execution.checkpoint.remember("importances", work))
+
     def _measured(
         self, kernels: list[Kernel], only_diagonal: bool = False
     ) -> dict[str, Statistics]:

@@ -67,8 +67,9 @@ class Walker:
         rival = net.copy() if both else net
         later = details | self.in_order(rival, reached, solve)
         # A time limit may have ended the walk. With a diagonal, solving takes no time.
-        rest, diagonals = [p for p in levels if p not in later], self._calibration.diagonals
-        later |= self._independently(rival, rest, levels, solve, diagonals.__getitem__)
+        if rest := [path for path in levels if path not in later]:
+            diagonals = self._calibration.diagonals
+            later |= self._independently(rival, rest, levels, solve, diagonals.__getitem__)
         first_wins = both and closest(self._subject, [net, rival]) is net
         return (net, details) if first_wins else (rival, later)
 
@@ -116,7 +117,7 @@ class Walker:
         batches = [batch.inputs for batch in samples.batches(subject.profile.batch_size())]
         ours, theirs = Walk(student.graph, batches), Walk(subject.net.graph, batches)
         originals = {kernel.path: kernel for kernel in subject.kernels}
-        by_step, diagonals = _kernels_by_step(student), self._calibration.diagonals
+        by_step, importances = _kernels_by_step(student), self._calibration.importances
         pairs = list(zip(student.graph.steps, subject.net.graph.steps, strict=True))
         # What follows the last of these kernels, such as a vocabulary's logits, is not needed.
         needed = (
@@ -135,7 +136,7 @@ class Walker:
                     Site(student, kernel, step, ours),
                     Site(subject.net, originals[kernel.path], original_step, theirs),
                     kept,
-                    diagonals[kernel.path].importance.ravel()[kept],
+                    importances[kernel.path].ravel()[kept],
                     partial(_obeying, solve, Effort.SEQUENTIAL),
                     generator(subject.options.seed, "refit rows", index),
                 )
