@@ -1,6 +1,7 @@
 """A run ends in its folder, and in the `Result` that the caller gets."""
 
 import shutil
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -132,8 +133,12 @@ def finished_result(
     objects = custom_objects((origin.net if origin else subject.net).model)
     report = json_report.read(folder / "report.json")
     check_inputs(folder, digests, report.get("digests", {}))
-    path = next(filter(Path.is_file, (folder / name for name in restoring_files())), None)
-    model = path and restore_model(path, objects, settings.allow_code)
+    model, paths = None, [path for name in restoring_files() if (path := folder / name).is_file()]
+    for path in paths:
+        # An earlier Keras may refuse a later one's own file, and still read the next.
+        with nullcontext() if path is paths[-1] else suppress(KerfError):
+            model = restore_model(path, objects, settings.allow_code)
+            break
     return Result(model, Plan.read(folder), report, partial(_copy, settings), summary, page)
 
 

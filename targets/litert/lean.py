@@ -47,23 +47,30 @@ def _is_trailing_product(kernel: Kernel) -> bool:
 def _product(kernel: Kernel, call: Callable[..., Any], x: Any, **options: Any) -> Any:
     """Keras flattens the tokens and back again with a dozen ops, which cut the delegate apart."""
     layer, (_, inputs, outputs), read = kernel.source, kernel.layout.shape, kernel.layout.inputs
-    leading = tf.shape(x)[: -len(read)]
-    known = x.shape[: -len(read)]
-    if len(read) > 1:
-        x = tf.ensure_shape(tf.reshape(x, tf.concat([leading, [inputs]], 0)), [*known, inputs])
+    rank = len(x.shape) - len(read)
+    x = _shaped(x, x, rank, [inputs]) if len(read) > 1 else x
     y = tf.matmul(x, tf.reshape(layer.kernel, (inputs, outputs)))
     y = y if layer.bias is None else y + tf.reshape(layer.bias, [-1])
     if len(made := layer.kernel.shape[len(read) :]) > 1:
-        y = tf.ensure_shape(tf.reshape(y, tf.concat([leading, made], 0)), [*known, *made])
+        y = _shaped(y, x, rank, list(made))
     return layer.activation(y) if layer.activation else y
+
+
+def _shaped(x: Any, like: Any, rank: int, last: list[int]) -> Any:
+    """Reshape to the first `rank` axes of another tensor, and then these sizes."""
+    known = like.shape.as_list()[:rank]
+    if known.count(None) < 2:
+        return tf.reshape(x, [size or -1 for size in known] + last)
+    x = tf.reshape(x, tf.concat([tf.shape(like)[:rank], last], 0))
+    x.set_shape(known + last)
+    return x
 
 
 def _embedding(layer: Any, call: Callable[..., Any], x: Any, reverse: bool = False) -> Any:
     """The op that looks integers up takes a flat list of tokens."""
     if not reverse:
         rows = tf.gather(layer.embeddings, tf.reshape(tf.cast(x, tf.int32), [-1]))
-        rows = tf.reshape(rows, tf.concat([tf.shape(x), [layer.output_dim]], 0))
-        return tf.ensure_shape(rows, [*x.shape, layer.output_dim])
+        return _shaped(rows, x, len(x.shape), [layer.output_dim])
     assert is_reversible(layer)
     logits = tf.matmul(
         x, tf.transpose(layer.embeddings) if layer.tie_weights else layer.reverse_embeddings
