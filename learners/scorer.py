@@ -39,8 +39,8 @@ class Scorer:
         self._energies = {path: calibration[path].energy(x) for path, x in self.originals.items()}
         offsets = {path: find_offset(self.net, kernel) for path, kernel in self._kernels.items()}
         self._offsets = {p: (o, o.variable.numpy()) for p, o in offsets.items() if o is not None}
-        store: LRUCache[Hashable, Array] = LRUCache(_CACHE_BYTES, lambda matrix: matrix.nbytes)
-        self.cached = cached(store, key=lambda key, _: key)(lambda _, compute: compute())
+        self.store: LRUCache[Hashable, Array] = LRUCache(_CACHE_BYTES, lambda x: x.nbytes)
+        self.cached = cached(self.store, key=lambda key, _: key)(lambda _, compute: compute())
         self._loaded: dict[str, Hashable] = {}
         self._comparison: Comparison | None = None
 

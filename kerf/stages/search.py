@@ -86,4 +86,6 @@ def search(
         clock.shorten("search")
     devices.share(None)
     levels = (planner.final_levels if budget is None else planner.space.levels)(problem.best.choice)
+    if is_large(planner.source):  # The refit that comes next needs the memory.
+        planner.scorer.store.clear()
     return devices.share(levels), list(problem.trials.values())

@@ -41,7 +41,8 @@ def test_max_drop_keeps_the_smallest_try_that_passes_with_its_margin(convnet, di
     kept = judge_drop(subject, subject.net.with_model(result.model))
     assert kept.value == pytest.approx(smallest["drop"], abs=1e-3)
     assert any("cut from x_train" in warning for warning in result.report["warnings"])
-    x, y = (side[0] for side in subject.data.test.take(slice(None)))
+    test = subject.data.test.take(slice(None))
+    (x,), (y,) = test.inputs, test.labels
     before, after = (np.argmax(model(x), -1) == y for model in (convnet, result.model))
     losses = 100 * (before.astype(float) - after)
     assert stage["budgets"]["max_drop"]["reached"] == pytest.approx(losses.mean())

@@ -102,7 +102,7 @@ def test_skipped_layers_stay_as_they_are_and_the_rest_makes_up_for_them(convnet,
 
 
 def test_every_kind_of_kernel_is_pruned_in_nested_and_shared_layers(tmp_path):
-    tokens = keras.Input((6,), dtype="int32", name="tokens")
+    tokens = keras.Input((3,), dtype="int32", name="tokens")
     x = layers.Embedding(20, 8, name="embed")(tokens)
     x = layers.MultiHeadAttention(2, 4, name="attend")(x, x)
     shared = layers.Dense(8, name="shared")
@@ -112,7 +112,7 @@ def test_every_kind_of_kernel_is_pruned_in_nested_and_shared_layers(tmp_path):
     x = layers.Bidirectional(layers.LSTM(4, return_sequences=True), name="both")(x)
     x = layers.GRU(6, name="gru")(Mystery(name="mystery")(x))
     model = keras.Model(tokens, {"score": x})
-    data = np.random.default_rng(0).integers(20, size=(120, 6))
+    data = np.random.default_rng(0).integers(20, size=(120, 3))
     result = quick(
         model, data, sparsity=0.5, finetune_steps=3, output_dir=tmp_path, exports="keras,litert"
     )
@@ -128,7 +128,8 @@ def test_every_kind_of_kernel_is_pruned_in_nested_and_shared_layers(tmp_path):
             for kernel in ("", "/recurrent_kernel")
         ),
     }
-    assert 0.5 <= zero_share(result.model) < 0.52
+    matrices = [w.numpy() for w in result.model.weights if w.ndim > 1 and w.name != "bias"]
+    assert 0.5 <= sum((x == 0).sum() for x in matrices) / sum(x.size for x in matrices) < 0.52
     assert "Mystery" in result.report["stages"][0]["skipped"]["mystery"]
     assert same_weights(result.model.get_layer("mystery"), model.get_layer("mystery"))
     assert result.report["files"]["litert"]["metric"] == pytest.approx(

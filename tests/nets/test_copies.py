@@ -179,7 +179,7 @@ def test_every_matrix_is_a_kernel_or_is_listed():
     net = net_of(randomised(chain((5,), *stack, dtype="int32")), TOKENS)
     kernels, skipped = find_kernels(net)
     assert set(skipped) == {"own", "gated", "extended/spare", "slopes"}
-    assert [kernel.size for kernel in kernels if kernel.kind == "embedding"] == [36, 36]
+    assert [(k.kind, k.size) for k in kernels[:2]] == [("embedding", 36), ("dense", 36)]
     seen = [*(kernel.variable for kernel in kernels), *uncompressed_matrices(net)]
     matrices = (w for w in net.model.weights if w.ndim > 1 and w.name != "bias")
     assert sorted(map(id, seen)) == sorted(map(id, matrices))
