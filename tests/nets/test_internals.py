@@ -57,4 +57,5 @@ def test_no_other_file_uses_a_private_name_of_keras():
     for path in ours - {ROOT / "nets/internals.py"}:
         source = path.read_text("utf-8")
         own = {"_replace", "_asdict", "_fields", *re.findall(r"(?:self\.|def )(_\w+)", source)}
+        own.add("_initialize")  # TensorFlow's resources have this method too.
         assert theirs.intersection(private_uses(source)) <= own, f"{path}: use nets/internals.py"

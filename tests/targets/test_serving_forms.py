@@ -30,7 +30,7 @@ needs_onednn = pytest.mark.skipif(not onednn_ops.are_registered(), reason="no on
 WITHOUT_VNNI = """
 import sys, numpy as np, tensorflow as tf
 signature = tf.saved_model.load(sys.argv[1]).signatures["serving_default"]
-np.save(sys.argv[2], signature(image=np.load(sys.argv[2]))["score"])
+np.save(sys.argv[2], signature(image=tf.constant(np.load(sys.argv[2])))["score"])
 """
 
 

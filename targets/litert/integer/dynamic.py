@@ -40,7 +40,20 @@ class DynamicLayers:
         operator.builtinOptions.asymmetricQuantizeInputs = True
         self._file.code("FULLY_CONNECTED", _VERSION)
         missing = self._graph.tensors[operator.inputs[1]].shape[1] - kernel.values.shape[1]
-        return [self._padding(operator, missing)] if missing else []
+        bias = self._computed_bias(operator, len(kernel.values))
+        return [bias, self._padding(operator, missing)] if missing else [bias]
+
+    def _computed_bias(self, operator: Any, outputs: int) -> Any:
+        """Return an op that makes the bias, which keeps the layer from the XNNPACK delegate.
+
+        Up to LiteRT 2.3 the delegate takes a sparse kernel for a dense one, and answers wrongly.
+        """
+        file, graph, given = self._file, self._graph, max(operator.inputs[2:], default=-1)
+        bias = file.constant(graph.tensors[given]) if given >= 0 else np.zeros(outputs)
+        assert bias is not None
+        negated = file.append(graph, schema.TensorT([outputs], Type.FLOAT32), -bias)
+        operator.inputs[2:] = [file.add_tensor(graph, graph.tensors[negated], Type.FLOAT32, [])]
+        return file.operator("NEG", [negated], operator.inputs[2:])
 
     def _padding(self, operator: Any, missing: int) -> Any:
         """Return an op that fills the input's last block with zeros."""
