@@ -53,11 +53,11 @@ class LiteRTExporter(Exporter):
         kernels = [] if quantized.weights else find_kernels(net)[0]
         sparse = any(np.mean(k.variable.numpy() == 0) > _WORTH_ENCODING for k in kernels)
         try:
-            notes = _convert(net, path, sparse, batch=None)
+            notes = _convert(net, path, sparse, bool(quantized.calibration), batch=None)
         except MissingOpsError as error:
             if not any(name.startswith("TensorList") for name in error.names):
                 raise
-            notes = _convert(net, path, sparse, batch=1)
+            notes = _convert(net, path, sparse, bool(quantized.calibration), batch=1)
             notes.append("it takes one sample at a time, as LiteRT's loops need a fixed batch")
             rows = [row for batch in quantized.calibration for row in _one_by_one(batch)]
             quantized = replace(quantized, calibration=rows)
@@ -117,9 +117,9 @@ class LiteRTExporter(Exporter):
 EXPORTER = LiteRTExporter
 
 
-def _convert(net: Net, path: Path, sparse: bool, batch: int | None) -> list[str]:
+def _convert(net: Net, path: Path, sparse: bool, calibrated: bool, batch: int | None) -> list[str]:
     """Write the float file, and return notes on it."""
-    with _unrolled(net), in_float32(net), lean_ops(net):
+    with _unrolled(net), in_float32(net), lean_ops(net, calibrated):
         function = trace(net, batch=batch)
     # Only what inference reads. Tracking the Keras model would store every weight twice.
     module = tf.Module()

@@ -15,7 +15,8 @@ from kerf.nets.profile import ATTENTION
 from kerf.nets.tree import Hook, hooked
 
 
-def lean_ops(net: Net) -> AbstractContextManager[None]:
+def lean_ops(net: Net, calibrated: bool) -> AbstractContextManager[None]:
+    """A `calibrated` file keeps Keras's own normalisation, whose variance stays float there."""
     if net.origin is None and not any(isinstance(x, ATTENTION) for x in net.layers.values()):
         return hooked([])
     hooks: list[tuple[Any, Hook]] = []
@@ -25,7 +26,7 @@ def lean_ops(net: Net) -> AbstractContextManager[None]:
             hooks.append((layer, partial(_embedding, layer)))
         elif _is_trailing_product(kernel):
             hooks.append((layer, partial(_product, kernel)))
-    for layer in net.layers.values():
+    for layer in () if calibrated else net.layers.values():
         usual = is_stock(layer, layers.LayerNormalization) and layer.center and layer.scale
         if (usual and not layer.rms_scaling) or is_stock(layer, layers.RMSNormalization):
             hooks.append((layer, partial(_normalized, layer)))
