@@ -28,7 +28,7 @@ _WIDE: Record = {
 def table(bench: Bench) -> str:
     stack = f"{_BLOCKS} blocks of {_WIDTH} by {_HIDDEN:,}, 8 bits"
     runs = [
-        (stack, "stack", {"learner": "uniform-quant"}),
+        (stack, "stack", {"learner": "uniform-quant", "finetune_steps": 0}),
         *((f"One layer of {n:,} inputs, 4 bits", str(n), _WIDE) for n in _INPUTS),
     ]
     rows = []

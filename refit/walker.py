@@ -57,6 +57,8 @@ class Walker:
         Where all statistics are at hand anyway, each kernel is also solved by itself, and the net
         that ends closer to the teacher wins. That guards against too few calibration samples.
         """
+        if levels and not self._calibration.is_one_block:
+            _ = self._calibration.importances  # The copy can then take their gradients' memory.
         net = self._subject.net.copy()
         both = self._calibration.is_one_block and not is_large(self._subject)
         reached = {k.path for each in _kernels_by_step(net).values() for k in each} & set(levels)

@@ -130,9 +130,11 @@ class UniformQuant(KernelLearner):
         def solve(level: float, effort: Effort) -> Fit:
             thorough = effort is not Effort.ROLLOUT or matrix.size * matrix.shape[1] < _ROLLOUT_WORK
             found = fit(*args, int(level), thorough=thorough, keep=keep)
-            # These are held for every kernel at once, and only fine-tuning needs the unrounded.
+            # These are held for every kernel at once, and only fine-tuning needs them all.
             details = vars(found) | {"integers": found.integers.astype(np.int8)}
-            details |= {} if self.options.finetune_steps else {"unrounded": None}
+            if not self.options.finetune_steps:
+                details["unrounded"] = None
+                details |= {} if effort is Effort.ROLLOUT else {"integers": None}
             return Fit(found.matrix(), details)
 
         return solve
