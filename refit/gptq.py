@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+import scipy.linalg
 
 from kerf.refit.statistics import Statistics
 from kerf.utils.arrays import Array
@@ -72,7 +73,7 @@ class _Block:
         self._groups = np.arange(len(hessian))[:, None]
         pairs = zip(hessian, self._order, strict=True)
         self._hessian = np.stack([each.take(order, 0).take(order, 1) for each, order in pairs])
-        factor = np.linalg.cholesky(self._hessian[:, ::-1, ::-1].astype(float))[:, ::-1, ::-1]
+        factor = _cholesky(self._hessian[:, ::-1, ::-1].astype(float))[:, ::-1, ::-1]
         factor /= np.diagonal(factor, axis1=1, axis2=2)[:, None, :].copy()
         self._shares = np.tril(np.ascontiguousarray(factor.transpose(0, 2, 1), np.float32), -1)
 
@@ -116,6 +117,13 @@ class _Block:
                 value = outside[:, index] + (inside[:, index, None] @ lost[:, block])[:, 0]
                 wanted[:, row], integers[:, row] = value, snap(value / scales[:, row], row)
                 lost[:, row] = weights[:, row] - integers[:, row] * scales[:, row]
+
+
+def _cholesky(matrices: Array) -> Array:
+    """Return the lower factors. One matrix is factored in place, where NumPy makes two copies."""
+    if len(matrices) > 1:
+        return np.linalg.cholesky(matrices)
+    return scipy.linalg.cholesky(matrices[0].T, overwrite_a=True, check_finite=False).T[None]
 
 
 def snap_between(low: int, high: int) -> Snap:
