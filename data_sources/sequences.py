@@ -44,8 +44,8 @@ def unpadded(samples: Samples, inputs: Sequence[Port], outputs: Sequence[Port]) 
     def trimmed(column: Column) -> Column:
         return replace(column, read=lambda rows: column.read(rows)[:, : lengths(rows).max()])
 
-    inputs, labels, weights = (
+    tokens, labels, weights = (
         {n: trimmed(x) if n in free and x.shape[:1] == mask.shape else x for n, x in side.items()}
         for side in (samples.inputs, samples.labels, samples.weights)
     )
-    return with_lengths(replace(samples, inputs=inputs, labels=labels, weights=weights), lengths)
+    return with_lengths(replace(samples, inputs=tokens, labels=labels, weights=weights), lengths)
