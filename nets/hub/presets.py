@@ -38,7 +38,9 @@ class Pretrained(NamedTuple):
 
 
 def is_preset(name: str) -> bool:
-    return name.startswith(_SCHEMES) or (Path(name).expanduser() / "config.json").is_file()
+    folder = Path(name).expanduser()
+    is_folder = (folder / "config.json").is_file() and not (folder / "saved_model.pb").exists()
+    return name.startswith(_SCHEMES) or is_folder
 
 
 def keras_hub() -> Any:

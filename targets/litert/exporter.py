@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -168,7 +169,9 @@ def _make_integer(net: Net, path: Path, quantized: Quantized, integer_io: bool) 
     integer, types, left_float = to_integers(content, net, quantized, calibration, integer_io)
     path.write_bytes(integer)
     left = [{"op": op, "count": n, "reason": why} for (op, why), n in left_float.items()]
-    notes, outliers = [], sum(len(each) > 0 for each in (quantized.dynamic or {}).values())
+    # The few columns that multiply a layer's outliers are no kernel of the model's.
+    types -= Counter(float32=sum(len(each) > 0 for each in (quantized.dynamic or {}).values()))
+    notes = []
     # The sparse kernel gives floats by design, so what merely follows it is no cause for a note.
     causes = [item for item in left if item["reason"] != FOLLOWS]
     if causes := causes or ([] if BLOCKS in types else left):
@@ -176,7 +179,7 @@ def _make_integer(net: Net, path: Path, quantized: Quantized, integer_io: bool) 
             f"{sum(left_float.values())} op(s) stay float; report.json lists them. "
             + "; ".join("{op}: {reason}".format(**item) for item in causes[:4])
         )
-    elif (count := types.get("float32", 0) - outliers) > 0:
+    elif count := types.get("float32"):
         notes.append(f"{count} kernel(s) are stored as floats, for lack of one scale per channel")
     at_8_bits = None
     if "int4" in types and not quantized.dynamic:

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -14,6 +15,7 @@ from kerf.refit.calibration import Calibration
 from kerf.stages.inputs import without_padding
 from tests.helpers import chain_for, quick, subject_for
 from tests.hub import models
+from tests.kerf.test_inspect import inspected
 
 _WITHOUT_KERF = """
 import sys, keras, numpy as np
@@ -119,3 +121,14 @@ def test_a_preset_that_cannot_be_run_is_refused(tmp_path, file, change, message)
     (tmp_path / file).write_text(json.dumps(json.loads((tmp_path / file).read_text()) | change))
     with pytest.raises(kerf.KerfError, match=message):
         quick(tmp_path, models.photos(20))
+
+
+def test_inspect_accounts_for_all_bytes_and_flops(tmp_path):
+    model, text = models.with_data("embedder")
+    model.save_to_preset(str(tmp_path / "preset"))
+    (tmp_path / "text.txt").write_text("\n".join(text))
+    given = [f"--model={tmp_path}/preset", f"--dataset={tmp_path}/text.txt"]
+    table = inspected(*given).partition("In all:")[0]
+    shares = np.array(re.findall(r"([\d.]+)% +([\d.]+)%", table), float)
+    assert "attention scores" in table and "position_embedding" in table
+    np.testing.assert_allclose(shares.sum(axis=0), 100, atol=0.5)

@@ -28,7 +28,7 @@ def test_attention_gets_dynamic_activations_with_its_outliers_apart(tmp_path, fl
         with_outliers(), noise(100, 6, 64), learner="uniform-quant", **files, **flags
     ).report
     file = report["files"]["litert"]
-    assert file["kernel_types"][kind] == 5 and file["activation_bits"] == 8
+    assert file["kernel_types"] == {kind: 5} and file["activation_bits"] == 8
     assert file["largest_output_error"] < 0.03
 
 
