@@ -134,7 +134,7 @@ class UniformQuant(KernelLearner):
             details = vars(found) | {"integers": found.integers.astype(np.int8)}
             if not self.options.finetune_steps:
                 details["unrounded"] = None
-                details |= {} if effort is Effort.ROLLOUT else {"integers": None}
+                details |= {} if effort is Effort.ROLLOUT or self._codebooks else {"integers": None}
             return Fit(found.matrix(), details)
 
         return solve

@@ -9,7 +9,7 @@ collect_ignore_glob = [] if importlib.util.find_spec("keras_hub") else ["test_*.
 
 @pytest.fixture(autouse=True)
 def plain_tracebacks():
-    """Keras wraps each call to shorten its tracebacks, which takes a third of these tests' time."""
+    """Keras wraps each call to shorten its tracebacks, which slows these tests' eager passes."""
     keras.config.disable_traceback_filtering()
     yield
     keras.config.enable_traceback_filtering()

@@ -104,7 +104,7 @@ def test_two_named_inputs_and_the_common_ops_are_all_integer(tmp_path):
 
 
 def test_ops_that_stay_float_are_reported_and_their_weights_are_still_integers(tmp_path):
-    figures, error = exported(*compressed(*transformer()), tmp_path)
+    figures, error = exported(*compressed(*transformer(), activation_bits=8), tmp_path)
     reasons = {item["op"]: item["reason"] for item in figures["float_ops"]}
     assert "too coarse" in reasons["RSQRT"] and "FULLY_CONNECTED" not in reasons
     assert figures["kernel_types"] == {"int4": 9}
