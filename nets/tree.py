@@ -78,12 +78,12 @@ def weights_by_path(model: Any, hidden: tuple[str, ...] = BOOKKEEPING) -> dict[s
 
 def name_for(path: str) -> str:
     """Return the name that gives a layer of a flat model this path. Keras allows no slashes."""
-    return path.replace("/", ">>")
+    return path.replace("/", "..")
 
 
 def path_of(operation: Any) -> str:
     """Return an operation's path within its model."""
-    return operation.name.replace(">>", "/")
+    return operation.name.replace("..", "/")
 
 
 def weights_as_named(model: Any, names: Collection[str]) -> dict[str, Any]:

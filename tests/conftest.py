@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -6,12 +7,17 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
 
+# Tracing makes millions of small objects, and the default collector rescans them all the time.
+gc.set_threshold(50_000, 20, 20)
+
 import keras
 import numpy as np
 import pytest
 from hypothesis import settings
 from keras import layers
 from sklearn.datasets import load_digits
+
+from kerf.targets.timing import time_alternately
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -21,6 +27,14 @@ settings.load_profile("seeded")
 def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("KERF_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def brief_timings():
+    """No test judges a timing, so none needs to be steady."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(time_alternately, "__defaults__", (0.02,))
         yield
 
 

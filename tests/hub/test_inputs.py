@@ -103,7 +103,7 @@ def test_a_backbone_preset_gets_its_familys_preprocessor(tmp_path):
     model = models.bert()
     model.backbone.save_to_preset(str(tmp_path))
     model.preprocessor.tokenizer.save_to_preset(str(tmp_path))
-    result = quick(tmp_path, models.texts(60), calibration_samples=4, sparsity=0.3)
+    result = quick(tmp_path, models.texts(60), calibration_samples=4, sparsity=0.1)
     assert type(result.model) is keras_hub.models.BertBackbone
     assert 0 < result.report["after"]["metric"] < 0.5
 

@@ -28,16 +28,27 @@ def matrices(model):
     return [w.numpy() for w in model.weights if "kernel" in w.name or "embeddings" in w.name]
 
 
-def outputs(model, original, x):
-    tokens = original.preprocessor(x if x.dtype == np.uint8 else x.tolist())
-    return np.asarray(model(keras.utils.unpack_x_y_sample_weight(tokens)[0]))
+def part(data, rows):
+    return tuple(side[rows] for side in data) if isinstance(data, tuple) else data[rows]
+
+
+def metric(model, preprocessor, data):
+    """This is the accuracy or the perplexity, by Keras alone."""
+    if isinstance(data, tuple):
+        x, y = data
+        logits = model(preprocessor(x if x.dtype == np.uint8 else x.tolist()))
+        return np.mean(np.argmax(logits, -1) == y)
+    tokens, labels, mask = preprocessor(data.tolist())
+    losses = keras.losses.sparse_categorical_crossentropy(labels, model(tokens), from_logits=True)
+    return np.exp(np.asarray(losses)[np.asarray(mask)].mean())
 
 
 @pytest.mark.parametrize("learner", BUDGETS)
 @pytest.mark.parametrize("name", MODELS)
 def test_every_learner_meets_its_budget(name, learner):
     model, data = with_data(name)
-    result = quick(model, data, learner=learner, **FEW, **BUDGETS[learner])
+    splits = {"train": part(data, slice(16, 80)), "test": part(data, slice(16))}
+    result = quick(model, splits, learner=learner, **FEW, **BUDGETS[learner])
     before, after, left = result.report["before"], result.report["after"], matrices(result.model)
     assert not result.report["unmet"] and not result.report["uncompressed"]
     if learner == "weight-sparse":
@@ -55,9 +66,8 @@ def test_every_learner_meets_its_budget(name, learner):
     assert (type(result.model) is type(model)) != restructured
     if restructured:
         assert all(type(x).__module__.startswith("keras.") for x in result.model.layers)
-    x = (data[0] if isinstance(data, tuple) else data)[:16]
-    ours, theirs = (outputs(each, model, x) for each in (result.model, model))
-    assert np.corrcoef(ours.ravel(), theirs.ravel())[0, 1] > 0.3
+    wanted = metric(result.model, model.preprocessor, splits["test"])
+    assert after["metric"] == pytest.approx(wanted, rel=1e-3)
 
 
 @pytest.mark.parametrize("name", MODELS)
