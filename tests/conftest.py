@@ -7,9 +7,6 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
 
-# Tracing makes millions of small objects, and the default collector rescans them all the time.
-gc.set_threshold(50_000, 20, 20)
-
 import keras
 import numpy as np
 import pytest
@@ -18,6 +15,9 @@ from keras import layers
 from sklearn.datasets import load_digits
 
 from kerf.targets.timing import time_alternately
+
+# Tracing makes millions of small objects, and the default collector rescans them all the time.
+gc.set_threshold(50_000, 20, 20)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -34,7 +34,7 @@ def private_cache(tmp_path_factory):
 def brief_timings():
     """No test judges a timing, so none needs to be steady."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(time_alternately, "__defaults__", (0.02,))
+        patch.setattr(time_alternately, "__defaults__", (0.02, *time_alternately.__defaults__[1:]))
         yield
 
 
