@@ -61,13 +61,17 @@ def table(bench: Bench) -> str:
         if case not in seen and "before" in run:
             seen.add(case)
             before = scale * run.get("spearman_before", run["before"]["metric"])
-            figures = (f"{before:.2f}", f"{file['bytes_before'] / 1e6:.1f}", times.get(case, ""))
-            rows.append([f"**{_TITLES[case]}**", *figures, "", ""])
+            figures = (f"{before:.2f}", f"{file['bytes_before'] / 1e6:.1f}", "1.00")
+            rows.append([f"**{_TITLES[case]}**", *figures, times.get(case, ""), "", ""])
         after, size = scale * run.get("spearman", file["metric"]), file["bytes"] / 1e6
+        share = f"{file['latency_ms'] / file['latency_ms_before']:.2f}" if "before" in run else ""
         memory = f"{run['run_gb']:.1f}" if "run_gb" in run else ""
-        figures = (f"{after:.2f}", f"{size:.1f}", times.get(name, ""))
-        rows.append([_RUNS[name][0], *figures, f"{run['run_seconds'] / 60:.1f}", memory])
-    return markdown(["Run", "Metric", "MB", f"ms at {_TOKENS} tokens", "Minutes", "Peak GB"], rows)
+        figures = (f"{after:.2f}", f"{size:.1f}", share)
+        cost = (f"{run['run_seconds'] / 60:.1f}", memory)
+        rows.append([_RUNS[name][0], *figures, times.get(name, ""), *cost])
+    header = ["Run", "Metric", "MB", "Time", f"ms at {_TOKENS} tokens", "Minutes", "Peak GB"]
+    header, *rows = (row if times else [*row[:4], *row[5:]] for row in (header, *rows))
+    return markdown(header, rows)
 
 
 def _times(bench: Bench, runs: dict[str, Record]) -> dict[str, str]:

@@ -2,7 +2,6 @@
 
 import os
 import tempfile
-from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -169,8 +168,6 @@ def _make_integer(net: Net, path: Path, quantized: Quantized, integer_io: bool) 
     integer, types, left_float = to_integers(content, net, quantized, calibration, integer_io)
     path.write_bytes(integer)
     left = [{"op": op, "count": n, "reason": why} for (op, why), n in left_float.items()]
-    # The few columns that multiply a layer's outliers are no kernel of the model's.
-    types -= Counter(float32=sum(len(each) > 0 for each in (quantized.dynamic or {}).values()))
     notes = []
     # The sparse kernel gives floats by design, so what merely follows it is no cause for a note.
     causes = [item for item in left if item["reason"] != FOLLOWS]

@@ -18,6 +18,8 @@ from kerf.targets.litert.integer.grouped import Grouped, KnownKernels
 from kerf.targets.litert.integer.weights import IntegerKernel
 from kerf.utils.arrays import Array
 
+OUTLIERS = b"outliers"
+"""A tensor of this name has the few columns that multiply outliers, and stays float."""
 _VERSIONS = {"FULLY_CONNECTED": (12, 12, 13), "EMBEDDING_LOOKUP": (3, 4, 5)}
 """These versions of each op take int8 rows, int4 rows, and int4 in groups."""
 
@@ -91,11 +93,13 @@ class Hybrids:
             if (sizes := getattr(narrow, field)) is not None:
                 setattr(narrow, field, [*sizes[:-1], len(outliers)])
         mask = constant(~np.isin(np.arange(weights.shape[1]), outliers))
+        columns = constant(weights[:, outliers])
+        graph.tensors[columns].name = OUTLIERS
         gather = schema.GatherOptionsT(len(narrow.shape) - 1)
         product = schema.FullyConnectedOptionsT(keepNumDims=options.keepNumDims)
         after = [
             op("GATHER", [source, constant(outliers, Type.INT32)], large, gather),
-            op("FULLY_CONNECTED", [large, constant(weights[:, outliers]), -1], rest, product),
+            op("FULLY_CONNECTED", [large, columns, -1], rest, product),
             op("ADD", [main, rest], result, schema.AddOptionsT(options.fusedActivationFunction)),
         ]
         operator.inputs[0], operator.outputs, options.fusedActivationFunction = usual, [main], 0

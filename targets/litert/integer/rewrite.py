@@ -14,7 +14,7 @@ from kerf.targets.litert.integer.calibration import Calibration
 from kerf.targets.litert.integer.dynamic import DynamicLayers
 from kerf.targets.litert.integer.flatbuffer import File, Type
 from kerf.targets.litert.integer.grouped import KnownKernels
-from kerf.targets.litert.integer.hybrid import Hybrids
+from kerf.targets.litert.integer.hybrid import OUTLIERS, Hybrids
 from kerf.targets.litert.integer.weights import IntegerKernel, ScaleMatcher
 from kerf.utils.arrays import Array
 
@@ -196,7 +196,8 @@ class _Rewriter:
 
     def _kernel(self, tensor: int, product: ops.Product) -> IntegerKernel | None:
         key, values = (tensor, product.channel_axis), self._constant(tensor)
-        if values is not None and key not in self._kernels:
+        apart = self._graph.tensors[tensor].name == OUTLIERS
+        if values is not None and key not in self._kernels and not apart:
             self._kernels[key] = self._matcher.along(values, product.channel_axis, True)
             self.kernel_types["float32"] += self._kernels[key] is None
         return self._kernels.get(key)
