@@ -25,6 +25,8 @@ FOLDERS = [
 PACKAGES = find_packages(str(ROOT), include=[*FOLDERS, *(f"{name}.*" for name in FOLDERS)])
 VERSION = re.findall(r'__version__ = "(.+)"', (ROOT / "kerf/__init__.py").read_text("utf-8"))[0]
 OLDEST_TENSORFLOW, NEWEST_TENSORFLOW = (2, 18), (2, 22)
+TFLITE_MICRO = "tflite-micro>=0.dev20260901000000"  # It has only dated pre-releases.
+VELA = "ethos-u-vela>=5.2,<6"
 FOR_KERAS_2 = [
     "tensorflow-model-optimization",
     # It imports distutils, which setuptools supplies from 3.12 on.
@@ -86,6 +88,8 @@ setup(
             "safetensors",
             "tokenizers<1",  # Its byte-pair tokenizers use names that 1.0 removed.
         ],
+        "micro": [TFLITE_MICRO],
+        "ethos-u": [VELA],
         "tpe": ["optuna"],
         "benchmarks": ["matplotlib", "optuna"],
         "dev": [
@@ -99,6 +103,8 @@ setup(
             "ruff",
             "setuptools>=70.1",
             "tensorflow-serving-api",
+            f'{TFLITE_MICRO}; sys_platform == "linux" and platform_machine == "x86_64"',
+            VELA,
         ],
     },
     entry_points={"console_scripts": ["kerf = kerf.cli:main"]},

@@ -19,6 +19,7 @@ class Budgets:
     weight_bits: int | None = None
     average_bits: float | None = None
     max_bytes: int | None = None
+    max_ram: int | None = None
     max_drop: float | None = None
     relative_drop: bool = False
     levels_given: bool = False
@@ -31,6 +32,15 @@ def require_reachable(flag: str, budget: float, least: float, when: str) -> None
         raise KerfError(
             f"--{flag} {budget:g} is out of reach: {when}, the least that is possible is "
             f"{math.ceil(least * 1e3) / 1e3:g}."
+        )
+
+
+def require_room(flag: str, most: int | None, least: int, when: str) -> None:
+    """Refuse a number of bytes that is below the least that a learner can reach."""
+    if most and least > most:
+        raise KerfError(
+            f"--{flag} {most:,} is out of reach: {when}, the model needs about {least:,}, and a "
+            "useful one needs more."
         )
 
 

@@ -41,6 +41,8 @@ class Quantized:
     """An output's value is the answer itself, so that clipping it would be an error."""
     dynamic: Mapping[str, Array] | None = None
     """These kernels round each row of inputs by its own range, but for the inputs listed."""
+    activation_bits: int = 8
+    """Calibrated activations have this many."""
 
 
 def fits_nibbles(values: Array) -> bool:

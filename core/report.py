@@ -93,6 +93,18 @@ class FileReport(MetricFigures, total=False):
     resident_bytes: int
     kernel_types: dict[str, int]
     float_ops: list[dict[str, Any]]
+    oldest_runtime: str
+    ram_bytes_before: int
+    ram_bytes: int
+    flash_bytes_before: int
+    flash_bytes: int
+    compiled_bytes_before: int
+    compiled_bytes: int
+    cycles_before: int
+    cycles: int
+    estimated_ms: float
+    accelerator: str
+    cpu_ops: dict[str, int]
 
 
 class SweepPoint(TypedDict, total=False):

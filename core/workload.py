@@ -45,6 +45,23 @@ class FastBlocks(NamedTuple):
         return weights * density * (1 + 1 / self.inputs)
 
 
+class Arena(NamedTuple):
+    """A runtime keeps a model's activations in one block of RAM, by these rules."""
+
+    activation_bytes: int
+    channel_multiple: int = 1
+    """A tensor's channels are padded to a multiple of this."""
+    channel_bytes: int = 0
+    """It keeps this many throughout for each output channel that has a scale of its own."""
+    unpacked: int = 0
+    """It expands up to this many of a narrow kernel's weights to bytes while it uses them.
+
+    Where there is no room for a whole kernel, the op is cut into slices of at least this size.
+    """
+    slice_bytes: int = 0
+    """Each slice adds this many to the file."""
+
+
 def _sides(area: int) -> tuple[int, int]:
     height = max(side for side in range(1, math.isqrt(area) + 1) if area % side == 0)
     return height, area // height

@@ -21,6 +21,7 @@ from kerf.nets.net import Net
 from kerf.nets.profile import Profile, profile
 from kerf.nets.speedups import cpu_has_bfloat16
 from kerf.nets.tree import matches
+from kerf.utils.arrays import Array
 from kerf.utils.console import Console
 from kerf.utils.text import suggestion
 
@@ -99,6 +100,9 @@ class Subject:
     def range_samples(self) -> Samples:
         """Return those for the ranges of activations, which need fewer than a refit does."""
         return self.calibration_samples.select(slice(self.options.calibration_samples or 256))
+
+    def range_batches(self) -> list[list[Array]]:
+        return [batch.inputs for batch in self.range_samples.batches(self.profile.batch_size(16))]
 
     @cached_property
     def score_samples(self) -> Samples:

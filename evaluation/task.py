@@ -45,6 +45,10 @@ class Task:
         return type(self.gauges[0].meter) is Accuracy
 
     @property
+    def regresses(self) -> bool:
+        return any(head.kind is Kind.VALUES for head in self.heads)
+
+    @property
     def judged(self) -> int:
         """Return the output that the main metric is about."""
         return self.gauges[0].output

@@ -63,7 +63,7 @@ DEFAULT = "weight-sparse"
 LEARNERS = {
     "auto": Entry(
         "joint.planner:JointPlanner",
-        budgets=("max_bytes", "keep_latency", "max_drop", "relative_drop"),
+        budgets=("max_bytes", "max_ram", "keep_latency", "max_drop", "relative_drop"),
         flags=(*_CHANNEL_FLAGS, *_ROUNDING_FLAGS),
         place=None,
         restructures=True,
@@ -78,7 +78,7 @@ LEARNERS = {
     ),
     "channel-pruned": Entry(
         "channel_pruned.learner:ChannelPruned",
-        budgets=("keep_flops", "keep_params", "keep_latency"),
+        budgets=("keep_flops", "keep_params", "keep_latency", "max_bytes", "max_ram"),
         options=("channel_criterion",),
         flags=_CHANNEL_FLAGS,
         place=0,

@@ -8,7 +8,6 @@ from typing import Any
 from kerf.core.constraint import ActivationRange, Constraint, Constraints
 from kerf.core.quantized import Quantized
 from kerf.core.report import LearnerFigures
-from kerf.evaluation.head import Kind
 from kerf.evaluation.subject import Subject
 from kerf.nets.net import Net
 from kerf.nets.tree import Hook
@@ -34,6 +33,8 @@ class Compressed:
 
     dynamic: Mapping[str, Array] | None = None
     """This is as in `Quantized`. Training doesn't imitate it, as there is no range to learn."""
+    activation_bits: int = 8
+    """With 16, `activations` is empty, since training has nothing to learn from such rounding."""
 
     def all_constraints(self) -> list[Constraint]:
         on_weights = [constraint for chain in self.constraints.values() for constraint in chain]
@@ -55,10 +56,8 @@ class Compressed:
         if self.activations is None:
             return Quantized(weights, dynamic=self.dynamic)
         ranges = {path: limits.ends() for path, limits in self.activations.items()}
-        batches = subject.range_samples.batches(subject.profile.batch_size(16))
-        inputs = [batch.inputs for batch in batches]
-        regresses = any(head.kind is Kind.VALUES for head in subject.task.heads)
-        return Quantized(weights, ranges, inputs, regresses)
+        batches, regresses = subject.range_batches(), subject.task.regresses
+        return Quantized(weights, ranges, batches, regresses, activation_bits=self.activation_bits)
 
 
 def _rounded(limits: ActivationRange, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -12,6 +12,10 @@ SWEEP_NOTE = "These points had no fine-tuning. --plan applies one, and fine-tune
 _MOST_NAMED = 6
 _FILE_FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
     "bytes": ("bytes", "{:,}".format),
+    "flash_bytes": ("flash", "{:,}".format),
+    "compiled_bytes": ("compiled bytes", "{:,}".format),
+    "ram_bytes": ("RAM", "{:,}".format),
+    "cycles": ("cycles", "{:,}".format),
     "latency_ms": ("latency", "{:.3f} ms".format),
     "load_ms": ("load time", "{:,.0f} ms".format),
     "resident_bytes": ("resident memory", lambda size: f"{size / 1e6:,.1f} MB"),
@@ -51,7 +55,7 @@ def budget_lines(stage: StageReport) -> list[str]:
     lines = []
     for name, figures in stage.get("budgets", {}).items():
         note = " (an estimate from the timing table)" if figures["estimate"] else ""
-        asked, found = (",", ",") if name == "max_bytes" else ("g", ".4f")
+        asked, found = (",", ",") if name in ("max_bytes", "max_ram") else ("g", ".4f")
         lines.append(
             f"--{name} {figures['budget']:{asked}}: reached {figures['reached']:{found}}{note}, a "
             f"gap of {figures['gap']:{found}}."
@@ -94,6 +98,15 @@ def method_note(report: Report) -> str:
         note += (
             f" Latency is the median at batch {timing['batch']} on {timing['threads']} thread(s)."
         )
+    for file in report["files"].values():
+        if "accelerator" in file:
+            note += f" Flash, RAM and cycles are Vela's estimates for an {file['accelerator']}."
+        elif "ram_bytes" in file:
+            note += " RAM is TFLite Micro's arena."
+        if "ram_bytes" in file:
+            note += f" The {file['path']} before is the original, rounded to 8 bits."
+        if "oldest_runtime" in file:
+            note += f" The oldest runtime for {file['path']} is {file['oldest_runtime']}."
     return note
 
 

@@ -7,7 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kerf.core.workload import FastBlocks
+from kerf.core.quantized import FLOAT_BITS
+from kerf.core.workload import Arena, FastBlocks
 from kerf.utils.arrays import Array
 
 if TYPE_CHECKING:
@@ -34,7 +35,9 @@ class Target:
     channel_bytes = 8.0
     """An output channel takes this much for its bias and its scale."""
     entropy_coded = False
-    """The file's size follows the weights' values, down to the last bits of a scale."""
+    """The file's size follows the weights' entropy."""
+    codes_floats = False
+    """It follows that of the scales and biases too."""
     zeros_pay = False
     """A quantized kernel with many zeros takes fewer bytes, wherever they lie."""
     codebooks_pay = False
@@ -42,8 +45,17 @@ class Target:
     fast_blocks: FastBlocks | None = None
     integer_kernels = False
     """The runtime computes in integers, with 8-bit activations and a scale for each channel."""
+    only_integers = False
+    """Even a float model is written in integers. Such a file is written only if it is asked for."""
+    activation_widths: tuple[int, ...] = (8, 16, FLOAT_BITS)
+    arena: Arena | None = None
+    """With this, the file has a figure for --max_ram."""
     timed = False
     """People run the file as it is, so its latency means something."""
+    simulated = False
+    """It runs on other hardware, and its compiler estimates the time."""
+    untimed = "it is for download and has no runtime to time"
+    """This says why --keep_latency is refused, if the file is neither timed nor simulated."""
     has_new_levels = False
     """It has other widths or sparsities than it had in the first release."""
     restores_model = False
@@ -67,10 +79,14 @@ class Target:
         """Estimate a kernel's bytes in the file. `integers` gives some or all of its values."""
         return kernel.size * bits / 8
 
-    @property
-    def needs_ranges(self) -> bool:
-        """Tell whether its integer kernels can't do without calibrated activations."""
+    def has_one_scale(self, kernel: "Kernel") -> bool:
+        """Tell whether the runtime wants one scale for this whole kernel."""
         return False
+
+    @property
+    def needs_ranges(self) -> str | None:
+        """Return the flag under which its kernels can't do without calibrated activations."""
+        return None
 
     @property
     def required_by(self) -> str | None:

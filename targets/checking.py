@@ -62,8 +62,8 @@ def compare(
         if rounds_activations:
             if not np.linalg.norm(got - wanted) <= _ROUNDED_TOLERANCE * np.linalg.norm(wanted):
                 raise ExportError(
-                    f"with 8-bit activations its output {port.name!r} is far from the model's; "
-                    "--activation_bits 32 keeps them float"
+                    f"with integer activations its output {port.name!r} is far from the model's; "
+                    "a larger --activation_bits rounds them less"
                 )
         elif not error_share <= (5e-2 if coarse else 2e-3):
             raise ExportError(

@@ -26,12 +26,20 @@ class Child:
             env=environment,
             start_new_session=True,  # Ctrl-C must not reach it: the run still exports.
         )
+        self._read = 0
         assert self._process.stdin is not None and self._process.stdout is not None
         self.requests, self.answers = self._process.stdin, self._process.stdout
 
     @property
     def is_running(self) -> bool:
         return self._process.poll() is None
+
+    def printed(self) -> str:
+        """Return what it has printed since the last call. Call this while it waits for work."""
+        self._log.seek(self._read)
+        text = self._log.read()
+        self._read += len(text)
+        return text.decode(errors="replace")
 
     def cause_of_end(self) -> str:
         """Say how the process ended, and what it printed last. Call this once its pipe closes."""

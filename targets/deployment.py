@@ -5,9 +5,10 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -38,6 +39,14 @@ class TimingOptions:
     latency_table: str | None
 
 
+class Trial(NamedTuple):
+    """A trial export costs this much. A figure that the target doesn't give is zero."""
+
+    bytes: int
+    ram: int
+    milliseconds: float
+
+
 class Deployment:
     def __init__(
         self,
@@ -49,21 +58,43 @@ class Deployment:
     ) -> None:
         """`requested` says that --deploy, or a budget on a file, asks for the target's file."""
         self.target, self.requested, self.execution = target, requested, execution
-        self.timed_target = target if target.timed else TARGETS[DEFAULT]()
+        self.timed_target = target if target.timed or target.simulated else TARGETS[DEFAULT]()
         self._subject, self.options = subject, options
         self._used: dict[str, float] = {}
 
-    def file_bytes(self, net: Net, quantized: Quantized) -> int:
+    def calibrated(self, target: Target, quantized: Quantized | None = None) -> Quantized:
+        """Add the samples with which a target of only integers rounds what no learner has."""
+        quantized, subject = quantized or Quantized(), self._subject
+        if not target.only_integers or quantized.calibration:
+            return quantized
+        return replace(
+            quantized,
+            calibration=subject.range_batches(),
+            regresses=subject.task.regresses,
+            activation_bits=target.options.activation_bits or 8,
+        )
+
+    def trial(self, net: Net, quantized: Quantized | None = None) -> Trial:
+        quantized = self.calibrated(self.target, quantized)
+        if self.target.only_integers:  # The ranges change no op, so a few samples will do.
+            quantized = replace(quantized, calibration=quantized.calibration[:1])
         with tempfile.TemporaryDirectory(prefix="kerf-") as folder:
             path = Path(folder) / self.target.filename
             try:
-                self.target.exporter.write(net, path, quantized)
+                notes = self.target.exporter.write(net, path, quantized)
             except ExportError as error:
                 raise KerfError(
-                    f"--max_bytes is for {path.name}, which can't be written: {error}. "
-                    "Choose another --deploy."
+                    f"The budget is for {path.name} with --deploy {self.target.name}, which can't "
+                    f"be written: {error}."
                 ) from error
-            return size_on_disk(path)
+            size, time = (
+                notes.budgeted_bytes or size_on_disk(path),
+                notes.figures.get("estimated_ms"),
+            )
+            return Trial(size, notes.least_ram or 0, time or 0.0)
+
+    def file_bytes(self, net: Net, quantized: Quantized) -> int:
+        return self.trial(net, quantized).bytes
 
     def runner(self, target: Target, path: Path) -> Callable[[], object]:
         """Return one pass of a written file, at the batch and threads at which files are timed."""

@@ -23,6 +23,10 @@ class ExportNotes:
     rounds_activations: bool = False
     int8_variant: bytes | None = None
     """The file is timed against this one, which has its 4-bit kernels stored at 8 bits."""
+    budgeted_bytes: int | None = None
+    """A plan is priced at this for --max_bytes, if that is not the file's own size."""
+    least_ram: int | None = None
+    """It could run in this little RAM, at some cost in bytes or time."""
 
 
 class Exporter(ABC):
@@ -48,6 +52,10 @@ class Exporter(ABC):
 
     def workload_runner(self, load: Workload, batch: int, threads: int) -> Callable[[], object]:
         """Return one kernel's work in the runtime. A target that is `timed` supplies this."""
+        raise NotImplementedError
+
+    def simulate(self, loads: Sequence[Workload]) -> list[float]:
+        """Return each kernel's milliseconds. A target that is `simulated` supplies this."""
         raise NotImplementedError
 
     def restore(self, path: Path, objects: Mapping[str, Any], allow_code: bool) -> Any:

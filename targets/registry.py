@@ -5,17 +5,24 @@ from pathlib import Path
 from typing import Any
 
 from kerf.targets.base import Target
+from kerf.targets.ethos_u import ACCELERATORS as ACCELERATORS
+from kerf.targets.ethos_u import EthosU
 from kerf.targets.keras import KerasFile
 from kerf.targets.litert import LiteRT
+from kerf.targets.micro import Micro
 from kerf.targets.packed import Packed
 from kerf.targets.serving import Serving
 
-TARGETS: dict[str, type[Target]] = {t.name: t for t in (KerasFile, LiteRT, Serving, Packed)}
+TARGETS: dict[str, type[Target]] = {
+    t.name: t for t in (KerasFile, LiteRT, Serving, Packed, Micro, EthosU)
+}
 DEPLOYABLE = tuple(name for name, target in TARGETS.items() if target is not KerasFile)
 DEFAULT = LiteRT.name
 """Sizes, times and drops are this file's unless --deploy names another."""
 ANY_WIDTH = Packed.name
 """A budget in bits is for this file unless --deploy names another, as it stores every width."""
+FOR_RAM = Micro.name
+"""--max_ram is for this file unless --deploy names another."""
 
 
 def restoring_files() -> list[str]:

@@ -50,9 +50,10 @@ def sweep(chain: Chain, count: int) -> tuple[list[SweepPoint], dict[str, Plan]]:
                 continue
             plans[path := f"{FOLDER}/plan-{len(points) + 1}.json"] = compression.plan
             points.append({"plan": path, **point})
-            runners.append(runner)
-        times = time_alternately(runners) if runners else []
-    return [p | {"latency_ms": ms} for p, ms in zip(points, times, strict=True)], plans
+            runners += [runner] if runner else []
+        for point, ms in zip(points, time_alternately(runners) if runners else (), strict=False):
+            point["latency_ms"] = ms
+    return points, plans
 
 
 def _budgets(planner: Planner, count: int) -> list[float]:
@@ -65,19 +66,23 @@ def _budgets(planner: Planner, count: int) -> list[float]:
 
 def _measured(
     chain: Chain, compressed: Compressed, folder: Path
-) -> tuple[SweepPoint, Callable[[], object]]:
-    """Return the metric and the bytes of the --deploy file, and a file to time."""
+) -> tuple[SweepPoint, Callable[[], object] | None]:
+    """Return the metric and the bytes of the --deploy file, and a file to time if need be."""
     subject, sized, timed = chain.subject, chain.deployment.target, chain.deployment.timed_target
     inputs = subject.data.validation.take(slice(subject.profile.batch_size(32))).inputs
-    folder.mkdir()
-    given = (compressed.net, folder, inputs, compressed.quantized(subject))
-    predict = write_checked(sized, *given)[0]
+    (other := folder / "timed").mkdir(parents=True)
+    quantized = chain.deployment.calibrated(sized, compressed.quantized(subject))
+    predict, _, notes = write_checked(sized, compressed.net, folder, inputs, quantized)
     if timed is not sized:
-        write_checked(timed, *given)
+        write_checked(timed, compressed.net, other, inputs, quantized)
     point: SweepPoint = {
         "file": sized.filename,
         "timed_file": timed.filename,
         "metric": subject.evaluate(predict, subject.data.test, chain.execution.console, "sweep"),
-        "bytes": size_on_disk(folder / sized.filename),
+        "bytes": notes.figures.get("flash_bytes") or size_on_disk(folder / sized.filename),
     }
-    return point, chain.deployment.runner(timed, folder / timed.filename)
+    if timed.simulated:
+        return point | {"latency_ms": notes.figures["estimated_ms"]}, None
+    return point, chain.deployment.runner(
+        timed, (folder if timed is sized else other) / timed.filename
+    )

@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.util
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,8 +21,11 @@ from kerf.learners.registry import DEFAULT, LEARNERS, Entry, find_chain, find_le
 from kerf.run.flagfile import portable
 from kerf.run.folder import check_destination, check_not_in_use
 from kerf.run.resuming import check_unchanged, resumed
+from kerf.targets.base import Target
 from kerf.targets.registry import ANY_WIDTH, TARGETS
 from kerf.utils.console import Console
+
+_SIZES = ("max_bytes", "max_ram")
 
 
 @dataclass(frozen=True)
@@ -55,12 +59,30 @@ def resolve(
         check_not_in_use(folder := Path(settings.output_dir).expanduser())
         if earlier is None:
             check_destination(folder, settings.overwrite, settings)
+    _check_targets(settings)
+    return settings, plan
+
+
+def _check_targets(settings: Settings) -> None:
+    exported, deployed = targets.exported(settings), targets.deployed(settings)
     for target in (targets.configured(settings, name) for name in TARGETS):
         flag = target.required_by or target.chosen_by
-        if flag and target.name not in (settings.exports or TARGETS):
+        if target.only_integers and target.name != deployed.name:
+            if flag or target.name in (settings.exports or ()):
+                raise KerfError(
+                    f"--{flag or f'exports {target.name}'} needs --deploy {target.name}, and this "
+                    f"run has --deploy {deployed.name}."
+                )
+        elif flag and target.name not in (each.name for each in exported):
             raise KerfError(f"--{flag} takes the {target.name} export, which --exports leaves out.")
+    for first, second in itertools.combinations(exported, 2):
+        if first.filename == second.filename:
+            raise KerfError(
+                f"{first.name} and {second.name} both write {first.filename}. Leave one of them "
+                "out of --exports."
+            )
+    for target in (*exported, deployed):
         target.check()
-    return settings, plan
 
 
 def is_chief(settings: Settings, given: UserObjects) -> bool:
@@ -70,6 +92,7 @@ def is_chief(settings: Settings, given: UserObjects) -> bool:
 
 
 def _completed(settings: Settings, console: Console) -> tuple[Settings, Plan | None]:
+    settings = dataclasses.replace(settings, deploy=settings.deploy or targets.implied(settings))
     if settings.measure_latency:
         settings = _for_measuring(settings)
     if settings.inspect:
@@ -82,12 +105,20 @@ def _completed(settings: Settings, console: Console) -> tuple[Settings, Plan | N
     name = settings.learner or DEFAULT
     chain = find_chain(name)
     budgets = [budget for entry in chain.values() for budget in entry.budgets]
-    _check_budgets(settings, name, budgets)
+    _check_budgets(settings, name, [*budgets, *(_SIZES if plan else ())])
     last = list(chain.values())[-1]
+    if settings.max_bytes and "max_bytes" not in last.budgets and plan is None:
+        raise KerfError(
+            f"--max_bytes is for a chain's last learner, and {list(chain)[-1]} doesn't take it. "
+            "End with mixed-quant, or give --learner auto."
+        )
     if set(settings.changed(BUDGET)) <= {"relative_drop"}:
         settings = dataclasses.replace(settings, **last.default_budget)
     own = {flag for entry in chain.values() for flag in (*entry.options, *entry.flags)}
     others = {flag for entry in LEARNERS.values() for flag in (*entry.options, *entry.flags)} - own
+    if (deployed := targets.deployed(settings)).only_integers:
+        others -= {"activation_bits", "integer_io"}
+        _check_activations(settings.activation_bits or 8, [deployed])
     changed = (
         flag for flag in OPTIONS if flag in others and getattr(settings, flag) != DEFAULTS[flag]
     )
@@ -97,9 +128,9 @@ def _completed(settings: Settings, console: Console) -> tuple[Settings, Plan | N
         settings = _for_quantizing(settings, last, idle)
     if plan is not None:
         # A size still counts: it is judged on the file, which may be trimmed to it.
-        unused = [flag for flag in settings.changed(SEARCH, AGENT, BUDGET) if flag != "max_bytes"]
+        unused = [flag for flag in settings.changed(SEARCH, AGENT, BUDGET) if flag not in _SIZES]
         idle |= dict.fromkeys(unused, "--plan sets every level")
-        no_budgets = {budget: DEFAULTS[budget] for budget in budgets if budget != "max_bytes"}
+        no_budgets = {budget: DEFAULTS[budget] for budget in budgets if budget not in _SIZES}
         settings = dataclasses.replace(settings, **no_budgets)
     else:
         idle |= _idle_search_flags(settings, name, chain)
@@ -175,21 +206,32 @@ def _for_quantizing(settings: Settings, entry: Entry, idle: dict[str, str]) -> S
     bits, scales = settings.activation_bits, _activation_scales(settings)
     if bits is None:
         bits = FLOAT_BITS if buckets and scales != "dynamic" else 8
-    if bits not in (8, FLOAT_BITS):
-        raise KerfError(f"--activation_bits is 8, or 32 for float; got {bits}.")
+    target = targets.deployed(settings)
+    _check_activations(8 if target.only_integers and buckets else bits, targets.exported(settings))
     if scales == "dynamic" and bits != 8:
         raise KerfError("--activation_scales dynamic needs --activation_bits 8.")
-    target = targets.deployed(settings)
     by_channel = target.integer_kernels and (settings.deploy or settings.max_bytes)
-    if buckets and scales != "dynamic" and (bits == 8 or settings.integer_io or by_channel):
+    if (
+        buckets
+        and scales != "dynamic"
+        and (bits != FLOAT_BITS or settings.integer_io or by_channel)
+    ):
         raise KerfError(
             "Calibrated integer kernels have one scale for each channel, so with --granularity "
             "bucket they can't be used. Choose --granularity channel, --activation_scales "
             f"dynamic, or --deploy {ANY_WIDTH} with float activations."
         )
-    if settings.integer_io and bits != 8:
-        raise KerfError("--integer_io needs --activation_bits 8.")
+    if settings.integer_io and bits == FLOAT_BITS:
+        raise KerfError("--integer_io needs --activation_bits 8 or 16.")
     return dataclasses.replace(settings, activation_bits=bits, activation_scales=scales)
+
+
+def _check_activations(bits: int, used: Sequence[Target]) -> None:
+    if bits not in Target.activation_widths:
+        raise KerfError(f"--activation_bits is 8, 16, or 32 for float; got {bits}.")
+    for target in (each for each in used if bits not in each.activation_widths):
+        widths = " or ".join(map(str, target.activation_widths))
+        raise KerfError(f"With --{target.needs_ranges}, --activation_bits is {widths}; got {bits}.")
 
 
 def _activation_scales(settings: Settings) -> str | None:
@@ -198,10 +240,12 @@ def _activation_scales(settings: Settings) -> str | None:
     for target in (each for each in targets.exported(settings) if each.needs_ranges):
         if scales == "dynamic":
             raise KerfError(
-                f"--{target.chosen_by or 'integer_io'} needs calibrated activations. Leave out "
+                f"--{target.needs_ranges} needs calibrated activations. Leave out "
                 "--activation_scales dynamic."
             )
         return scales if settings.resume and settings.activation_bits else "calibrated"
+    if settings.activation_bits == 16 and scales != "dynamic":
+        return "calibrated"
     return scales or ("by-model" if settings.activation_bits is None else None)
 
 
@@ -209,13 +253,20 @@ def _with_deploy(settings: Settings) -> Settings:
     if not targets.for_a_file(settings):
         return settings
     target = targets.deployed(settings)
-    if settings.keep_latency and not target.timed:
-        timed = " or ".join(name for name, each in TARGETS.items() if each.timed)
+    if settings.keep_latency and not (target.timed or target.simulated):
+        timed = ", ".join(name for name, each in TARGETS.items() if each.timed or each.simulated)
         raise KerfError(
-            f"{target.filename} is for download and has no runtime to time. With --keep_latency, "
-            f"--deploy is {timed}."
+            f"--keep_latency is for --deploy {timed}, and not for {target.name}: {target.untimed}."
         )
-    judged = [name for name in ("max_bytes", "max_drop") if getattr(settings, name) is not None]
+    if target.simulated and (settings.measure_latency or settings.latency_table):
+        raise KerfError(
+            f"With --deploy {target.name}, times are the compiler's and the same on any machine. "
+            "Leave out --measure_latency and --latency_table."
+        )
+    if settings.max_ram and not target.arena:
+        having = " or ".join(name for name, each in TARGETS.items() if each().arena)
+        raise KerfError(f"--max_ram is for --deploy {having}; got --deploy {target.name}.")
+    judged = [name for name in (*_SIZES, "max_drop") if getattr(settings, name) is not None]
     if judged and target.name not in (settings.exports or TARGETS):
         raise KerfError(
             f"--{judged[0]} is for the {target.name} file, which --exports leaves out. Add it "

@@ -142,7 +142,8 @@ def bytes_from_text(text: str) -> str:
 
 
 def bits_from_text(text: str) -> str:
-    return {"float": "32", "float32": "32", "int8": "8"}.get(text.strip().lower(), text)
+    names = {"float": "32", "float32": "32", "int16": "16", "int8": "8"}
+    return names.get(text.strip().lower(), text)
 
 
 def option(default: Any, group: str, kind: type, help: str, note: str = "", **rules: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from kerf.config.aliases import translated
 from kerf.config.options import Option, Range, bits_from_text, bytes_from_text, option
 from kerf.core.errors import KerfError
-from kerf.targets.registry import DEFAULT, DEPLOYABLE, TARGETS
+from kerf.targets.registry import ACCELERATORS, DEFAULT, DEPLOYABLE, FOR_RAM, TARGETS
 from kerf.utils.text import suggestion
 
 T = TypeVar("T")
@@ -110,6 +110,10 @@ class Settings:
         None, BUDGET, int, "the largest size of the --deploy file, such as 45000 or 45KB",
         "For {takers}. KB is 1,000 bytes, and KiB 1,024.",
         within=_COUNT, parse=bytes_from_text)
+    max_ram: int | None = option(
+        None, BUDGET, int, "the most RAM that a microcontroller may need, such as 32KB",
+        "For {takers}. It is TFLite Micro's arena, or the SRAM of an Ethos-U.",
+        within=_COUNT, parse=bytes_from_text)
     max_drop: float | None = option(
         None, BUDGET, float, "the most of the metric to give up, such as 1 point of accuracy",
         "For {takers}. A metric such as a squared error is in its own units, unless "
@@ -144,7 +148,7 @@ class Settings:
 
     activation_bits: int | None = option(
         None, QUANTIZATION, int, "the number of bits in each activation of model.tflite",
-        "8, or 32 for float. Default: 8, but float where buckets rule out calibrated ones.",
+        "8, 16, or 32 for float. Default: 8, but float where buckets rule out calibrated ones.",
         parse=bits_from_text)
     activation_scales: str | None = option(
         None, QUANTIZATION, str, "where the scales of 8-bit activations come from",
@@ -242,12 +246,16 @@ class Settings:
         None, OUTPUT, str, "the run folder", "Default: a fresh one under runs/.")
     overwrite: bool = option(False, OUTPUT, bool, "replace an earlier run in --output_dir")
     exports: tuple[str, ...] | None = option(
-        None, OUTPUT, str, "the files to write", "Default: all that can hold the model.",
+        None, OUTPUT, str, "the files to write",
+        "Default: all that can hold the model, but a microcontroller's only with --deploy.",
         choices=tuple(TARGETS), many=True)
     deploy: str | None = option(
-        None, OUTPUT, str, "the file that a budget is for",
-        f"Default: {DEFAULT} for --max_bytes, --keep_latency and --max_drop.",
-        choices=DEPLOYABLE)
+        None, OUTPUT, str, "the runtime whose file a budget is for",
+        f"Default: {FOR_RAM} with --max_ram, or else {DEFAULT} for --max_bytes, --keep_latency and "
+        "--max_drop.", choices=DEPLOYABLE)
+    accelerator: str | None = option(
+        None, OUTPUT, str, "the Ethos-U NPU to compile for", "Default: ethos-u55-128.",
+        choices=ACCELERATORS)
     serving_dir: str | None = option(
         None, OUTPUT, str, "a TF-Serving model directory, to add the next version to")
     serving_runtime: str = option(

@@ -4,7 +4,7 @@ from kerf.config.settings import Settings
 from kerf.learners.registry import DEFAULT as DEFAULT_LEARNER
 from kerf.learners.registry import find_chain
 from kerf.targets.base import Target
-from kerf.targets.registry import ANY_WIDTH, DEFAULT, TARGETS
+from kerf.targets.registry import ANY_WIDTH, DEFAULT, FOR_RAM, TARGETS
 
 
 def configured(settings: Settings, name: str) -> Target:
@@ -12,12 +12,25 @@ def configured(settings: Settings, name: str) -> Target:
 
 
 def exported(settings: Settings) -> list[Target]:
-    return [configured(settings, name) for name in dict.fromkeys(settings.exports or TARGETS)]
+    """By default, the deployed target takes the place of any other whose file has the same name."""
+    own = deployed(settings)
+    usual = (name for name, kind in TARGETS.items() if not kind.only_integers)
+    names = (own.name if TARGETS[name].filename == own.filename else name for name in usual)
+    return [configured(settings, name) for name in dict.fromkeys(settings.exports or names)]
 
 
 def for_a_file(settings: Settings) -> bool:
-    """Say whether a budget is on a file's size, time or metric."""
-    return bool(settings.max_bytes or settings.keep_latency or settings.max_drop is not None)
+    """Say whether a budget is on a file's size, RAM, time or metric."""
+    sizes = settings.max_bytes or settings.max_ram
+    return bool(sizes or settings.keep_latency or settings.max_drop is not None)
+
+
+def implied(settings: Settings) -> str | None:
+    """Return the target of only integers that other flags than --deploy ask for, if any do."""
+    for target in (configured(settings, n) for n, kind in TARGETS.items() if kind.only_integers):
+        if target.chosen_by or target.name in (settings.exports or ()):
+            return target.name
+    return FOR_RAM if settings.max_ram else None
 
 
 def deployed(settings: Settings) -> Target:

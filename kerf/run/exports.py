@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
@@ -25,6 +26,7 @@ _SMALLER, _FASTER, _SLOWER = 0.95, 0.9, 1.2
 """A file within these shares of the original has not changed, as timings spread by a tenth."""
 _NOTICED_MS = 0.1
 """A smaller loss of time is lost in the cost of a request."""
+_COMPARED = ("ram_bytes", "flash_bytes", "compiled_bytes", "cycles")
 
 
 class Exports:
@@ -38,6 +40,7 @@ class Exports:
         weakref.finalize(self, shutil.rmtree, self._originals, ignore_errors=True)
         self._tried = False
         self._skipped: dict[str, str] = {}
+        self._before: dict[str, FileReport] = {}
         self._inputs = subject.data.validation.take(slice(subject.profile.batch_size(32))).inputs
 
     def try_original(self) -> None:
@@ -47,7 +50,9 @@ class Exports:
         with self._console.timed("export"):
             for target in self._console.track(list(self.targets), "try exports"):
                 try:
-                    write_checked(target, self.subject.net, self._originals, self._inputs)
+                    given = (self._originals, self._inputs, self.deployment.calibrated(target))
+                    notes = write_checked(target, self.subject.net, *given)[2]
+                    self._before[target.name] = notes.figures
                 except ExportError as error:
                     self._skipped[target.name] = self._give_up(target, error)
         self._tried = True
@@ -86,7 +91,8 @@ class Exports:
                 files[target.name] |= self._time(target, folder) | self._load(target, folder)
         if _is_compressed(net, quantized, self.subject.net):
             deployed = self.deployment.target.name
-            for target in metrics:
+            # Against the original at 8 bits, 8 bits can't be expected to gain.
+            for target in (each for each in metrics if not each.only_integers):
                 if target.name == deployed or target.required_by or target.chosen_by:
                     self._judge_gain(target, files[target.name])
         if not metrics:
@@ -98,6 +104,7 @@ class Exports:
     ) -> tuple[FileReport, Callable[[], MetricFigures]]:
         """Return the file's figures, and a function that measures its metrics."""
         subject, name = self.subject, target.filename
+        quantized = self.deployment.calibrated(target, quantized)
         predict, error, exported = write_checked(target, net, folder, self._inputs, quantized)
         for note in exported.notes:
             self._console.warn(f"{name}: {note}.")
@@ -106,8 +113,12 @@ class Exports:
             "largest_output_error": error,
             "bytes_before": size_on_disk(self._originals / name),
             "bytes": size_on_disk(folder / name),
-            "activation_bits": 8 if exported.rounds_activations else FLOAT_BITS,
+            "activation_bits": quantized.activation_bits
+            if exported.rounds_activations
+            else FLOAT_BITS,
         }
+        before = self._before[target.name].items()
+        figures |= cast(FileReport, {f"{key}_before": x for key, x in before if key in _COMPARED})
         variant, content = self._originals / f"int8-{name}", exported.int8_variant
         variant.write_bytes(content) if content else variant.unlink(missing_ok=True)
         evaluate = partial(subject.test_figures, predict, self._console, name)

@@ -73,7 +73,7 @@ def make_report(
     old = _measure(subject, subject.net, "original", execution)
     new = _measure(subject, compressed.net, "compressed", execution)
     after = _describe_model(subject, compressed.net, new)
-    if compressed.activations is not None:
+    if compressed.activations is not None and compressed.activation_bits == 8:
         # A net of its own, since `predict` keeps the graph that it first traced.
         rounding = compressed.net.with_model(compressed.net.model)
         with hooked(compressed.hooks()):

@@ -22,6 +22,8 @@ _RARE_LOSS = 0.2
 """A rare class that loses this share of its recall gets a warning, as accuracy won't show it."""
 _SLOWER = 1.1
 """Timings differ by up to this factor from run to run."""
+_CYCLES_GAP = 1.01
+"""An NPU's cycles follow the coded size of the weights, which fine-tuning moves a little."""
 
 
 class Verdicts:
@@ -52,16 +54,26 @@ class Verdicts:
                 self._judge_budgets(file, timings_are_local)
 
     def _judge_budgets(self, file: FileReport, timed: bool) -> None:
-        path, size = file["path"], file["bytes"]
+        path, size = file["path"], file.get("flash_bytes", file["bytes"])
         if budget := self._budgets.max_bytes:
-            fault = f"{path} has {size:,} bytes, which is {size - budget:,} over --max_bytes."
+            has = (
+                f"takes {size:,} bytes of flash" if "flash_bytes" in file else f"has {size:,} bytes"
+            )
+            fault = f"{path} {has}, which is {size - budget:,} over --max_bytes."
             self._record("max_bytes", size, size <= budget, fault)
+        if budget := self._budgets.max_ram:
+            ram = file["ram_bytes"]
+            fault = f"{path} needs {ram:,} bytes of RAM, which is {ram - budget:,} over --max_ram."
+            self._record("max_ram", ram, ram <= budget, fault)
         if timed and (most := self._budgets.keep_latency):
-            share = file["latency_ms"] / file["latency_ms_before"]
+            if "cycles" in file:
+                share, noise = file["cycles"] / file["cycles_before"], _CYCLES_GAP
+            else:
+                share, noise = file["latency_ms"] / file["latency_ms_before"], _SLOWER
             fault = (
                 f"{path} takes {share:.2f} of the original's time, and --keep_latency is {most:g}."
             )
-            self._record("keep_latency", share, share <= _SLOWER * most, fault)
+            self._record("keep_latency", share, share <= noise * most, fault)
         self._judge_drop(path, values_of(self._report, file))
 
     def _judge_drop(self, what: str, values: Mapping[str, float]) -> None:
@@ -112,7 +124,7 @@ class Verdicts:
             if not self._report["metrics"][title]["held"] or not math.isfinite(expected):
                 continue
             if not abs(value - expected) <= self._tolerance(title, expected) + 1e-7:
-                fix = " --activation_bits 32 keeps its activations float." if rounded else ""
+                fix = " A larger --activation_bits rounds its activations less." if rounded else ""
                 self._console.warn(
                     f"{file['path']} DOES NOT MATCH what was measured before export: its "
                     f"{title} is {value:.4f}, not {expected:.4f}, {self._on_samples}.{fix}"

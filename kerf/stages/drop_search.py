@@ -23,7 +23,7 @@ _FEWEST = 5
 def run_within_drop(chain: Chain) -> Compression:
     budgets = chain.first.budgets  # A search at another size replaces the planner's own.
     validation = chain.subject.data.validation
-    searches = not (budgets.max_bytes or budgets.keep_latency)
+    searches = not (budgets.max_bytes or budgets.max_ram or budgets.keep_latency)
     if searches and len(validation) < _FEWEST:
         raise KerfError(
             f"--max_drop is judged on the validation samples, and needs at least {_FEWEST}; got "

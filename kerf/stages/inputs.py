@@ -36,6 +36,7 @@ from kerf.nets.tree import is_graph
 from kerf.recovery.fine_tuning import can_augment
 from kerf.stages.models import opened_if_needed, own_model, wrapped
 from kerf.targets.deployment import Deployment, TimingOptions
+from kerf.targets.simulation import SimulatedDeployment
 from kerf.utils.bundles import digest
 from kerf.utils.console import Console
 from kerf.utils.text import gist
@@ -100,7 +101,8 @@ def without_padding(subject: Subject) -> Subject:
 
 def deployment_for(settings: Settings, subject: Subject, execution: Execution) -> Deployment:
     target, options = targets.deployed(settings), settings.pick(TimingOptions)
-    return Deployment(target, bool(settings.deploy), subject, options, execution)
+    kind = SimulatedDeployment if target.simulated else Deployment
+    return kind(target, bool(settings.deploy), subject, options, execution)
 
 
 def digests(subject: Subject) -> dict[str, str]:

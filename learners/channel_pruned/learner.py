@@ -44,6 +44,8 @@ class ChannelPruned(Learner):
     level_name = "channels"
     for_integer_kernels = False
     """Widths are then multiples of what integer kernels take at once."""
+    for_ram = False
+    """Widths then go in half steps, as one channel of a large map is a large part of the RAM."""
 
     def prepare(self) -> None:
         subject = self.subject
@@ -60,6 +62,7 @@ class ChannelPruned(Learner):
         self._branches: dict[str, str] = {}
         if subject.net.origin is not None:
             self._branches = find_branches(subject.net, subject.kernels, self.coupling)
+        self.for_ram = bool(self.budgets.max_ram) and not self.budgets.keep_latency
         self._refits = self.options.channel_criterion != "l1"
         self._alone: dict[tuple[int, int], Score] = {}
 
@@ -81,6 +84,7 @@ class ChannelPruned(Learner):
         each = min(repeats for _, repeats in kernels)
         heads = group.name.endswith("/heads")
         fast = _fast_multiple(size * each, self.for_integer_kernels)
+        fast = max(fast // 2, 1) if self.for_ram else fast
         multiple = 1 if heads else self.options.channel_multiple or fast
         step = multiple // math.gcd(multiple, each)
         levels = sorted({size, *range(step, size, step)}, reverse=True)

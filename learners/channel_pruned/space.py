@@ -1,6 +1,7 @@
 """The user's budgets become one space to search, and the plan that wins is adjusted to them."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,6 +11,8 @@ from kerf.core.report import BudgetReport
 from kerf.core.space import Choice, Space, Unit
 from kerf.evaluation.subject import Subject
 from kerf.learners.channel_pruned import costs
+from kerf.learners.channel_pruned.files import FileCosts
+from kerf.learners.channel_pruned.ram import together
 from kerf.nets.channels.coupling import Coupling
 from kerf.rl_agents.rl_helper import RLHelper
 from kerf.targets.deployment import Deployment
@@ -22,6 +25,7 @@ _WIDE_GAP = 0.03
 """A plan that leaves more of the budget unspent is worth trying trades between groups for."""
 _CONFIRMATIONS = 4
 """Each takes an export and a second of timing, and timings are too noisy to refine further."""
+_TIMING_NOISE = 1.02
 
 
 class ChannelSpace:
@@ -36,7 +40,8 @@ class ChannelSpace:
     ) -> None:
         given = {name: getattr(budgets, f"keep_{name}") for name in ("flops", "params", "latency")}
         self._asked: dict[str, float] = {n: v for n, v in given.items() if v is not None}
-        if not self._asked and not budgets.levels_given:
+        for_file = (budgets.max_bytes or budgets.max_ram) and not budgets.levels_given
+        if not (self._asked or for_file or budgets.levels_given):
             self._asked = {"flops": _DEFAULT_FLOPS}
         self._units, self._table = units, padded([unit.levels for unit in units])
         self._shares: dict[str, costs.Share] = {
@@ -49,6 +54,9 @@ class ChannelSpace:
         for name, budget in self._asked.items():
             when = "with every group of channels at its narrowest"
             require_reachable(f"keep_{name}", budget, self._least(name), when)
+        ends = (self._table[:, 0], self._table[:, -1])
+        self._file = FileCosts(subject, coupling, deployment, budgets, ends) if for_file else None
+        self._slack = 1.0 if deployment.target.simulated else _TIMING_NOISE
         searched = dict(self._asked)
         if "flops" in searched and "latency" not in searched and prefers_tiles:
             goal = 1 - _REAL_SAVING * (1 - searched["flops"])
@@ -75,18 +83,25 @@ class ChannelSpace:
         return tuple(levels.tolist())
 
     def finish(self, choice: Choice, measure: Callable[[Array], float | None]) -> Choice:
-        """Hold a latency budget to what `measure` finds for the exported channel counts."""
+        """Hold the budgets to trial exports. `measure` times that of some channel counts."""
         budgets, choice = dict(self._asked), self.filled(choice)
         actions = RLHelper(self.space).actions(choice)
         for _ in range(_CONFIRMATIONS if "latency" in budgets else 0):
             counts = self._counts(np.array(choice))
             measured = measure(counts)
-            if measured is None or measured <= 1.02 * self._asked["latency"]:
+            if measured is None or measured <= self._slack * self._asked["latency"]:
                 break
             tighter = float(self._shares["latency"](counts)) * self._asked["latency"] / measured
             budgets["latency"] = max(tighter, self._least("latency"))
             choice = RLHelper(self._space(budgets)).plan(actions)
-        return choice
+        fitting = None
+        for tried in range(1, 2 * _CONFIRMATIONS + 1) if self._file else ():
+            assert self._file is not None
+            fitting = choice if self._file.correct(self._counts(np.array(choice))) else fitting
+            earlier, choice = choice, RLHelper(self._space(budgets)).plan(actions)
+            if choice == earlier or (fitting and tried >= _CONFIRMATIONS):
+                break
+        return fitting or choice
 
     def gaps(self, counts: Array) -> dict[str, BudgetReport]:
         return {
@@ -104,6 +119,8 @@ class ChannelSpace:
 
     def _space(self, budgets: Mapping[str, float]) -> Space:
         """Several budgets become one: the tightest counts, on the first one's scale."""
+        if self._file:
+            return self._space_for_file(budgets, self._file)
         first = next(iter(budgets.values()), 1.0)
 
         def cost(choices: Array) -> Array:
@@ -111,6 +128,19 @@ class ChannelSpace:
             return np.max([self._shares[n](counts) * first / b for n, b in budgets.items()], axis=0)
 
         return Space(self._units, cost, first)
+
+    def _space_for_file(self, budgets: Mapping[str, float], file: FileCosts) -> Space:
+        """The costs are shares of the original's."""
+
+        def used(choices: Array) -> Array:
+            counts = self._counts(choices)
+            shares = [self._shares[name](counts) / most for name, most in budgets.items()]
+            return together(np.array([*shares, *(share(counts) for share in file.shares())]))
+
+        whole = float(used(np.zeros(len(self._units), int)))
+        space = Space(self._units, lambda choices: used(choices) / whole, min(1 / whole, 1.0))
+        # A trial has shown that the narrowest plan fits, whatever the estimate says of it.
+        return replace(space, budget=max(space.budget, float(space.cost(space.harshest))))
 
 
 def _traded(space: Space, levels: Array, unit: int) -> Array:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from kerf.core.budgets import Budgets
+from kerf.core.budgets import Budgets, require_room
 from kerf.core.errors import KerfError
 from kerf.core.execution import decided_by_chief, resumable
 from kerf.core.quantized import FLOAT_BITS
@@ -16,6 +16,7 @@ from kerf.core.space import Choice, Space, Unit
 from kerf.evaluation.subject import Subject
 from kerf.learners.base import Learner, Levels, Planner, error_curve
 from kerf.learners.channel_pruned.learner import ChannelPruned
+from kerf.learners.channel_pruned.ram import Ram, together
 from kerf.learners.joint import blocks
 from kerf.learners.joint.prices import Bytes, JointPlan, Time
 from kerf.learners.joint.ranks import Ranks, factorable
@@ -38,7 +39,10 @@ CHANNELS, RANK, SPARSITY, BITS = METHODS
 _SPARSITIES = (0.0, *(1 - 0.7 * 0.87 ** np.arange(24)).round(4).tolist())
 """Below 30% zeros save next to no bytes. From there the density falls geometrically to 3%."""
 _CONFIRMATIONS = 4
-"""Each is a trial export, after which the estimate is exact for that plan."""
+"""Each is a trial export, after which the estimate is exact for that plan.
+
+Bytes and RAM pull against each other, so a run with --max_ram gets as many again to find a fit.
+"""
 _SURELY_WITHIN = 0.7
 """If the harshest plan is estimated below this share of --max_bytes, it needs no trial."""
 _GPTQ_NOISE = 0.7
@@ -59,11 +63,14 @@ class JointPlanner(Planner):
     def prepare(self) -> None:
         target, timed = self.deployment.target, bool(self.budgets.keep_latency)
         self._kernels = self.choose_kernels()
-        self._integer = target.integer_kernels and self.options.activation_bits == 8
+        self._integer = target.integer_kernels and self.options.activation_bits in (8, 16)
+        # A budget on time or RAM alone is met by removing channels, and the weights keep 8 bits.
+        self._for_size = bool(self.budgets.max_bytes) or not (timed or self.budgets.max_ram)
         self.channels: ChannelPruned | None = None
         try:
             self.channels = ChannelPruned(CHANNELS, *self._arguments(self.subject))
             self.channels.for_integer_kernels = self._integer and timed
+            self.channels.for_ram = bool(self.budgets.max_ram) and not timed
         except KerfError as error:
             if timed and not target.integer_kernels:
                 lead = f"Only removing channels makes the {target.name} file faster."
@@ -72,13 +79,13 @@ class JointPlanner(Planner):
         self._choose_sparsities(timed)
         self._ranks: Ranks | None = None
         rows = factorable(self._kernels, self.channels.coupling if self.channels else None)
-        if rows and (self.budgets.max_bytes or not timed):
+        if rows and self._for_size:
             with suppress(KerfError):  # No table is wide enough to gain from two factors.
                 learner = LowRank(RANK, *self._arguments(self.subject))
                 ranks = Ranks(learner, self._kernels, rows)
                 self._ranks = ranks if ranks.units else None
         self._widths = target.widths
-        if timed and not self.budgets.max_bytes:
+        if not self._for_size:
             self._widths = (8,) if target.integer_kernels else (FLOAT_BITS,)
         elif timed and self.channels and not self._narrow_is_fast():
             self._widths = (8,)
@@ -89,7 +96,7 @@ class JointPlanner(Planner):
     def _choose_sparsities(self, timed: bool) -> None:
         """Zeros lie in blocks if that saves time, and else anywhere if that saves bytes."""
         target = self.deployment.target
-        for_bytes = target.follows_values and (self.budgets.max_bytes or not timed)
+        for_bytes = target.follows_values and self._for_size
         self._sparsities = _SPARSITIES if for_bytes else (0.0,)
         self._pattern = "unstructured"
         self._blocks: blocks.BlockSpeeds | None = None
@@ -196,6 +203,21 @@ class JointPlanner(Planner):
         timed = self.budgets.keep_latency and self.channels
         return self._time_at(self._widths) if timed else None
 
+    @cached_property
+    def _ram(self) -> Ram | None:
+        if not (self.budgets.max_ram and self.channels):
+            return None
+        unpacks = self._widths[-1] < 8
+        return Ram(self.subject, self.channels.coupling, self.deployment.target, unpacks)
+
+    def _size(self, joint: JointPlan) -> Array:
+        if not (self._ram and self.budgets.max_ram):
+            return self._bytes(joint)
+        paths = [kernel.path for kernel in self.subject.kernels]
+        own = [paths.index(kernel.path) for kernel in self._kernels]
+        slices = self._ram.slice_bytes(joint.counts, self.budgets.max_ram)[..., own]
+        return self._bytes(joint) + (slices * (np.array(self._widths)[joint.bits] < 8)).sum(axis=-1)
+
     def _uncorrected_space(self) -> Space:
         """Budgets are shares of the gentlest plan's cost. Of two, the tighter counts."""
         budgets = self.budgets
@@ -204,9 +226,11 @@ class JointPlanner(Planner):
             joint, shares = self._joint(choices), []
             if self._time and budgets.keep_latency:
                 shares.append(self._time(joint) / budgets.keep_latency)
+            if self._ram and budgets.max_ram:
+                shares.append(self._ram.share(joint.counts, budgets.max_ram))
             if budgets.max_bytes or not shares:
-                shares.append(self._bytes(joint) / (budgets.max_bytes or np.float64(1e15)))
-            return np.max(shares, axis=0)
+                shares.append(self._size(joint) / (budgets.max_bytes or np.float64(1e15)))
+            return together(np.array(shares)) if self._ram else np.max(shares, axis=0)
 
         gentlest = float(used(np.zeros(len(self.units), int)))
         space = Space(self.units, lambda choices: used(choices) / gentlest, min(1 / gentlest, 1.0))
@@ -221,6 +245,11 @@ class JointPlanner(Planner):
 
     def _require_reachable(self, harshest: Choice) -> None:
         most, target = self.budgets.max_bytes, self.deployment.target
+        if most_ram := self.budgets.max_ram:
+            joint = self._joint(harshest)
+            if not self._ram or self._ram(joint.counts) > _SURELY_WITHIN * most_ram:
+                when = "with every layer at its smallest"
+                require_room("max_ram", most_ram, self._tried(harshest)[2], when)
         if not most or self._bytes(self._joint(harshest)) < _SURELY_WITHIN * most:
             return
         if (least := self._tried(harshest)[0] or 0) > most:
@@ -234,17 +263,26 @@ class JointPlanner(Planner):
     def _correct(self, choice: Choice) -> bool:
         """Make the estimates exact for this plan, and say whether it is within the budgets."""
         budgets, joint = self.budgets, self._joint(choice)
-        size, share = self._tried(choice)
+        size, share, *ram = self._tried(choice)
         if size is not None:
-            self._bytes.fixed += size - float(self._bytes(joint))
+            self._bytes.fixed += size - float(self._size(joint))
         if share is not None and self._time:
             self._time.factor *= share / float(self._time(joint))
-        small = size is None or size <= (budgets.max_bytes or size)
-        return small and (share is None or share <= (budgets.keep_latency or share))
+        if self._ram:
+            self._ram.fixed += ram[0] - float(self._ram(joint.counts))
+        pairs = zip(
+            (size, share, *ram),
+            (budgets.max_bytes, budgets.keep_latency, budgets.max_ram),
+            strict=False,
+        )
+        return all(used is None or used <= (most or used) for used, most in pairs)
 
     @resumable("trial")
-    def _tried(self, choice: Choice) -> tuple[int | None, float | None]:
-        """Return the bytes and the share of the time of a quick export."""
+    def _tried(self, choice: Choice) -> tuple[int | None, float | None, int]:
+        """Return the bytes, the share of the time and the RAM of a quick export.
+
+        The first release's checkpoints hold only the first two.
+        """
         joint, net = self._joint(choice), self.scorer.net
         self.load(choice)
         if self.channels:
@@ -256,10 +294,11 @@ class JointPlanner(Planner):
         bits = {k.path: int(named[k.name]) for k in subject.kernels if k.name in named}
         trial = UniformQuant(BITS, *self._arguments(subject)).round_to_nearest(bits)
         quantized, sized = trial.quantized(subject), self.budgets.max_bytes or not self._time
-        return (
-            self.deployment.file_bytes(trial.net, quantized) if sized else None,
-            self.deployment.measured_share(trial.net, quantized) if self._time else None,
+        file = (
+            self.deployment.trial(trial.net, quantized) if sized or self.budgets.max_ram else None
         )
+        share = self.deployment.measured_share(trial.net, quantized) if self._time else None
+        return file.bytes if file else None, share, file.ram if file else 0
 
     def _levels(self, choice: Choice) -> Levels:
         return {unit.name: unit.levels[i] for unit, i in zip(self.units, choice, strict=True)}
@@ -267,10 +306,12 @@ class JointPlanner(Planner):
     def final_levels(self, choice: Choice) -> dict[str, float]:
         """Try the winner, and move it until an export is within the budgets and close to them."""
         actions, fitting = RLHelper(self.space).actions(choice), None
-        for _ in range(_CONFIRMATIONS):
+        for tried in range(1, 2 * _CONFIRMATIONS + 1):
             fitting = choice if self._correct(choice) else fitting
             earlier, choice = choice, RLHelper(self._uncorrected_space()).plan(actions)
             if choice == earlier or (fitting and self._time):  # Timings never settle.
+                break
+            if tried >= _CONFIRMATIONS and (fitting or not self._ram):
                 break
         return self.space.levels(fitting or choice)
 
@@ -320,9 +361,11 @@ class JointPlanner(Planner):
         original = self._ranks.matrix(kernel, rank) if self._ranks and rank else original
         if self._is_large and self._offered and not removed:
             statistics = statistics.only_diagonal()
-        return JointSolver(
-            original, statistics, np.array(removed, int), parse_pattern(self._pattern)
+        pattern, one_scale = (
+            parse_pattern(self._pattern),
+            self.deployment.target.has_one_scale(kernel),
         )
+        return JointSolver(original, statistics, np.array(removed, int), pattern, one_scale)
 
     def _compressed(
         self, kernel: Kernel, removed: tuple[int, ...], sparsity: int, bits: int, rank: int = 0

@@ -62,8 +62,9 @@ class Bytes:
 
         def size(sparsity: float, bits: int) -> float:
             pruned = matrix * Unstructured().keep(scores, zeros_for(sparsity, matrix.size))
+            run = 0 if self._target.has_one_scale(kernel) else None
             return self._target.kernel_bytes(
-                kernel, bits, lambda: nearest_grid(pruned, bits).integers
+                kernel, bits, lambda: nearest_grid(pruned, bits, run).integers
             )
 
         each = np.array([[size(sparsity, bits) for bits in widths] for sparsity in sparsities])

@@ -20,9 +20,14 @@ class JointSolver:
     """This prunes and rounds one kernel that has lost these inputs."""
 
     def __init__(
-        self, matrix: Array, statistics: Statistics, removed: Array, pattern: Pattern
+        self,
+        matrix: Array,
+        statistics: Statistics,
+        removed: Array,
+        pattern: Pattern,
+        one_scale: bool = False,
     ) -> None:
-        self._pattern = pattern
+        self._pattern, self._one_scale = pattern, one_scale
         self._shape, self._kept = matrix.shape, np.delete(np.arange(matrix.shape[1]), removed)
         self._matrix = without_rows(matrix, statistics, removed)[:, self._kept]
         self._all_statistics = statistics
@@ -49,7 +54,7 @@ class JointSolver:
         if noise is not None:
             matrix = matrix + noise[:, self._kept] * (True if keep is None else keep)
         elif bits < 8:  # At 8 bits the rounding changes no plan's rank.
-            run = matrix.shape[1]
+            run = 0 if self._one_scale else matrix.shape[1]
             found = fit_grid(matrix, self._statistics, self._gptq, bits, run, False, keep)
             matrix = found.matrix()
         whole = np.zeros(self._shape, np.float32)

@@ -65,6 +65,7 @@ class UniformQuant(KernelLearner):
         self._target = self.deployment.target
         check_budgets(self.budgets, self._target, self._codebooks)
         self._for_entropy = self.deployment.requested and self._target.entropy_coded
+        self._shortens = self.deployment.requested and self._target.codes_floats
         self._trims = self.deployment.requested and self._target.follows_values
         self._folded: list[str] = []
         asked = self.options.activation_scales
@@ -92,7 +93,7 @@ class UniformQuant(KernelLearner):
 
     @property
     def _rounds(self) -> bool:
-        return bool(self.options.activation_bits == 8)
+        return bool(self.options.activation_bits in (8, 16))
 
     @cached_property
     def units(self) -> Sequence[Unit]:
@@ -140,7 +141,8 @@ class UniformQuant(KernelLearner):
         return solve
 
     def _sharing(self, kernel: Kernel) -> Sharing:
-        return Sharing.of(kernel.layout, self.options.granularity, self.options.bucket_size)
+        granularity = "tensor" if self._target.has_one_scale(kernel) else self.options.granularity
+        return Sharing.of(kernel.layout, granularity, self.options.bucket_size)
 
     def _constraint(self, kernel: Kernel, rounded: Rounded, bits: int) -> Constraint:
         scales = kernel.from_matrix(np.broadcast_to(rounded.scales, kernel.layout.shape))
@@ -230,7 +232,7 @@ class UniformQuant(KernelLearner):
         def measure() -> int:
             return self.deployment.file_bytes(compressed.net, compressed.quantized(self.subject))
 
-        if self._for_entropy:
+        if self._shortens:
             shorten_floats(compressed)
         if limit := self.budgets.max_bytes:
             gone = trim(compressed, self.calibration.diagonals, measure, (1 - room) * limit)
@@ -256,12 +258,12 @@ class UniformQuant(KernelLearner):
         for path, keep in masks.items():
             constraints.setdefault(path, []).append(Mask(keep))
         project(net, constraints)
-        activations, dynamic = None, None
+        activations, dynamic, wide = None, None, self.options.activation_bits == 16
         if self.is_dynamic:
             dense = (k for k in kernels if k.source and k.kind in ("dense", "embedding"))
             dynamic = {k.path: np.zeros(0, int) for k in dense if k.layout.shape[0] == 1}
         elif self._rounds and fits:
-            activations = activation_ranges(self.subject, net, set(fits))
+            activations = {} if wide else activation_ranges(self.subject, net, set(fits))
 
         def unround() -> None:
             # From the middle of its cell, a weight would need many steps to reach another level.
@@ -283,9 +285,9 @@ class UniformQuant(KernelLearner):
         compressed = Compressed(
             net, constraints, figures, unround, activations, _RATE_FACTOR, dynamic=dynamic
         )
-        if self._for_entropy:
+        if self._shortens:
             shorten_floats(compressed)
-        return compressed
+        return replace(compressed, activation_bits=16) if wide else compressed
 
 
 class NonUniformQuant(UniformQuant):

@@ -26,8 +26,8 @@ class LiteRT(Target):
     )
 
     @property
-    def needs_ranges(self) -> bool:
-        return bool(self.options.integer_io)
+    def needs_ranges(self) -> str | None:
+        return "integer_io" if self.options.integer_io else None
 
     def kernel_bytes(self, kernel: Any, bits: int, integers: Callable[[], Array]) -> float:
         # LiteRT has no 4-bit transposed convolution.

@@ -15,11 +15,11 @@ from kerf.utils.text import gist
 
 
 class MissingOpsError(ExportError):
-    def __init__(self, names: list[str]) -> None:
+    def __init__(self, names: list[str], failure: str) -> None:
         tables = any("Table" in name for name in names)
         why = " (its tables map only text to integers, or back)" if tables else ""
         super().__init__(f"LiteRT has no builtin op for {', '.join(names)}{why}")
-        self.names = names
+        self.names, self.failure = names, failure
 
 
 class Converter:
@@ -49,7 +49,7 @@ class Converter:
         if not answered:
             raise ExportError(f"the converter failed, as {failure}")
         if missing := sorted(set(re.findall(r"'tf\.(\w+)' op", failure))):
-            raise MissingOpsError(missing)
+            raise MissingOpsError(missing, failure)
         if failure:
             raise ExportError(f"the converter failed: {gist(failure)}")
 

@@ -1,73 +1,61 @@
 """model.tflite is converted from a SavedModel, and then given Kerf's own integers."""
 
+import math
 import os
-import tempfile
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import keras
 import numpy as np
-import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
 
-from kerf.core.errors import ExportError
 from kerf.core.quantized import Quantized
 from kerf.core.report import FileReport
 from kerf.core.workload import Workload
 from kerf.evaluation.task import Predict
 from kerf.nets.kernels import find_kernels
 from kerf.nets.net import Net
-from kerf.nets.speedups import in_float32
-from kerf.nets.tree import overridden
 from kerf.targets.exporter import Exporter, ExportNotes
-from kerf.targets.litert.converter import CONVERTER, MissingOpsError
+from kerf.targets.litert.converter import MissingOpsError
+from kerf.targets.litert.floats import write_floats
 from kerf.targets.litert.integer.calibration import calibrate
+from kerf.targets.litert.integer.dialect import Dialect, to_levels
 from kerf.targets.litert.integer.dynamic import BLOCKS
-from kerf.targets.litert.integer.rewrite import FOLLOWS, to_int8, to_integers
-from kerf.targets.litert.lean import lean_ops
+from kerf.targets.litert.integer.flatbuffer import File
+from kerf.targets.litert.integer.rewrite import FOLLOWS, Rewritten, to_integers
+from kerf.targets.litert.integer.versions import runtime_name
 from kerf.targets.litert.workloads import in_litert
-from kerf.targets.signature import SIGNATURE, as_served, resources, trace
+from kerf.targets.signature import SIGNATURE, as_served
 from kerf.utils.arrays import Array
-from kerf.utils.text import gist
 
 _WORTH_ENCODING = 0.3
 """A stored value takes an index too, so the encoding pays from about this sparsity."""
-_LARGEST_FILE = 2**31
-"""A flatbuffer counts its bytes in 31 bits."""
-_LONGEST_UNROLLED = 256
-"""Each time step adds its ops to the file, and to the converter's work."""
+_HARMLESS = 0.02
+"""This relative error is about what 8-bit activations add anyway, so a kernel may take it too."""
+_FEW_BYTES = 1.01
 
 
 class LiteRTExporter(Exporter):
     def write(self, net: Net, path: Path, quantized: Quantized) -> ExportNotes:
-        if (size := 4 * net.model.count_params()) >= _LARGEST_FILE:
-            raise ExportError(
-                f"the model has {size / 1e9:.2f} GB of float weights, and LiteRT's converter takes "
-                f"at most {_LARGEST_FILE / 1e9:.2f}"
-            )
-        CONVERTER.start()
         kernels = [] if quantized.weights else find_kernels(net)[0]
         sparse = any(np.mean(k.variable.numpy() == 0) > _WORTH_ENCODING for k in kernels)
         try:
-            notes = _convert(net, path, sparse, bool(quantized.calibration), batch=None)
+            notes = write_floats(net, path, sparse, bool(quantized.calibration), batch=None)
         except MissingOpsError as error:
             if not any(name.startswith("TensorList") for name in error.names):
                 raise
-            notes = _convert(net, path, sparse, bool(quantized.calibration), batch=1)
+            notes = write_floats(net, path, sparse, bool(quantized.calibration), batch=1)
             notes.append("it takes one sample at a time, as LiteRT's loops need a fixed batch")
-            rows = [row for batch in quantized.calibration for row in _one_by_one(batch)]
-            quantized = replace(quantized, calibration=rows)
+            quantized = calibrated_one_by_one(quantized)
         if not quantized.weights:
-            return ExportNotes(notes)
+            return ExportNotes(notes, runtime_figures(File(path.read_bytes())))
         written = _make_integer(net, path, quantized, self.options.integer_io)
         return replace(written, notes=[*notes, *written.notes])
 
     def load(self, net: Net, path: Path, threads: int | None = None) -> Predict:
-        interpreter = Interpreter(model_content=path.read_bytes(), num_threads=threads or _cores())
+        interpreter = Interpreter(model_content=path.read_bytes(), num_threads=threads or cores())
         return self._predictor(net, interpreter)
 
     def runner(
@@ -99,11 +87,12 @@ class LiteRTExporter(Exporter):
                     interpreter.resize_tensor_input(feed["index"], shape)
                 interpreter.allocate_tensors()
             for feed, values in zip(feeds, inputs, strict=True):
-                given = encoded(as_served(values), *feed["quantization"])
+                given = encoded(as_served(values), *feed["quantization"], feed["dtype"])
                 interpreter.set_tensor(feed["index"], given)
+            interpreter.reset_all_variables()  # A fused LSTM keeps its state.
             interpreter.invoke()
             return [
-                _decoded(interpreter.get_tensor(fetch["index"]), *fetch["quantization"])
+                decoded(interpreter.get_tensor(fetch["index"]), *fetch["quantization"])
                 for fetch in fetches
             ]
 
@@ -117,29 +106,6 @@ class LiteRTExporter(Exporter):
 EXPORTER = LiteRTExporter
 
 
-def _convert(net: Net, path: Path, sparse: bool, calibrated: bool, batch: int | None) -> list[str]:
-    """Write the float file, and return notes on it."""
-    with _unrolled(net), in_float32(net), lean_ops(net, calibrated):
-        function = trace(net, batch=batch)
-    # Only what inference reads. Tracking the Keras model would store every weight twice.
-    module = tf.Module()
-    module.parts = [*function.variables, *resources(net)]
-    with tempfile.TemporaryDirectory() as folder:
-        tf.saved_model.save(module, folder, {SIGNATURE: function})
-        notes = []
-        if sparse:
-            try:
-                CONVERTER.convert(folder, path, sparse=True)
-                Interpreter(model_path=str(path)).allocate_tensors()
-                return []
-            except MissingOpsError:
-                raise
-            except (ExportError, RuntimeError, ValueError) as error:
-                notes.append(f"it is dense, because the sparse encoding failed: {gist(error)}")
-        CONVERTER.convert(folder, path, sparse=False)
-    return notes
-
-
 def _has_fixed_batch(interpreter: Interpreter) -> bool:
     return bool(interpreter.get_input_details()[0]["shape_signature"][0] == 1)
 
@@ -148,50 +114,69 @@ def _one_by_one(inputs: Sequence[Array]) -> list[list[Array]]:
     return [[values[row : row + 1] for values in inputs] for row in range(len(inputs[0]))]
 
 
-def _cores() -> int:
+def calibrated_one_by_one(quantized: Quantized) -> Quantized:
+    rows = [row for batch in quantized.calibration for row in _one_by_one(batch)]
+    return replace(quantized, calibration=rows)
+
+
+def cores() -> int:
     """Count the cores that this process may use. Threads beyond them spin and slow the rest."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def encoded(values: Array, scale: float, zero_point: int) -> Array:
+def encoded(values: Array, scale: float, zero_point: int, dtype: Any = np.int8) -> Array:
     """Quantize values for an input with this scale and zero point. A float one has no scale."""
-    return to_int8(values, scale, zero_point) if scale else values
+    return to_levels(values, scale, zero_point, dtype) if scale else values
 
 
-def _decoded(values: Array, scale: float, zero_point: int) -> Array:
+def decoded(values: Array, scale: float, zero_point: int) -> Array:
     return (values.astype(np.float32) - zero_point) * scale if scale else values
 
 
-def _make_integer(net: Net, path: Path, quantized: Quantized, integer_io: bool) -> ExportNotes:
-    content = path.read_bytes()
-    calibration = calibrate(content, net, quantized) if quantized.calibration else None
-    integer, types, left_float = to_integers(content, net, quantized, calibration, integer_io)
-    path.write_bytes(integer)
-    left = [{"op": op, "count": n, "reason": why} for (op, why), n in left_float.items()]
-    notes = []
+def runtime_figures(file: File) -> FileReport:
+    return {"oldest_runtime": runtime_name(file.oldest_runtime)}
+
+
+def float_notes(rewritten: Rewritten) -> list[str]:
+    left, types = rewritten.float_ops(), rewritten.kernel_types
     # The sparse kernel gives floats by design, so what merely follows it is no cause for a note.
     causes = [item for item in left if item["reason"] != FOLLOWS]
     if causes := causes or ([] if BLOCKS in types else left):
-        notes.append(
-            f"{sum(left_float.values())} op(s) stay float; report.json lists them. "
+        return [
+            f"{rewritten.left_float.total()} op(s) stay float; report.json lists them. "
             + "; ".join("{op}: {reason}".format(**item) for item in causes[:4])
-        )
-    elif count := types.get("float32"):
-        notes.append(f"{count} kernel(s) are stored as floats, for lack of one scale per channel")
+        ]
+    if count := types.get("float32"):
+        return [f"{count} kernel(s) are stored as floats, for lack of one scale per channel"]
+    return []
+
+
+def _make_integer(net: Net, path: Path, quantized: Quantized, integer_io: bool) -> ExportNotes:
+    floats = path.read_bytes()
+    calibration = calibrate(floats, net, quantized) if quantized.calibration else None
+    rewrite = partial(to_integers, floats, net, quantized, calibration)
+    dialect = Dialect(quantized.activation_bits, integer_io)
+    content = (written := rewrite(dialect)).file.finished()
+    most_bytes, error = len(content), max(written.dense_errors, default=math.inf)
+    # Fine-tuning may move the error across the limit, so a trial's size allows for either form.
+    if error < 2 * _HARMLESS:
+        older = rewrite(older_dialect := replace(dialect, one_dense_scale=True))
+        size = len(older_content := older.file.finished())
+        if (
+            older.file.oldest_runtime < written.file.oldest_runtime
+            and size <= _FEW_BYTES * most_bytes
+        ):
+            most_bytes = max(most_bytes, size)
+            if error < _HARMLESS:
+                written, content, dialect = older, older_content, older_dialect
+    path.write_bytes(content)
     at_8_bits = None
-    if "int4" in types and not quantized.dynamic:
-        at_8_bits = to_integers(content, net, quantized, calibration, integer_io, nibbles=False)[0]
-    figures: FileReport = {"kernel_types": dict(types), "float_ops": left}
-    return ExportNotes(notes, figures, bool(calibration or quantized.dynamic), at_8_bits)
-
-
-def _unrolled(net: Net) -> AbstractContextManager[None]:
-    """A recurrent loop over a free batch axis has no builtin ops; its unrolled steps do."""
-    loops = (layer for layer in net.layers.values() if isinstance(layer, keras.layers.RNN))
-    return overridden((layer, "unroll", True) for layer in loops if _is_short(layer))
-
-
-def _is_short(layer: Any) -> bool:
-    shapes = layer.get_build_config() or {}
-    shape = shapes.get("input_shape") or shapes.get("shapes_dict", {}).get("sequences_shape")
-    return bool(shape) and shape[1] is not None and shape[1] <= _LONGEST_UNROLLED
+    if "int4" in written.kernel_types and not quantized.dynamic:
+        at_8_bits = rewrite(replace(dialect, nibbles=frozenset())).file.finished()
+    figures: FileReport = {
+        "kernel_types": dict(written.kernel_types),
+        "float_ops": written.float_ops(),
+        **runtime_figures(written.file),
+    }
+    rounds = bool(calibration or quantized.dynamic)
+    return ExportNotes(float_notes(written), figures, rounds, at_8_bits, most_bytes)

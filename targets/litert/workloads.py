@@ -1,6 +1,7 @@
 """One kernel runs by itself in LiteRT, so that it can be timed."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
@@ -19,25 +20,33 @@ def in_litert(load: Workload, batch: int, threads: int) -> Callable[[], object]:
     """Write a file of one op directly, which takes a millisecond. The converter takes seconds."""
     if load.block_density < 1:
         return _in_blocks(load, batch, threads)
+    add_convolution(file := File(), load, batch, varied=False)
+    values = np.ones(load.shapes(batch)[0], np.int8 if load.bits < FLOAT_BITS else np.float32)
+    return _running(file, values, threads)
+
+
+def add_convolution(file: File, load: Workload, batch: int, varied: bool) -> Any:
+    """Add the op with four tensors of its own. `varied` weights code as poorly as trained ones."""
     inputs, window, outputs = load.shapes(batch)
     kernel = (1, *window, load.outputs) if load.depthwise else (load.outputs, *window, load.inputs)
-    file, integer, kinds = File(), load.bits < FLOAT_BITS, [Type.FLOAT32] * 4
-    if integer:
+    (graph,), kinds, tensors = file.model.subgraphs, [Type.FLOAT32] * 4, []
+    if load.bits < FLOAT_BITS:
         kinds = [Type.INT8, Type.INT4 if load.bits <= 4 else Type.INT8, Type.INT32, Type.INT8]
-    (graph,) = file.model.subgraphs
+    rng = np.random.default_rng(len(graph.tensors))
     for place, shape in enumerate((inputs, kernel, (load.outputs,), outputs)):
         constant, axis = place in (1, 2), 3 if place == 1 and load.depthwise else 0
         scales, values = (np.ones(load.outputs), np.ones(shape)) if constant else (1.0, None)
-        file.add_tensor(graph, schema.TensorT(list(shape)), kinds[place], scales, 0, axis, values)
-    operator = file.operator("DEPTHWISE_CONV_2D" if load.depthwise else "CONV_2D", [0, 1, 2], [3])
+        values = rng.normal(0, 40, shape).clip(-127, 127) if constant and varied else values
+        like = schema.TensorT(list(shape))
+        tensors.append(file.add_tensor(graph, like, kinds[place], scales, 0, axis, values))
+    name, options = "CONV_2D", schema.Conv2DOptionsT(schema.Padding.VALID, 1, 1)
     if load.depthwise:
-        operator.builtinOptionsType = schema.BuiltinOptions.DepthwiseConv2DOptions
-        operator.builtinOptions = schema.DepthwiseConv2DOptionsT(schema.Padding.VALID, 1, 1, 1)
-    else:
-        operator.builtinOptionsType = schema.BuiltinOptions.Conv2DOptions
-        operator.builtinOptions = schema.Conv2DOptionsT(schema.Padding.VALID, 1, 1)
-    graph.operators = [operator]
-    return _running(file, np.ones(inputs, np.int8 if integer else np.float32), threads)
+        name, options = (
+            "DEPTHWISE_CONV_2D",
+            schema.DepthwiseConv2DOptionsT(schema.Padding.VALID, 1, 1, 1),
+        )
+    graph.operators.append(file.operator(name, tensors[:3], tensors[3:], options))
+    return graph.operators[-1]
 
 
 def _in_blocks(load: Workload, batch: int, threads: int) -> Callable[[], object]:

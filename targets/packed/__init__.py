@@ -12,7 +12,7 @@ class Packed(Target):
     name, filename = "packed", "model.kerf"
     widths = (8, 7, 6, 5, 4, 3, 2)
     channel_bytes = 3.3  # Both are rounded to 16 bits, of which the exponents code well.
-    entropy_coded = restores_model = True
+    entropy_coded = codes_floats = restores_model = True
 
     def kernel_bytes(self, kernel: Any, bits: int, integers: Callable[[], Array]) -> float:
         values = integers()

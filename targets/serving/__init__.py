@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from kerf.core.quantized import FLOAT_BITS
 from kerf.targets.base import Target
 from kerf.targets.litert import LiteRT
 from kerf.targets.serving import publishing
@@ -42,6 +43,7 @@ class Serving(Target):
         self.advice, self._litert = _ADVICE[form], LiteRT() if form == "litert" else None
         if form == "x86":
             self.integer_kernels, self.channel_bytes = True, 12.0  # Each column has its sum too.
+            self.activation_widths = (8, FLOAT_BITS)
         if self._litert:
             self.integer_kernels, self.codebooks_pay = True, False
             self.widths, self.fast_blocks = LiteRT.widths, LiteRT.fast_blocks
@@ -57,8 +59,8 @@ class Serving(Target):
         return best_layout(integers().astype(np.int8), kernel.size).size + beside
 
     @property
-    def needs_ranges(self) -> bool:
-        return bool(self.options.serving_runtime == "x86")
+    def needs_ranges(self) -> str | None:
+        return self.chosen_by if self.options.serving_runtime == "x86" else None
 
     @property
     def required_by(self) -> str | None:

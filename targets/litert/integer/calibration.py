@@ -13,7 +13,9 @@ from kerf.core.quantized import Quantized
 from kerf.core.ranges import LEVELS, Histogram, affine
 from kerf.nets.net import Net
 from kerf.nets.tree import hooked
+from kerf.targets.litert.integer import lstm
 from kerf.targets.litert.integer.flatbuffer import File, Type
+from kerf.targets.litert.integer.ops import LSTM
 from kerf.targets.signature import SIGNATURE, as_served
 from kerf.utils.arrays import Array
 
@@ -41,6 +43,8 @@ def calibrate(content: bytes, net: Net, quantized: Quantized) -> Calibration:
     # A loop's outputs that nothing reads have no values.
     unread = {int(t) for op in graph.operators if file.name(op) == "WHILE" for t in op.outputs}
     unread -= {int(t) for op in graph.operators for t in op.inputs} | set(map(int, graph.outputs))
+    loops = [op for op in graph.operators if file.name(op) == LSTM]
+    tensors += [int(op.inputs[lstm.CELL]) for op in loops]
     floats = (t for t in tensors if graph.tensors[t].type == Type.FLOAT32 and t not in unread)
     histograms = {tensor: Histogram() for tensor in floats}
     logits: dict[int, list[Array]] = {
@@ -65,7 +69,9 @@ def calibrate(content: bytes, net: Net, quantized: Quantized) -> Calibration:
         whole = (histogram.low, histogram.high)
         if not histogram.is_finite:
             continue
-        if tensor in fed:
+        if quantized.activation_bits == 16:  # There are levels to spare, so nothing is clipped.
+            ranges[tensor] = (_HEADROOM * histogram.low, _HEADROOM * histogram.high)
+        elif tensor in fed:
             ranges[tensor] = _input_range(fed[tensor], *whole)
         elif tensor in graph.outputs:
             room = _HEADROOM if quantized.regresses else 1.0
@@ -75,7 +81,8 @@ def calibrate(content: bytes, net: Net, quantized: Quantized) -> Calibration:
         else:
             same = (ends for sums, ends in trained if _is_same(sums, fingerprints[tensor]))
             ranges[tensor] = next(same, None) or histogram.best_range()
-    return Calibration(ranges, frozenset(t for t in fed if _is_uneven(fed[t])))
+    levels = 2**quantized.activation_bits - 1
+    return Calibration(ranges, frozenset(t for t in fed if _is_uneven(fed[t], levels)))
 
 
 def _runs(
@@ -91,6 +98,7 @@ def _runs(
     for batch in batches:
         runner(**{port.name: as_served(x) for port, x in zip(net.inputs, batch, strict=True)})
         yield interpreter.get_tensor
+        interpreter.reset_all_variables()  # A fused LSTM keeps its state.
 
 
 def _fingerprint(values: Array) -> Array:
@@ -130,10 +138,10 @@ def _input_range(batches: Sequence[Array], low: float, high: float) -> tuple[flo
     return low, high
 
 
-def _is_uneven(batches: Sequence[Array]) -> bool:
+def _is_uneven(batches: Sequence[Array], levels: int) -> bool:
     rows = np.concatenate([x.reshape(-1, x.shape[-1] if x.ndim > 1 else 1) for x in batches])
     spans, whole = np.ptp(rows, axis=0), max(rows.max(), 0) - min(rows.min(), 0)
-    return bool(((spans > 0) & (spans * LEVELS < _FEWEST_LEVELS * whole)).any())
+    return bool(((spans > 0) & (spans * levels < _FEWEST_LEVELS * whole)).any())
 
 
 def _softmax_range(logits: Array, low: float, high: float) -> tuple[float, float]:

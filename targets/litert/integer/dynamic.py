@@ -14,8 +14,6 @@ from kerf.targets.litert.integer.flatbuffer import File, Type
 from kerf.targets.litert.integer.weights import IntegerKernel
 
 BLOCKS = "int8 blocks"
-_VERSION = 12
-"""From this version the op has a scale for each channel, so an older runtime refuses the file."""
 
 
 class DynamicLayers:
@@ -38,7 +36,6 @@ class DynamicLayers:
             self.kernel_types[BLOCKS] += 1
         operator.inputs[1] = self._stored[floats]
         operator.builtinOptions.asymmetricQuantizeInputs = True
-        self._file.code("FULLY_CONNECTED", _VERSION)
         missing = self._graph.tensors[operator.inputs[1]].shape[1] - kernel.values.shape[1]
         bias = self._computed_bias(operator, len(kernel.values))
         return [bias, self._padding(operator, missing)] if missing else [bias]

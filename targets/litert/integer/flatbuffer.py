@@ -8,11 +8,21 @@ import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
+from kerf.targets.litert.integer import versions
 from kerf.utils.arrays import Array
 
 Type = schema.TensorType
 _NAMES = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
-_DTYPES = {Type.FLOAT32: "<f4", Type.FLOAT16: "<f2", Type.INT32: "<i4", Type.INT8: "i1"}
+_DTYPES = {
+    Type.FLOAT32: "<f4",
+    Type.FLOAT16: "<f2",
+    Type.INT64: "<i8",
+    Type.INT32: "<i4",
+    Type.INT16: "<i2",
+    Type.INT8: "i1",
+    Type.UINT8: "u1",
+    Type.BOOL: "?",
+}
 
 
 class _AlignedBuffer(schema.BufferT):
@@ -55,23 +65,41 @@ class File:
 
     def constant(self, tensor: Any) -> Array | None:
         """Return the values of a float32 constant, or None for any other tensor."""
+        return self.values(tensor) if tensor.type == Type.FLOAT32 else None
+
+    def values(self, tensor: Any) -> Array | None:
+        """Return the values of a dense constant of any type, or None for a computed tensor."""
         data = self.model.buffers[tensor.buffer].data
-        if tensor.type != Type.FLOAT32 or data is None or not len(data):
+        if data is None or not len(data):
             return None
-        return np.frombuffer(data, "<f4").reshape(list(tensor.shape))
+        if tensor.type != Type.INT4:
+            return np.frombuffer(data, _DTYPES[tensor.type]).reshape(list(tensor.shape))
+        pairs = np.frombuffer(data, np.int8)
+        values = np.stack([(pairs << 4) >> 4, pairs >> 4], axis=1).ravel()
+        return values[: math.prod(tensor.shape)].reshape(list(tensor.shape))
 
-    def operator(self, name: str, inputs: list[int], outputs: list[int]) -> Any:
-        return schema.OperatorT(self.code(name), inputs, outputs)
+    def operator(
+        self, name: str, inputs: list[int], outputs: list[int], options: Any = None
+    ) -> Any:
+        kind = getattr(schema.BuiltinOptions, type(options).__name__.removesuffix("T"), 0)
+        return schema.OperatorT(self.code(name), inputs, outputs, kind, options)
 
-    def code(self, name: str, version: int = 1) -> int:
-        """Return the index of the op's entry, which then asks for this version of it or later."""
+    def code(self, name: str) -> int:
+        """Return the index of the op's entry. `finished` gives that its version."""
         number, codes = getattr(schema.BuiltinOperator, name), self.model.operatorCodes
         for index, code in enumerate(codes):
             if max(code.builtinCode, code.deprecatedBuiltinCode) == number:
-                code.version = max(code.version, version)
                 return index
-        codes.append(schema.OperatorCodeT(min(number, 127), None, version, number))
+        codes.append(schema.OperatorCodeT(min(number, 127), None, 1, number))
         return len(codes) - 1
+
+    @property
+    def oldest_runtime(self) -> tuple[int, int]:
+        """Return the first TensorFlow Lite that runs the file, by its metadata."""
+        for entry in self.model.metadata or ():
+            if entry.name in (versions.METADATA, versions.METADATA.encode()):
+                return versions.runtime_from(bytes(self.model.buffers[entry.buffer].data))
+        return (1, 5)
 
     def add_tensor(
         self,
@@ -108,7 +136,7 @@ class File:
             return False
         axes = schema.TensorT([2], Type.INT32)
         operator.inputs.append(self.append(graph, axes, np.array([1, 2])))
-        operator.opcodeIndex = self.code("MEAN", 2)
+        operator.opcodeIndex = self.code("MEAN")
         operator.builtinOptionsType = schema.BuiltinOptions.ReducerOptions
         operator.builtinOptions = schema.ReducerOptionsT(keepDims=True)
         return True
@@ -116,9 +144,10 @@ class File:
     def finished(self, metadata: Mapping[str, bytes] | None = None) -> bytes:
         """Return the file, less all that running it doesn't need."""
         model, buffers = self.model, [_AlignedBuffer()]
+        metadata = {versions.METADATA: versions.runtime_entry(self._stamp()), **(metadata or {})}
         places: dict[int, int] = {}
-        for number, graph in enumerate(model.subgraphs):
-            self._drop_unused_tensors(number, graph)
+        self.drop_unused_tensors()
+        for graph in model.subgraphs:
             for tensor in graph.tensors:
                 data = model.buffers[tensor.buffer].data
                 if data is not None and tensor.buffer not in places:
@@ -127,16 +156,39 @@ class File:
                 tensor.buffer = places.get(tensor.buffer, 0)
         # The converter's metadata describes the float file.
         model.buffers, model.metadata, model.metadataBuffer = buffers, None, None
-        for name, content in (metadata or {}).items():
+        for name, content in metadata.items():
             model.metadata = [*(model.metadata or ()), schema.MetadataT(name, len(buffers))]
             buffers.append(_AlignedBuffer(np.frombuffer(content, np.uint8)))
         model.description, builder = "Kerf", _SharingBuilder()
         builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
         return bytes(builder.Output())
 
+    def _stamp(self) -> tuple[int, int]:
+        """Keep the entries of the ops in use, each at its version. Return the oldest runtime."""
+        codes, runtime = self.model.operatorCodes, self.oldest_runtime
+        operators = [(graph, op) for graph in self.model.subgraphs for op in graph.operators]
+        for graph, operator in operators:
+            inputs = [graph.tensors[t] if t >= 0 else None for t in operator.inputs]
+            output = graph.tensors[operator.outputs[0]] if len(operator.outputs) else None
+            code = codes[operator.opcodeIndex]
+            for need in versions.needs(self.name(operator), inputs, output):
+                code.version, runtime = max(code.version, need.version), max(runtime, need.runtime)
+        used = sorted({operator.opcodeIndex for _, operator in operators})
+        for _, operator in operators:
+            operator.opcodeIndex = used.index(operator.opcodeIndex)
+        self.model.operatorCodes = [codes[index] for index in used]
+        return runtime
+
+    def drop_unused_tensors(self) -> None:
+        """The others are numbered afresh."""
+        for number, graph in enumerate(self.model.subgraphs):
+            self._drop_unused_tensors(number, graph)
+
     def _drop_unused_tensors(self, number: int, graph: Any) -> None:
         ends = [*graph.inputs, *graph.outputs]
         used = {int(t) for op in graph.operators for t in (*op.inputs, *op.outputs)} | set(ends)
+        inner = [op for op in graph.operators if op.intermediates is not None]
+        used |= {int(t) for op in inner for t in op.intermediates}
         numbers = (graph.tensors[t].quantization for t in used - {-1})
         grouped = [each.details for each in numbers if each and each.details]
         used |= {details.scales for details in grouped}
@@ -146,6 +198,8 @@ class File:
         graph.tensors = [graph.tensors[old] for old in places]
         for details in grouped:
             details.scales = places[details.scales]
+        for operator in inner:
+            operator.intermediates = [places[t] for t in operator.intermediates]
         for owner in (graph, *graph.operators):
             owner.inputs = [places.get(t, -1) for t in owner.inputs]
             owner.outputs = [places[t] for t in owner.outputs]
@@ -153,6 +207,10 @@ class File:
             for port in (*signature.inputs, *signature.outputs):
                 if signature.subgraphIndex == number:
                     port.tensorIndex = places[port.tensorIndex]
+
+
+def dtype_of(tensor: Any) -> np.dtype[Any]:
+    return np.dtype(_DTYPES[tensor.type])
 
 
 def _stored(values: Array, kind: int) -> Array:

@@ -20,8 +20,6 @@ from kerf.utils.arrays import Array
 
 OUTLIERS = b"outliers"
 """A tensor of this name has the few columns that multiply outliers, and stays float."""
-_VERSIONS = {"FULLY_CONNECTED": (12, 12, 13), "EMBEDDING_LOOKUP": (3, 4, 5)}
-"""These versions of each op take int8 rows, int4 rows, and int4 in groups."""
 
 
 class Hybrids:
@@ -51,7 +49,7 @@ class Hybrids:
         table, tokens = operator.inputs
         indices = self._graph.tensors[tokens]
         if len(indices.shape) == 1 and indices.type == Type.INT32 and (found := self._find(table)):
-            operator.inputs = [tokens, self._store(found, "EMBEDDING_LOOKUP")]
+            operator.inputs = [tokens, self._store(found)]
             operator.opcodeIndex = self._file.code("EMBEDDING_LOOKUP")
             operator.builtinOptionsType, operator.builtinOptions = 0, None
 
@@ -66,7 +64,7 @@ class Hybrids:
         by_row = IntegerKernel(kernel.values, kernel.scales[:, 0], 0)
         if kernel.scales.shape[1] == 1 and self._sparse.takes(operator, by_row):
             return [*before, *self._sparse.rewrite(operator, by_row), operator, *after]
-        operator.inputs[1] = self._store(kernel, "FULLY_CONNECTED")
+        operator.inputs[1] = self._store(kernel)
         operator.builtinOptions.asymmetricQuantizeInputs = True
         return [*before, operator, *after]
 
@@ -84,8 +82,7 @@ class Hybrids:
             return file.add_tensor(graph, graph.tensors[tensor], Type.FLOAT32, [])
 
         def op(name: str, inputs: list[int], output: int, settings: Any) -> Any:
-            kind = getattr(schema.BuiltinOptions, type(settings).__name__.removesuffix("T"))
-            return schema.OperatorT(file.code(name), inputs, [output], kind, settings)
+            return file.operator(name, inputs, [output], settings)
 
         usual, large, main, rest = like(source), like(source), like(result), like(result)
         narrow = graph.tensors[large]
@@ -109,12 +106,11 @@ class Hybrids:
         constant = self._file.constant(self._graph.tensors[tensor])
         return None if constant is None else self._known.find(constant)
 
-    def _store(self, kernel: Grouped, op: str) -> int:
+    def _store(self, kernel: Grouped) -> int:
         """A tied embedding is stored once for both of its ops."""
         in_groups = kernel.scales.shape[1] > 1
         even = not kernel.values.shape[1] % 2  # A row must start at a whole byte.
         narrow = in_groups or (self._nibbles and even and fits_nibbles(kernel.values))
-        self._file.code(op, _VERSIONS[op][narrow + in_groups])
         if (key := kernel.path.encode() + kernel.scales.tobytes()) not in self._stored:
             self._stored[key] = grouped.add_kernel(self._file, self._graph, kernel, narrow)
             self._types["int4 groups" if in_groups else "int4" if narrow else "int8"] += 1

@@ -9,15 +9,13 @@ class Product(NamedTuple):
     data: int
     bias: int
     channel_axis: int
-    int8_version: int
-    int4_version: int | None
 
 
 PRODUCTS = {
-    "CONV_2D": Product(0, 2, 0, 3, 7),
-    "DEPTHWISE_CONV_2D": Product(0, 2, 3, 3, 7),
-    "FULLY_CONNECTED": Product(0, 2, 0, 4, 10),
-    "TRANSPOSE_CONV": Product(2, 3, 0, 3, None),
+    "CONV_2D": Product(0, 2, 0),
+    "DEPTHWISE_CONV_2D": Product(0, 2, 3),
+    "FULLY_CONNECTED": Product(0, 2, 0),
+    "TRANSPOSE_CONV": Product(2, 3, 0),
 }
 
 # fmt: off
@@ -40,10 +38,19 @@ JOINING = {"CONCATENATION", "MAXIMUM", "MINIMUM", "PACK"}
 
 READING = {"ARG_MAX", "ARG_MIN", "SHAPE"}
 """They take either type, and give indices."""
+
+ONLY_8_BITS = frozenset({
+    "ARG_MAX", "ARG_MIN", "DEPTH_TO_SPACE", "ELU", "GELU", "HARD_SWISH", "PRELU", "RELU_0_TO_1",
+    "RELU_N1_TO_1", "SPACE_TO_DEPTH", "SUM", "TILE",
+})
+"""They have no kernel for int16 activations."""
 # fmt: on
 
 FIXED = {"SOFTMAX": (1 / 256, -128), "LOGISTIC": (1 / 256, -128), "TANH": (1 / 128, 0)}
-"""Their output must have this scale and this zero point."""
+"""Their output must have this scale and this zero point. In int16 it is `FIXED_16`."""
+FIXED_16 = (1 / 32768, 0)
+
+LSTM = "UNIDIRECTIONAL_SEQUENCE_LSTM"
 
 ONE_SCALE = {"BATCH_MATMUL", "GATHER"}
 """With a kernel as their input, they would have to round it again, to one scale for all."""

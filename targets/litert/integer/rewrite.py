@@ -1,31 +1,45 @@
 """Each op of a graph gets its integer form, with conversions where float ops remain."""
 
 from collections import Counter
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from kerf.core.quantized import Quantized, fits_nibbles
-from kerf.core.ranges import affine
 from kerf.nets.kernels import find_kernels
 from kerf.nets.net import Net
-from kerf.targets.litert.integer import ops
+from kerf.targets.litert.integer import lstm, ops
 from kerf.targets.litert.integer.calibration import Calibration
+from kerf.targets.litert.integer.dialect import Affine, Dialect, to_levels
 from kerf.targets.litert.integer.dynamic import DynamicLayers
 from kerf.targets.litert.integer.flatbuffer import File, Type
 from kerf.targets.litert.integer.grouped import KnownKernels
 from kerf.targets.litert.integer.hybrid import OUTLIERS, Hybrids
-from kerf.targets.litert.integer.weights import IntegerKernel, ScaleMatcher
-from kerf.utils.arrays import Array
-
-Affine = tuple[float, int]
-"""This is a scale and a zero point."""
+from kerf.targets.litert.integer.weights import (
+    IntegerKernel,
+    ScaleMatcher,
+    error_with_one_scale,
+    nearest,
+    with_room,
+)
 
 FOLLOWS = "it follows a float op"
 _LARGEST_CONSTANT = 1e4
 """Beyond it a constant is a mask, whose range would leave no levels for the values."""
-_LARGEST_BIAS = 2**30
-"""This is half of an int32, whose other half is left for the sum of the products."""
+
+
+@dataclass
+class Rewritten:
+    file: File
+    kernel_types: Counter[str] = field(default_factory=Counter)
+    left_float: Counter[tuple[str, str]] = field(default_factory=Counter)
+    """This counts ops by their name and the reason."""
+    dense_errors: list[float] = field(default_factory=list)
+    """One scale would add this relative error to each dense kernel that has one per channel."""
+
+    def float_ops(self) -> list[dict[str, Any]]:
+        return [{"op": op, "count": n, "reason": why} for (op, why), n in self.left_float.items()]
 
 
 def to_integers(
@@ -33,28 +47,24 @@ def to_integers(
     net: Net,
     quantized: Quantized,
     calibration: Calibration | None,
-    integer_io: bool,
-    nibbles: bool = True,
-) -> tuple[bytes, Counter[str], Counter[tuple[str, str]]]:
-    """Return the integer file, its kernels by type, and the ops left float by op and reason."""
-    file, matcher = File(content), ScaleMatcher(quantized.weights.values())
-    types, left = Counter[str](), Counter[tuple[str, str]]()
-    if quantized.dynamic or any(kernel.by_token for kernel in find_kernels(net)[0]):
+    dialect: Dialect,
+) -> Rewritten:
+    result, matcher = Rewritten(file := File(content)), ScaleMatcher(quantized.weights.values())
+    looks_up = any(kernel.by_token for kernel in find_kernels(net)[0])
+    if (quantized.dynamic or looks_up) and not dialect.embedded:
         known = KnownKernels(net, quantized)
         for graph in file.model.subgraphs:
-            types += Hybrids(file, graph, known, quantized, nibbles).rewrite()
+            hybrids = Hybrids(file, graph, known, quantized, bool(dialect.nibbles))
+            result.kernel_types += hybrids.rewrite()
     for index, graph in enumerate(file.model.subgraphs):
         # The other graphs are the bodies of loops, whose tensors calibration can't see.
-        rewriter = _Rewriter(file, graph, matcher, None if index else calibration, nibbles)
-        rewriter.run(integer_io and not index)
-        types += rewriter.kernel_types
+        rewriter = _Rewriter(file, graph, matcher, None if index else calibration, dialect)
+        rewriter.run(dialect.integer_io and not index)
+        result.kernel_types += rewriter.kernel_types
+        result.dense_errors += rewriter.dense_errors.values()
         for (name, reason), count in rewriter.left_float.items() if calibration else ():
-            left[name, "it is inside a loop" if index else reason] += count
-    return file.finished(), types, left
-
-
-def to_int8(values: Array, scale: float, zero_point: int) -> Array:
-    return np.clip(np.rint(values / scale) + zero_point, -128, 127).astype(np.int8)
+            result.left_float[name, "it is inside a loop" if index else reason] += count
+    return result
 
 
 class _Rewriter:
@@ -66,26 +76,27 @@ class _Rewriter:
         graph: Any,
         matcher: ScaleMatcher,
         calibration: Calibration | None,
-        nibbles: bool,
+        dialect: Dialect,
     ) -> None:
-        """Without a calibration, only weights become integers. `nibbles` allows int4 ones."""
+        """Without a calibration, only weights become integers."""
         self._file, self._graph, self._matcher = file, graph, matcher
-        self._calibration, self._nibbles = calibration or Calibration({}), nibbles
+        self._calibration, self._dialect = calibration or Calibration({}), dialect
         self._integers: dict[int, dict[Affine, int]] = {}
         self._floats: dict[int, int] = {}
         self._kernels: dict[tuple[int, int], IntegerKernel | None] = {}
         self._stored: dict[tuple[int, bytes], int] = {}
-        self._dynamic = DynamicLayers(file, graph) if calibration else None
+        self._dynamic = DynamicLayers(file, graph) if calibration and not dialect.embedded else None
         self._operators: list[Any] = []
         self.left_float: Counter[tuple[str, str]] = Counter()
         self.kernel_types: Counter[str] = Counter()
+        self.dense_errors: dict[int, float] = {}
 
     def run(self, integer_io: bool) -> None:
         graph, ranges = self._graph, self._calibration.ranges
         swapped = {}
         for tensor in map(int, graph.inputs):
             if integer_io and tensor in ranges:
-                swapped[tensor] = self._declare(tensor, affine(*ranges[tensor]))
+                swapped[tensor] = self._declare(tensor, self._affine(tensor))
             else:
                 self._floats[tensor] = tensor
         for operator in graph.operators:
@@ -110,7 +121,8 @@ class _Rewriter:
     def _convert(self, operator: Any) -> None:
         name = self._file.name(operator)
         floats = [t for t in operator.inputs if self._is_float(t)]
-        if name in ops.READING and floats and floats[0] in self._integers:
+        reads = name in ops.READING and not self._dialect.lacks(name)
+        if reads and floats and floats[0] in self._integers:
             operator.inputs[0] = self._as_integer(floats[0])
             return
         if name == "FULLY_CONNECTED" and self._make_dynamic(operator):
@@ -119,8 +131,8 @@ class _Rewriter:
         if reason is None:
             self._make_integer(name, operator, floats)
             return
-        if product := ops.PRODUCTS.get(name):
-            self._as_float(operator.inputs[1], product)
+        if name in ops.PRODUCTS:
+            self._as_float(operator.inputs[1], name)
         operator.inputs = [self._as_float(t) for t in operator.inputs]
         self._floats.update({tensor: tensor for tensor in operator.outputs})
         if floats and name not in ops.READING:
@@ -128,7 +140,7 @@ class _Rewriter:
 
     def _make_dynamic(self, operator: Any) -> bool:
         """Give a dense layer the dynamic-range form if that suits it, and say whether it did."""
-        kernel = self._kernel(operator.inputs[1], ops.PRODUCTS["FULLY_CONNECTED"])
+        kernel = self._kernel(operator.inputs[1], "FULLY_CONNECTED")
         if self._dynamic is None or kernel is None or not self._dynamic.takes(operator, kernel):
             return False
         operator.inputs[::2] = map(self._as_float, operator.inputs[::2])  # The data and the bias.
@@ -141,10 +153,15 @@ class _Rewriter:
         ranges, uneven = self._calibration.ranges, self._calibration.uneven
         if name in ops.TOO_COARSE:
             return "8 bits are too coarse for it"
-        if name not in ops.INTEGER and name not in ops.PRODUCTS:
+        if name not in (*ops.INTEGER, *ops.PRODUCTS, ops.LSTM) or self._dialect.lacks(name):
             return "it has no integer kernel"
+        if name == ops.LSTM:
+            known = {operator.inputs[0], *operator.outputs} <= ranges.keys()
+            return None if known else "its values have no finite range"
         constants = [values for t in floats if (values := self._constant(t)) is not None]
         live = [t for t in floats if self._constant(t) is None]
+        if name == "GATHER" and constants and self._dialect.embedded:
+            return None if operator.outputs[0] in ranges else "its values have no finite range"
         if name in ops.ONE_SCALE and constants:
             return "its integer kernel can't give each channel a scale"
         if not live:
@@ -154,7 +171,7 @@ class _Rewriter:
         if product := ops.PRODUCTS.get(name):
             if live != [operator.inputs[product.data]]:
                 return "its kernel is not a constant"
-            return None if self._kernel(operator.inputs[1], product) else "its kernel is float"
+            return None if self._kernel(operator.inputs[1], name) else "its kernel is float"
         if any(not np.abs(values).max() < _LARGEST_CONSTANT for values in constants):
             return "a constant is too large for 8 bits"
         if any(t in uneven and t not in self._integers for t in live):
@@ -167,84 +184,104 @@ class _Rewriter:
     def _make_integer(self, name: str, operator: Any, floats: list[int]) -> None:
         if name == "AVERAGE_POOL_2D" and self._file.global_pool_to_mean(self._graph, operator):
             name = "MEAN"
-        wanted = ops.FIXED.get(name) or affine(*self._calibration.ranges[operator.outputs[0]])
-        if product := ops.PRODUCTS.get(name):
-            self._product(name, operator, product)
+        dialect = self._dialect
+        wanted = dialect.fixed(name) or self._affine(operator.outputs[0])
+        if name in ops.PRODUCTS:
+            self._product(name, operator)
+        elif name == ops.LSTM:
+            operator.inputs[0] = self._as_integer(operator.inputs[0])
+            cell = self._calibration.ranges[operator.inputs[lstm.CELL]]
+            lstm.to_integers(
+                self._file, self._graph, operator, self._matcher, dialect, wanted, cell
+            )
+            self.kernel_types["int8"] += 2
         else:
             common = wanted if name in ops.JOINING else None
             forms = {tensor: self._as_integer(tensor, common) for tensor in floats}
             operator.inputs = [forms.get(tensor, tensor) for tensor in operator.inputs]
-            if name in ops.MOVING:
+            if name in ops.MOVING or name in dialect.keep_their_scale:
                 wanted = next(iter(self._integers[floats[0]]))
+            if name in ("ADD", "SUB") and dialect.activation_bits == 16:
+                operator.builtinOptions.potScaleInt16 = False
         operator.outputs = [self._declare(tensor, wanted) for tensor in operator.outputs]
 
-    def _product(self, name: str, operator: Any, product: ops.Product) -> None:
-        inputs, tensors = operator.inputs, self._graph.tensors
-        kernel = self._kernel(inputs[1], product)
+    def _product(self, name: str, operator: Any) -> None:
+        inputs, tensors, product = operator.inputs, self._graph.tensors, ops.PRODUCTS[name]
+        kernel = self._kernel(inputs[1], name)
         assert kernel is not None
         inputs[product.data] = self._as_integer(inputs[product.data])
         input_scale = tensors[inputs[product.data]].quantization.scale[0]
         bias = self._constant(inputs[product.bias]) if product.bias < len(inputs) else None
         if bias is not None:
-            kernel = _with_room(kernel, np.abs(bias) / (input_scale * _LARGEST_BIAS))
+            kind, largest = self._dialect.bias
+            kernel = with_room(kernel, np.abs(bias) / (input_scale * largest))
             scales = input_scale * kernel.scales
             bias = np.rint(bias.astype(float) / scales)
-            inputs[product.bias] = self._add(inputs[product.bias], Type.INT32, scales, values=bias)
-        inputs[1] = self._store(inputs[1], kernel, product.int4_version is not None)
-        narrow = tensors[inputs[1]].type == Type.INT4
-        self._file.code(name, (narrow and product.int4_version) or product.int8_version)
+            inputs[product.bias] = self._add(inputs[product.bias], kind, scales, values=bias)
+        if name == "FULLY_CONNECTED" and len(kernel.scales) > 1:
+            self.dense_errors[inputs[1]] = error_with_one_scale(kernel)
+        inputs[1] = self._store(inputs[1], kernel, self._dialect.takes_nibbles(name))
 
-    def _kernel(self, tensor: int, product: ops.Product) -> IntegerKernel | None:
-        key, values = (tensor, product.channel_axis), self._constant(tensor)
+    def _kernel(self, tensor: int, name: str) -> IntegerKernel | None:
+        axis, values = ops.PRODUCTS[name].channel_axis, self._constant(tensor)
         apart = self._graph.tensors[tensor].name == OUTLIERS
-        if values is not None and key not in self._kernels and not apart:
-            self._kernels[key] = self._matcher.along(values, product.channel_axis, True)
-            self.kernel_types["float32"] += self._kernels[key] is None
-        return self._kernels.get(key)
+        if values is not None and (tensor, axis) not in self._kernels and not apart:
+            found = self._matcher.along(values, axis, True)
+            if found is None and self._dialect.embedded:
+                found = nearest(values, axis, False)
+            if found and name == "FULLY_CONNECTED" and self._dialect.one_dense_scale:
+                found = self._matcher.whole(values, axis)
+            self._kernels[tensor, axis] = found
+            self.kernel_types["float32"] += found is None
+        return self._kernels.get((tensor, axis))
 
     def _store(self, tensor: int, kernel: IntegerKernel, may_pack: bool) -> int:
         key = (tensor, kernel.scales.tobytes())
         if key not in self._stored:
-            narrow = may_pack and self._nibbles and fits_nibbles(kernel.values)
+            narrow = may_pack and fits_nibbles(kernel.values)
             self.kernel_types["int4" if narrow else "int8"] += 1
             kind, (values, scales, axis) = Type.INT4 if narrow else Type.INT8, kernel
             self._stored[key] = self._add(tensor, kind, scales, 0, axis, values)
         return self._stored[key]
 
+    def _affine(self, tensor: int) -> Affine:
+        return self._dialect.affine(*self._calibration.ranges[tensor])
+
     def _as_integer(self, tensor: int, wanted: Affine | None = None) -> int:
         forms, values = self._integers.get(tensor, {}), self._constant(tensor)
         if values is not None:
-            wanted = wanted or affine(min(values.min(), 0), max(values.max(), 0))
-        wanted = wanted or next(iter(forms), None) or affine(*self._calibration.ranges[tensor])
+            wanted = wanted or self._dialect.affine(min(values.min(), 0), max(values.max(), 0))
+        wanted = wanted or next(iter(forms), None) or self._affine(tensor)
         if wanted in forms:
             return forms[wanted]
         if values is not None:
-            return self._declare(tensor, wanted, to_int8(values, *wanted))
+            return self._declare(tensor, wanted, to_levels(values, *wanted, self._dialect.dtype))
         source = self._floats[tensor] if tensor in self._floats else next(iter(forms.values()))
         added = self._declare(tensor, wanted)
         self._operators.append(self._file.operator("QUANTIZE", [source], [added]))
         return added
 
-    def _as_float(self, tensor: int, product: ops.Product | None = None) -> int:
+    def _as_float(self, tensor: int, product: str | None = None) -> int:
         if tensor in self._floats or not self._is_float(tensor):
             return self._floats.get(tensor, tensor)
         self._floats[tensor] = tensor
         if (values := self._constant(tensor)) is not None:
+            if self._dialect.embedded:  # Expanded, the constant would take RAM in place of flash.
+                return tensor
             kernel = self._kernel(tensor, product) if product else self._matcher.anywhere(values)
             if kernel is None:
                 return tensor
-            source = self._store(tensor, kernel, may_pack=True)
+            source = self._store(tensor, kernel, "DEQUANTIZE" in self._dialect.nibbles)
             self._floats[tensor] = self._add(tensor, Type.FLOAT32, [])
         elif tensor in self._integers:
             source = next(iter(self._integers[tensor].values()))
         else:
             return tensor
-        self._file.code("DEQUANTIZE", 2 if values is None else 5)
         self._operators.append(self._file.operator("DEQUANTIZE", [source], [self._floats[tensor]]))
         return self._floats[tensor]
 
     def _declare(self, tensor: int, form: Affine, values: Any = None) -> int:
-        added = self._add(tensor, Type.INT8, *form, values=values)
+        added = self._add(tensor, self._dialect.type, *form, values=values)
         self._integers.setdefault(tensor, {})[form] = added
         return added
 
@@ -256,13 +293,3 @@ class _Rewriter:
 
     def _constant(self, tensor: int) -> Any:
         return self._file.constant(self._graph.tensors[tensor]) if tensor >= 0 else None
-
-
-def _with_room(kernel: IntegerKernel, least: Any) -> IntegerKernel:
-    """Widen the scale of each channel whose bias would overflow an int32. It is all bias."""
-    if (kernel.scales >= least).all():
-        return kernel
-    scales = np.maximum(kernel.scales, least).astype(np.float32)
-    shape = [-1 if axis == kernel.axis else 1 for axis in range(kernel.values.ndim)]
-    values = np.rint(kernel.values * (kernel.scales / scales).reshape(shape)).astype(np.int8)
-    return IntegerKernel(values, scales, kernel.axis)

@@ -1,0 +1,73 @@
+"""The float .tflite file is converted from a SavedModel. Every other form is an edit of it."""
+
+import tempfile
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import keras
+import tensorflow as tf
+from ai_edge_litert.interpreter import Interpreter
+
+from kerf.core.errors import ExportError
+from kerf.nets.net import Net
+from kerf.nets.speedups import in_float32
+from kerf.nets.tree import Hook, overridden
+from kerf.targets.litert.converter import CONVERTER, MissingOpsError
+from kerf.targets.litert.lean import lean_ops
+from kerf.targets.signature import SIGNATURE, resources, trace
+from kerf.utils.text import gist
+
+_LARGEST_FILE = 2**31
+"""A flatbuffer counts its bytes in 31 bits."""
+_LONGEST_UNROLLED = 256
+"""Each time step adds its ops to the file, and to the converter's work."""
+
+
+def write_floats(
+    net: Net,
+    path: Path,
+    sparse: bool,
+    calibrated: bool,
+    batch: int | None,
+    hooks: Iterable[tuple[Any, Hook]] = (),
+) -> list[str]:
+    """Write the file, and return notes on it."""
+    if (size := 4 * net.model.count_params()) >= _LARGEST_FILE:
+        raise ExportError(
+            f"the model has {size / 1e9:.2f} GB of float weights, and LiteRT's converter takes "
+            f"at most {_LARGEST_FILE / 1e9:.2f}"
+        )
+    CONVERTER.start()
+    with _unrolled(net), in_float32(net), lean_ops(net, calibrated):
+        function = trace(net, batch=batch, hooks=hooks)
+    # Only what inference reads. Tracking the Keras model would store every weight twice.
+    module = tf.Module()
+    module.parts = [*function.variables, *resources(net)]
+    with tempfile.TemporaryDirectory() as folder:
+        tf.saved_model.save(module, folder, {SIGNATURE: function})
+        notes = []
+        if sparse:
+            try:
+                CONVERTER.convert(folder, path, sparse=True)
+                Interpreter(model_path=str(path)).allocate_tensors()
+                return []
+            except MissingOpsError:
+                raise
+            except (ExportError, RuntimeError, ValueError) as error:
+                notes.append(f"it is dense, because the sparse encoding failed: {gist(error)}")
+        CONVERTER.convert(folder, path, sparse=False)
+    return notes
+
+
+def _unrolled(net: Net) -> AbstractContextManager[None]:
+    """A recurrent loop over a free batch axis has no builtin ops; its unrolled steps do."""
+    loops = (layer for layer in net.layers.values() if isinstance(layer, keras.layers.RNN))
+    return overridden((layer, "unroll", True) for layer in loops if _is_short(layer))
+
+
+def _is_short(layer: Any) -> bool:
+    shapes = layer.get_build_config() or {}
+    shape = shapes.get("input_shape") or shapes.get("shapes_dict", {}).get("sequences_shape")
+    return bool(shape) and shape[1] is not None and shape[1] <= _LONGEST_UNROLLED
