@@ -29,7 +29,7 @@ def _stock(converter: Any, images: Array) -> Iterator[tuple[str, bytes]]:
 def edge_quantized(converter: Any, images: Array, bits: int) -> Iterator[tuple[str, bytes]]:
     """Yield a file for each of its algorithms that takes a convolution."""
     from ai_edge_litert.interpreter import Interpreter
-    from aiedge_quantized import Quantizer
+    from ai_edge_quantizer import Quantizer
 
     content = converter.convert()
     (name,) = Interpreter(model_content=content).get_signature_runner().get_input_details()

@@ -82,7 +82,7 @@ def stock(data: Path, out: Path) -> Record:
 def keras_int8(data: Path, out: Path) -> Record:
     model, subject = _loaded("distilbert", data)
     start, path = time.perf_counter(), out / "model.keras"
-    model.quantize("int8")
+    model.backbone.quantize("int8")  # With its head quantized too, the file doesn't load again.
     model.save(path)
     return _record(path, time.perf_counter() - start, _keras_metric(path, subject))
 

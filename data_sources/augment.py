@@ -4,7 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kerf.utils.arrays import Array
+from kerf.core.column import Column
+from kerf.core.data import Samples
+from kerf.utils.arrays import Array, generator
 
 
 @dataclass(frozen=True)
@@ -33,3 +35,16 @@ def shifted(images: Array, rng: np.random.Generator) -> Array:
             for image, top, left in zip(padded, tops, lefts, strict=True)
         ]
     )
+
+
+def multiplied(samples: Samples, count: int, seed: int) -> Samples:
+    """Return this many images with no labels: the given ones, then shifted and flipped copies."""
+    ((name, column),), vary = samples.inputs.items(), Augmentation(crop=True, flip=True)
+
+    def read(rows: Array) -> Array:
+        images = np.array(column.read(samples.rows[rows % len(samples)]))
+        for place in np.flatnonzero(rows >= len(samples)):
+            images[place] = vary(images[place][None], generator(seed, "copy", int(rows[place])))[0]
+        return images
+
+    return Samples({name: Column(read, count)}, {}, np.arange(count))

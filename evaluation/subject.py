@@ -11,6 +11,7 @@ import tensorflow as tf
 from kerf.core.data import Batch, Data, Port, Samples
 from kerf.core.errors import KerfError
 from kerf.core.report import MetricFigures
+from kerf.data_sources.augment import multiplied
 from kerf.evaluation.gauges import Gauge
 from kerf.evaluation.measurement import PARTS, Measurement, measure
 from kerf.evaluation.meters import KERAS_BATCH, Answers
@@ -87,6 +88,21 @@ class Subject:
             self.affordable(5e11, 32, 1024), self.least_calibration
         )
         return self.data.train.draw(count, self.options.seed, "calibration")
+
+    @cached_property
+    def refit_samples(self) -> Samples:
+        """Return the calibration samples, and more for a heavy net of images.
+
+        Its last kernels see few positions of each image, and need eight rows for each input.
+        """
+        given, data, seed = self.calibration_samples, self.data.train, self.options.seed
+        heavy = self.affordable(5e11, 32, 1024) < 1024
+        if self.options.calibration_samples or not heavy or not self.net.takes_an_image:
+            return given
+        spatial = ((k.layout.shape[1], self.profile.positions.get(k.path, 0)) for k in self.kernels)
+        wanted = max((8 * inputs // rows for inputs, rows in spatial if rows > 1), default=0)
+        count = max(min(wanted, self.affordable(3e12, 32, 1024)), len(given))
+        return multiplied(data.draw(count, seed, "calibration"), count, seed)
 
     @property
     def least_calibration(self) -> int:

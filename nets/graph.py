@@ -89,6 +89,13 @@ class Walk:
             for batch in batches
         ]
 
+    def join(self, batch: Sequence[Array], steps: Sequence[Step]) -> None:
+        """Add a batch, which first catches up through the steps that the others have passed."""
+        late = Walk(self._graph, [batch])
+        for step in steps:
+            late.advance(step)
+        self.values += late.values
+
     def advance(self, step: Step) -> None:
         for values in self.values:
             values.update(zip(step.outputs, step.run(values), strict=True))

@@ -52,6 +52,13 @@ class Net:
         return cls(model, *graph_ports(model), structure)
 
     @property
+    def takes_an_image(self) -> bool:
+        """Tell whether the only input is (height, width, channels)."""
+        first = any(getattr(x, "data_format", "") == "channels_first" for x in self.layers.values())
+        port, *others = self.inputs
+        return not others and len(port.shape) == 3 and not first and not port.is_text
+
+    @property
     def from_hub(self) -> bool:
         return self.origin is not None and self.origin.from_hub
 

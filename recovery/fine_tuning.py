@@ -160,10 +160,7 @@ def _metric_improved(subject: Subject, compressed: Compressed, start: list[Any])
 
 def can_augment(net: Net, asked: bool | None = None) -> bool:
     """Tell whether the model takes one image, and has no output that must move with it."""
-    first = any(getattr(x, "data_format", "") == "channels_first" for x in net.layers.values())
-    port, *others = net.inputs
-    images = not others and len(port.shape) == 3 and not first and not port.is_text
-    possible = images and all(len(port.shape) <= 1 for port in net.outputs)
+    possible = net.takes_an_image and all(len(port.shape) <= 1 for port in net.outputs)
     if asked and not possible:
         raise KerfError(
             "--augment crops and flips, so it needs a model that takes one (height, width, "

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -113,7 +113,8 @@ def regress(
     missing, cross = moments.targets()
     # Each block of a wide Hessian would correct the whole error, so they share the step.
     step = block_product(found.inverse, cross) / len(found.hessian)
-    matrix, details = compress(kernel, start + step, found)
+    del moments, cross  # With the inverse, these are twice the Hessian's memory.
+    matrix, details = compress(kernel, start + step, found := replace(found))
     if offset is None or original_offset is None:
         return matrix, None, details
     shift = missing[:, None, :] + found.mean[:, None, :] @ (start - matrix)

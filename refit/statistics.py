@@ -15,9 +15,10 @@ from kerf.utils.arrays import Array
 
 _WIDE = 1024
 """A narrower product stays in the processor's cache."""
-WIDEST = 4096
-"""A Hessian of this width takes 67 MB and a second or two to factor. A wider one is kept as equal
-blocks along its diagonal, so that time and memory grow only in proportion to the inputs."""
+WIDEST = 4608
+"""This is a 3x3 convolution of 512 channels, whose Hessian takes 85 MB and seconds to factor. A
+wider one is kept as equal blocks along its diagonal, so that time and memory grow only in
+proportion to the inputs."""
 
 
 @dataclass(frozen=True, eq=False)

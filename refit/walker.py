@@ -4,6 +4,7 @@ A kernel is refitted on the inputs that the compressed layers before it give, an
 teacher's output, so it also makes up for their errors. Its statistics are then freed.
 """
 
+import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 from enum import Enum, auto
 from functools import partial
@@ -114,10 +115,8 @@ class Walker:
         """
         subject, execution = self._subject, self._execution
         assert student.graph is not None and subject.net.graph is not None
-        count = max(_LIVE_VALUES // subject.profile.largest_tensor, 16, subject.least_calibration)
-        samples = subject.calibration_samples.select(slice(count))
-        batches = [batch.inputs for batch in samples.batches(subject.profile.batch_size())]
-        ours, theirs = Walk(student.graph, batches), Walk(subject.net.graph, batches)
+        ours, theirs, held = Walk(student.graph, []), Walk(subject.net.graph, []), 0
+        counts = _sample_counts(subject)
         originals = {kernel.path: kernel for kernel in subject.kernels}
         by_step, importances = _kernels_by_step(student), self._calibration.importances
         pairs = list(zip(student.graph.steps, subject.net.graph.steps, strict=True))
@@ -131,6 +130,14 @@ class Walker:
             if execution.clock.left() < 0:
                 execution.clock.shorten("refit")
                 break
+            # As the maps shrink, more samples fit, and the wider kernels there need them.
+            if counts[index] >= min(2 * held, counts[-1]) and counts[index] > held:
+                for batch in subject.batches(
+                    subject.refit_samples.select(slice(held, counts[index]))
+                ):
+                    ours.join(batch.inputs, student.graph.steps[:index])
+                    theirs.join(batch.inputs, subject.net.graph.steps[:index])
+                held = counts[index]
             for kernel in (k for k in by_step.get(step, []) if k.path in paths):
                 kept = (columns or {}).get(kernel.path, slice(None))
                 work = partial(
@@ -150,6 +157,21 @@ class Walker:
             ours.advance(step)
             theirs.advance(original_step)
         return details
+
+
+def _sample_counts(subject: Subject) -> list[int]:
+    """Return, for each step, how many samples a walk can hold from there on."""
+    graph, samples = subject.net.graph, subject.refit_samples
+    assert graph is not None
+    count = max(_LIVE_VALUES // subject.profile.largest_tensor, 16, subject.least_calibration)
+    if count >= len(samples) or not subject.net.takes_an_image:
+        return [min(count, len(samples))] * len(graph.steps)
+    walk, sizes = Walk(graph, [samples.take(slice(2)).inputs]), []
+    for step in graph.steps:
+        sizes.append(max(math.prod(x.shape[1:]) for x in walk.values[0].values()))
+        walk.advance(step)
+    ahead = np.maximum.accumulate(sizes[::-1])[::-1]
+    return [*np.clip(_LIVE_VALUES // ahead, count, len(samples)).tolist()]
 
 
 def obeyed(variable: Any, values: Array) -> Array:

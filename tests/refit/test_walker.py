@@ -6,7 +6,8 @@ import pytest
 from keras import layers
 
 from kerf.core.execution import Execution
-from kerf.refit import calibration, statistics
+from kerf.data_sources.augment import multiplied
+from kerf.refit import calibration, statistics, walker
 from kerf.refit.calibration import Calibration
 from kerf.refit.walker import Fit, Walker
 from tests.helpers import Subclassed, chain, noise, quick, randomised, subject_for
@@ -98,3 +99,36 @@ def test_a_layer_wider_than_one_hessian_is_still_refitted(settings, monkeypatch)
         monkeypatch.setattr(statistics, "WIDEST", widest)
         errors.append(quick(model, x, **settings).report["after"]["metric"])
     assert errors[1] < 0.1 * errors[0]
+
+
+def test_more_samples_join_a_walk_as_the_maps_shrink(monkeypatch):
+    model = chain(
+        (16, 16, 1),
+        layers.Conv2D(4, 3, padding="same", activation="relu"),
+        layers.MaxPooling2D(4),
+        layers.Conv2D(4, 3, padding="same", activation="relu"),
+        layers.Flatten(),
+        layers.Dense(3),
+    )
+    x, options = noise(300, 16, 16, 1), {"learner": "weight-sparse", "calibration_samples": 256}
+    held, regress = [], walker.regress
+
+    def counting(ours, theirs, *args):
+        assert [[*each] for each in ours.walk.values] == [[*each] for each in theirs.walk.values]
+        held.append(sum(len(ours.inputs(batch)[0]) for batch in range(len(ours.walk.values))))
+        return regress(ours, theirs, *args)
+
+    monkeypatch.setattr(walker, "regress", counting)
+    monkeypatch.setattr(walker, "_LIVE_VALUES", 20 * 16 * 16 * 4)
+    quick(model, x, **options)
+    assert held == [20, 256, 256]
+
+
+def test_too_few_images_are_followed_by_varied_copies():
+    samples = subject_for(chain((8, 8, 1), layers.Conv2D(2, 3)), noise(40, 8, 8, 1)).data.train
+    (images,) = multiplied(samples, 3 * len(samples), seed=0).take(slice(None)).inputs
+    first, *copies = np.split(images, 3)
+    np.testing.assert_array_equal(first, samples.take(slice(None)).inputs[0])
+    for each in copies:
+        assert all(np.isin(copy, image).all() for copy, image in zip(each, first, strict=True))
+        assert (each != first).any(axis=(1, 2, 3)).mean() > 0.7
