@@ -11,8 +11,10 @@ from benchmarks import (
     hub,
     large,
     memory,
+    micro,
     plots,
     quantization,
+    runtimes,
     scores,
     searches,
     serving,
@@ -44,9 +46,18 @@ SUITES = {
     "large": large.table,
     "hub": hub.table,
     "serving": serving.table,
+    "micro": micro.table,
+    "arenas": micro.arenas,
+    "runtimes": runtimes.table,
 }
 _QUICK = ("scores", "searches", "sparsity", "speed")
-_OWN_PAGES = {"serving": "serving", "hub": "pretrained"}
+_OWN_PAGES = {
+    "serving": "serving",
+    "hub": "pretrained",
+    "micro": "microcontrollers",
+    "arenas": "microcontrollers",
+    "runtimes": "quantization",
+}
 _PAGE = ROOT / "docs/benchmarks.md"
 
 
@@ -63,7 +74,7 @@ def _arguments() -> argparse.Namespace:
     )
     parser.add_argument("--models", type=Path, required=True, help="the folder of trained models")
     parser.add_argument("--cifar10", type=Path, required=True, help="CIFAR-10 as a .npz")
-    parser.add_argument("--data", type=Path, help="the folder of text and photos, for hub")
+    parser.add_argument("--data", type=Path, help="the folder of text, photos and audio")
     parser.add_argument("--results", type=Path, default=Path("runs/benchmarks"))
     parser.add_argument("--seeds", type=int, default=3, choices=range(1, 11), metavar="N")
     parser.add_argument("--only", nargs="+", default=(), help="parts of the names of runs to make")

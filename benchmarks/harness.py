@@ -26,9 +26,9 @@ class Bench:
     only: Sequence[str] = ()
     """If given, only the measurements whose names contain one of these are run."""
     quick: bool = False
-    data: Path | None = None
-    """This folder has the text and the photos for the pretrained models."""
     """With far fewer roll-outs, steps and settings, this only checks that it all runs."""
+    data: Path | None = None
+    """This folder has the text, the photos and the recordings."""
 
     def measure(self, name: str, command: Callable[[Path], Sequence[object]]) -> Record | None:
         """Run a command that writes report.json into the folder that it is given."""

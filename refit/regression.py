@@ -35,7 +35,8 @@ class Site:
         """Return what the kernel's layer is given, each time that the step calls it."""
         values = self.walk.values[batch]
         if self.kernel.source is self.step.operation:
-            return [self.kernel.input_of(*self.step.arguments(values))]
+            given = self.kernel.input_of(*self.step.arguments(values))
+            return [] if given is None else [given]  # A table may only be looked up.
         seen = []
 
         def record(_: Kernel, x: Any) -> None:

@@ -121,7 +121,7 @@ def test_more_samples_join_a_walk_as_the_maps_shrink(monkeypatch):
     monkeypatch.setattr(walker, "regress", counting)
     monkeypatch.setattr(walker, "_LIVE_VALUES", 20 * 16 * 16 * 4)
     quick(model, x, **options)
-    assert held == [20, 256, 256]
+    assert held == [20, 180, 180]  # That is all of the training split.
 
 
 def test_too_few_images_are_followed_by_varied_copies():
@@ -132,3 +132,11 @@ def test_too_few_images_are_followed_by_varied_copies():
     for each in copies:
         assert all(np.isin(copy, image).all() for copy, image in zip(each, first, strict=True))
         assert (each != first).any(axis=(1, 2, 3)).mean() > 0.7
+
+
+@pytest.mark.skipif(not hasattr(layers, "ReversibleEmbedding"), reason="Keras has it from 3.13")
+def test_a_reversible_table_that_is_only_looked_up_is_compressed():
+    model = chain((4,), layers.ReversibleEmbedding(20, 8), layers.Dense(2), dtype="int32")
+    tokens = np.random.default_rng(0).integers(20, size=(60, 4))
+    table = quick(model, tokens, learner="weight-sparse", sparsity=0.5).model.weights[0]
+    assert np.mean(table.numpy() == 0) == pytest.approx(0.5, abs=0.05)

@@ -20,6 +20,9 @@ from kerf.utils.arrays import Array
 
 OUTLIERS = b"outliers"
 """A tensor of this name has the few columns that multiply outliers, and stays float."""
+_ACTIVATIONS = {
+    number: name for name, number in vars(schema.ActivationFunctionType).items() if name.isupper()
+}
 
 
 class Hybrids:
@@ -66,7 +69,17 @@ class Hybrids:
             return [*before, *self._sparse.rewrite(operator, by_row), operator, *after]
         operator.inputs[1] = self._store(kernel)
         operator.builtinOptions.asymmetricQuantizeInputs = True
+        if kernel.scales.shape[1] > 1 and operator.builtinOptions.fusedActivationFunction:
+            after = [self._unfused(operator)]
         return [*before, operator, *after]
+
+    def _unfused(self, operator: Any) -> Any:
+        """Return the op's activation by itself. Up to LiteRT 2.3, groups skip a fused one."""
+        file, graph, options = self._file, self._graph, operator.builtinOptions
+        name, result = _ACTIVATIONS[options.fusedActivationFunction], int(operator.outputs[0])
+        operator.outputs = [file.add_tensor(graph, graph.tensors[result], Type.FLOAT32, [])]
+        options.fusedActivationFunction = schema.ActivationFunctionType.NONE
+        return file.operator(name, list(operator.outputs), [result])
 
     def _apart(self, operator: Any, outliers: Array) -> tuple[list[Any], list[Any]]:
         """Return the ops that zero these inputs, and those that add their product back."""

@@ -12,8 +12,11 @@ from ai_edge_litert import schema_py_generated as schema
 
 Type = schema.TensorType
 METADATA = "min_runtime_version"
-_LITERT = {(2, 17): "1.0", (2, 18): "1.1", (2, 21): "2.1"}
+_LITERT = {(2, 18): "1.0", (2, 19): "1.1", (2, 21): "2.1"}
 """These are the first releases of LiteRT that run what each TensorFlow Lite does."""
+_HYBRID_INT4 = (2, 23)
+"""Until LiteRT 2.4, the builtin kernel for int4 rows and float inputs misreads a weight of -8.
+No op version tells the two apart. XNNPACK, which takes the op by default, reads it rightly."""
 
 
 class Need(NamedTuple):
@@ -30,10 +33,10 @@ _BY_TYPE: dict[str, tuple[Need, Need]] = {
     "ABS": (Need(2, (2, 4)), Need(3, (2, 5))),
     "BATCH_MATMUL": (Need(2, (2, 3)), Need(3, (2, 4))),
     "BROADCAST_TO": (Need(3, (2, 5)), Need(3, (2, 5))),
-    "CONV_2D": (Need(3, (1, 14)), Need(4, (2, 3))),
+    "CONV_2D": (Need(3, (1, 14)), Need(8, (2, 15))),
     "DEPTHWISE_CONV_2D": (Need(3, (1, 14)), Need(5, (2, 3))),
     "DEPTH_TO_SPACE": (Need(2, (2, 5)), _ANY),
-    "FULLY_CONNECTED": (Need(4, (1, 14)), Need(7, (2, 3))),
+    "FULLY_CONNECTED": (Need(4, (1, 14)), Need(11, (2, 15))),
     "GELU": (Need(2, (2, 9)), _ANY),
     "LEAKY_RELU": (_ANY, Need(2, (2, 3))),
     "MIRROR_PAD": (Need(2, (2, 3)), Need(3, (2, 12))),
@@ -92,11 +95,13 @@ def needs(name: str, inputs: Sequence[Any], output: Any) -> list[Need]:
 
 def _dense(data: Any, kernel: Any) -> list[Need]:
     hybrid, narrow = data.type == Type.FLOAT32, kernel.type == Type.INT4
-    found = [Need(9, (2, 3))] if hybrid else []
-    found += [Need(10, (2, 11))] if narrow else []
+    if kernel.quantization.details:
+        return [Need(14, (2, 21))]  # Up to LiteRT 1.2, version 13 loads groups and ignores them.
+    if hybrid and narrow:
+        return [Need(12, _HYBRID_INT4)]
+    found = [Need(9, (2, 3))] if hybrid else [Need(10, (2, 11))] * narrow
     # An older runtime takes the first channel's scale for all of them, and says nothing.
-    found += [Need(12, (2, 17))] if _has_many_scales(kernel) or (hybrid and narrow) else []
-    return found + ([Need(13, (2, 21))] if kernel.quantization.details else [])
+    return found + [Need(12, (2, 19) if narrow else (2, 17))] * _has_many_scales(kernel)
 
 
 def _has_many_scales(tensor: Any) -> bool:
@@ -116,6 +121,8 @@ def runtime_entry(runtime: tuple[int, int]) -> bytes:
 
 def runtime_name(runtime: tuple[int, int]) -> str:
     """TensorFlow Lite went on as LiteRT, which has numbers of its own."""
+    if runtime == _HYBRID_INT4:
+        return "LiteRT 2.4, or 1.1 with its default XNNPACK delegate"
     later = [name for first, name in _LITERT.items() if runtime <= first]
     return f"TensorFlow Lite {runtime[0]}.{runtime[1]}" + (
         f", or LiteRT {later[0]}" if later else ""
