@@ -82,6 +82,7 @@ def _model(kind: str) -> tuple[Any, Any]:
 
     keras.utils.set_random_seed(0)
     rng = np.random.default_rng(0)
+    x: Any
     if kind == "images":
         stack = [layers.Conv2D(64, 3, activation="relu") for _ in range(3)]
         stack += [layers.GlobalAveragePooling2D(), layers.Dense(4)]
@@ -105,7 +106,7 @@ def _model(kind: str) -> tuple[Any, Any]:
 
 
 def _verdict(package: str, paths: list[Path], folder: Path) -> list[str]:
-    command = [sys.executable, "-S", "-c", _RUN, package, folder]
+    command = [sys.executable, "-S", "-c", _RUN, package, str(folder)]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, paths))}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     return [*done.stdout.split(), "refused", "refused"][:2]

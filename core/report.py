@@ -146,6 +146,7 @@ class Report(TypedDict):
     recovery: RecoveryReport
     shortened: list[str]
     files: dict[str, FileReport]
+    deploy: str
     unmet: dict[str, str]
     warnings: list[str]
     seconds: dict[str, float]

@@ -80,9 +80,7 @@ def _drawn(axes: Axes, line: Points, dots: Points, rules: Mapping[str, float]) -
 
 def _frame(axes: Axes) -> list[Markup]:
     parts = []
-    ticks = {float(f"{value:.2g}") for value in np.geomspace(axes.low, axes.high, 7)[1:-1]}
-    ticks = ticks if axes.logarithmic else set(_even_ticks(axes.low, axes.high))
-    for value in (tick for tick in sorted(ticks) if axes.low <= tick <= axes.high):
+    for value in (_log_ticks if axes.logarithmic else _even_ticks)(axes.low, axes.high):
         y = axes.y(value)
         parts.append(tag("line", x1=_LEFT, x2=_RIGHT, y1=y, y2=y, class_="grid"))
         parts.append(tag("text", f"{value:g}", x=_LEFT - 6, y=y + 4, text_anchor="end"))
@@ -95,6 +93,16 @@ def _frame(axes: Axes) -> list[Markup]:
         tag("text", axes.x_title, x=(_LEFT + _RIGHT) / 2, y=_HEIGHT - 6, **middle),
         tag("text", axes.y_title, x=-_BOTTOM / 2, y=11, transform="rotate(-90)", **middle),
     ]
+
+
+def _log_ticks(low: float, high: float) -> list[float]:
+    """Return 1, 2 and 5 times the powers of ten, or fewer, or even ticks in a short span."""
+    powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
+    for factors in ((1, 2, 5), (1,)):
+        ticks = [x for power in powers for n in factors if low <= (x := n * 10.0**power) <= high]
+        if len(ticks) <= 8:
+            break
+    return ticks[:: -(-len(ticks) // 8)] if len(ticks) > 2 else _even_ticks(low, high)
 
 
 def _even_ticks(low: float, high: float, least_gap: float = 0) -> list[float]:

@@ -14,10 +14,13 @@ from kerf.reports.summary import (
     SWEEP_NOTE,
     budget_lines,
     figure_rows,
+    headline_figures,
     method_note,
+    row_title,
     sweep_rows,
     uncompressed_note,
     unit_row,
+    written_files,
 )
 from kerf.utils.arrays import Array
 
@@ -74,14 +77,13 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[object]], kind: str = 
 
 
 def _tiles(report: Report) -> Markup:
-    """Show the figures of one file, so that they belong together: the first that is timed."""
+    """Show the figures of one file, so that they belong together: the chosen target's."""
     rows = {title: cells for title, *cells in figure_rows(report)}
-    written = [f for f in report["files"].values() if "skipped" not in f]
-    name = main_title(report)
+    name, written = main_title(report), written_files(report)
     titles = [name, "sparsity", "parameters", "FLOPs"]
     if written:
-        file = next((f for f in written if "latency_ms" in f), written[-1])["path"]
-        titles = [f"{file} {name}", f"{file} bytes", f"{file} latency", "FLOPs"]
+        gains = (row_title(written[0], key) for key in headline_figures(written[0]))
+        titles = [*gains, f"{written[0]['path']} {name}", "FLOPs"][:4]
 
     def tile(title: str) -> Markup:
         before, after, change = rows[title]

@@ -1,11 +1,11 @@
 """The summary gives the plan and the before-and-after table as text."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, cast
 
-from kerf.core.report import MetricFigures, Report, StageReport, UnitReport
+from kerf.core.report import FileReport, MetricFigures, Report, StageReport, UnitReport
 from kerf.evaluation.metric import Metric
-from kerf.reports.metrics import metrics_of, values_of
+from kerf.reports.metrics import main_title, metrics_of, values_of
 from kerf.utils.text import printable, table
 
 SWEEP_NOTE = "These points had no fine-tuning. --plan applies one, and fine-tunes it."
@@ -23,13 +23,49 @@ _FILE_FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
 
 
 def summary(report: Report) -> str:
-    parts = [part for stage in report["stages"] for part in _stage(stage)]
+    parts = [gain] if (gain := gain_line(report)) else []
+    parts += [part for stage in report["stages"] for part in _stage(stage)]
     parts += [printable(note)] if (note := uncompressed_note(report)) else []
     if report.get("sweep"):
         parts.append(f"{table(sweep_rows(report))}\n{SWEEP_NOTE}")
     parts.append(table([["", "before", "after", "change"], *figure_rows(report)]))
     parts[-1] += f"\n{method_note(report)}"
     return "\n\n".join(parts)
+
+
+def written_files(report: Report) -> list[FileReport]:
+    """Return the files that were written, with that of the chosen target first."""
+    files = sorted(report["files"].items(), key=lambda item: item[0] != report.get("deploy"))
+    return [file for _, file in files if "skipped" not in file]
+
+
+def gain_line(report: Report) -> str:
+    """Say what the chosen target's file has gained. The first release's reports don't name one."""
+    file: dict[str, Any] = dict(report["files"].get(report.get("deploy", ""), {}))
+    if "path" not in file:
+        return ""
+    shares = [
+        f"{file[key] / file[f'{key}_before']:.2f} of the {_FILE_FIGURES[key][0]}"
+        for key in headline_figures(file)
+        if file[f"{key}_before"]
+    ]
+    title = main_title(report)
+    before, after = (
+        values_of(report, x)[title] for x in (report["before"], cast(MetricFigures, file))
+    )
+    change = " to ".join(map(metrics_of(report)[title].text, (before, after)))
+    return printable(
+        f"{file['path']}, for {report['deploy']}: {', '.join(shares)}; {title} from {change}."
+    )
+
+
+def headline_figures(file: Mapping[str, Any]) -> list[str]:
+    size = "flash_bytes" if "flash_bytes" in file else "bytes"
+    return [key for key in (size, "ram_bytes", "cycles", "latency_ms") if key in file]
+
+
+def row_title(file: FileReport, key: str) -> str:
+    return f"{file['path']} {_FILE_FIGURES[key][0]}"
 
 
 def _stage(stage: StageReport) -> list[str]:
@@ -139,7 +175,7 @@ def figure_rows(report: Report) -> list[list[str]]:
         _ratio("parameters", before["parameters"], after["parameters"], count),
         _ratio("FLOPs", before["flops"], after["flops"], count),
     ]
-    for written in (each for each in report["files"].values() if "skipped" not in each):
+    for written in written_files(report):
         file: dict[str, Any] = dict(written)
         rows += scored(written, f"{file['path']} ")
         rows += [

@@ -102,6 +102,7 @@ def make_report(
         "recovery": recovery,
         "shortened": execution.clock.shortened,
         "files": {},
+        "deploy": deployment.target.name,
         "unmet": {},
         "digests": {},
         "sweep": [],

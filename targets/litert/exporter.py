@@ -87,7 +87,7 @@ class LiteRTExporter(Exporter):
                     interpreter.resize_tensor_input(feed["index"], shape)
                 interpreter.allocate_tensors()
             for feed, values in zip(feeds, inputs, strict=True):
-                given = encoded(as_served(values), *feed["quantization"], feed["dtype"])
+                given = encoded(as_served(values), *feed["quantization"], dtype=feed["dtype"])
                 interpreter.set_tensor(feed["index"], given)
             interpreter.reset_all_variables()  # A fused LSTM keeps its state.
             interpreter.invoke()
@@ -124,7 +124,7 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def encoded(values: Array, scale: float, zero_point: int, dtype: Any = np.int8) -> Array:
+def encoded(values: Array, scale: float, zero_point: int, *, dtype: Any = np.int8) -> Array:
     """Quantize values for an input with this scale and zero point. A float one has no scale."""
     return to_levels(values, scale, zero_point, dtype) if scale else values
 

@@ -80,7 +80,9 @@ def as_ports(file: File, inputs: Sequence[Array]) -> list[Array]:
     graph = file.model.subgraphs[0]
     tensors = (graph.tensors[index] for index in graph.inputs)
     pairs = zip(inputs, tensors, strict=True)
-    return [encoded(as_served(x), *_affine(t), dtype_of(t)).astype(dtype_of(t)) for x, t in pairs]
+    return [
+        encoded(as_served(x), *_affine(t), dtype=dtype_of(t)).astype(dtype_of(t)) for x, t in pairs
+    ]
 
 
 def _affine(tensor: Any) -> tuple[float, int]:

@@ -64,7 +64,7 @@ def main() -> None:
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # The copies' crashes are expected.
     session = _Session()
-    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
+    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         method, *arguments = pickle.load(sys.stdin.buffer)
         try:
             answer = getattr(session, method)(*arguments)

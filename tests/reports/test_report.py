@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
+from kerf.reports.charts import chart
 from tests.helpers import chain, noise, quick
 
 NAME = "<img src=x onerror=alert(1)>\"'&amp;"
@@ -65,3 +66,16 @@ def test_tensorboard_gets_the_reports_curves(run):
     values = [value for event in events for value in event.summary.value]
     losses = [value.simple_value for value in values if value.tag == "fine-tuning/loss"]
     assert losses == pytest.approx(result.report["recovery"]["loss_curve"])
+
+
+@pytest.mark.parametrize(
+    ("values", "ticks"),
+    [
+        ((0.37, 4.3), ["0.5", "1", "2"]),
+        ((0.004, 170), ["0.01", "0.1", "1", "10", "100"]),
+        ((2.31, 2.9), ["2.2", "2.4", "2.6", "2.8", "3"]),
+    ],
+)
+def test_an_axis_has_round_ticks(values, ticks):
+    texts = Page(str(chart(("x", "y"), list(enumerate(values, 1))))).texts
+    assert texts[: texts.index("0")] == ticks

@@ -83,6 +83,11 @@ def test_auto_meets_flash_and_ram_together_by_the_interpreters_own_figure(run):
         f"#define KERF_ARENA_BYTES {file['ram_bytes']}\n" in (folder / "micro/model.h").read_text()
     )
     assert re.search(rf"model.tflite RAM +[\d,]+ +{file['ram_bytes']:,}", result.summary())
+    shares = (file[key] / file[f"{key}_before"] for key in ("bytes", "ram_bytes"))
+    gain = "model.tflite, for micro: {:.2f} of the bytes, {:.2f} of the RAM; accuracy from"
+    assert result.summary().startswith(gain.format(*shares))
+    page = (folder / "report.html").read_text()
+    assert page.index("model.tflite RAM") < page.index("model.tflite accuracy")
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="there is no C++ compiler")
