@@ -8,6 +8,8 @@ from kerf.utils.arrays import generator
 
 _BEAM = 48
 """A graph with more ways than this to be part done gets a good order, and not surely the best."""
+_ORDERING_WORK = 4_000_000
+"""These tests of whether an op is ready take a second, so a long graph gets a narrower beam."""
 _PLACING_WORK = 400_000
 """These comparisons of two buffers take about a tenth of a second."""
 
@@ -71,6 +73,8 @@ class Dataflow:
 
         The method is that of Liberis and Lane (2019). Of equal orders, the given one wins.
         """
+        if not (beam := min(_ORDERING_WORK // max(len(self.ops), 1) ** 2, _BEAM)):
+            return list(range(len(self.ops)))
         makers = {tensor: 1 << i for i, op in enumerate(self.ops) for tensor in op.outputs}
         before = [sum({makers.get(tensor, 0) for tensor in op.inputs}) for op in self.ops]
         readers = dict.fromkeys(self.sizes, 0) | dict.fromkeys(self.outputs, 1 << len(self.ops))
@@ -91,7 +95,7 @@ class Dataflow:
                     left = live + added - sum(self.sizes[tensor] for tensor in dying)
                     state = (max(peak, needed), left, (*order, index))
                     following[now] = min(state, following.get(now, state))
-            states = dict(sorted(following.items(), key=lambda item: item[1])[:_BEAM])
+            states = dict(sorted(following.items(), key=lambda item: item[1])[:beam])
         ((peak, _, order),) = states.values()
         return list(order if peak < max(self.live_bytes()) else range(len(self.ops)))
 

@@ -78,9 +78,11 @@ def _can_slice(file: File, operator: Any) -> bool:
     if file.name(operator) not in ("CONV_2D", "FULLY_CONNECTED"):
         return False
     data, kernel = (graph.tensors[tensor] for tensor in operator.inputs[:2])
+    if kernel.type != Type.INT4:
+        return False
     shared = sum(operator.inputs[1] in other.inputs for other in graph.operators) > 1
     grouped = len(kernel.shape) == 4 and kernel.shape[-1] != data.shape[-1]
-    return kernel.type == Type.INT4 and not shared and not grouped
+    return not shared and not grouped
 
 
 def _sliced(file: File, slices: Mapping[int, int]) -> File:

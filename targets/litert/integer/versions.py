@@ -72,6 +72,8 @@ _DATA = {"SPLIT": 1, "TRANSPOSE_CONV": 2}
 
 def needs(name: str, inputs: Sequence[Any], output: Any) -> list[Need]:
     """Return what an op's integers ask for. The converter has stamped what its options do."""
+    if not any(_is_quantized(tensor) for tensor in (*inputs, output)):
+        return []
     data = inputs[_DATA.get(name, 0)] if inputs else None
     found = [_ANY]
     if data is not None and data.type in (Type.INT8, Type.INT16) and name in _BY_TYPE:
@@ -102,6 +104,11 @@ def _dense(data: Any, kernel: Any) -> list[Need]:
     found = [Need(9, (2, 3))] if hybrid else [Need(10, (2, 11))] * narrow
     # An older runtime takes the first channel's scale for all of them, and says nothing.
     return found + [Need(12, (2, 19) if narrow else (2, 17))] * _has_many_scales(kernel)
+
+
+def _is_quantized(tensor: Any) -> bool:
+    numbers = tensor and tensor.quantization
+    return bool(numbers and (numbers.scale is not None or numbers.details))
 
 
 def _has_many_scales(tensor: Any) -> bool:
