@@ -18,7 +18,7 @@ _PRUNE = {"learner": "channel-pruned", "keep_flops": 0.35, **_LITERT}
 _RUNS: dict[str, tuple[str, Record]] = {
     "distilbert-8": ("8 bits", _QUANTIZE),
     "peer-distilbert-stock": ("The stock converter, dynamic range", {}),
-    "peer-distilbert-keras_int8": ("Keras's `quantize`, as `model.keras`", {}),
+    "peer-distilbert-keras_int8": ("Keras's `quantize`, in memory", {}),
     "distilbert-flops": ("`--keep_flops 0.35`", _PRUNE),
     "distilbert-magnitude": (
         "The same, uniformly by magnitude",
@@ -30,7 +30,7 @@ _RUNS: dict[str, tuple[str, Record]] = {
     ),
     "gpt2-8": ("8 bits", _QUANTIZE),
     "gpt2-4": ("4 bits in groups of 64", _QUANTIZE | {"weight_bits": 4, "granularity": "bucket"}),
-    "peer-gpt2-keras_gptq": ("Keras's GPTQ, the same groups, as `model.keras`", {}),
+    "peer-gpt2-keras_gptq": ("Keras's GPTQ, the same groups, in memory", {}),
     "gpt2-sparse": ("50% sparse, as `serving/`", _SPARSE | {"sparsity": 0.5, "exports": "serving"}),
     "minilm-auto": ("`auto --max_bytes 12MB`", {"learner": "auto", "max_bytes": "12MB", **_LITERT}),
     "resnet18-4": ("4 bits", _QUANTIZE | {"weight_bits": 4}),

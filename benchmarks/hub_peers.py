@@ -27,6 +27,8 @@ def _loaded(case: str, data: Path) -> tuple[Any, Any]:
     from kerf.utils.console import Console
 
     model = load_preset(PRESETS[case], allow_code=False).model
+    if case != "resnet18":
+        model.preprocessor(["Keras quantizes no model whose tokenizer has not been built."])
     with tempfile.TemporaryDirectory() as scratch:
         given = DATA[case](data, Path(scratch))
         objects = UserObjects(model, given.pop("data"))
@@ -58,11 +60,19 @@ def _file_metric(path: Path, subject: Any, split: str) -> float:
     return float(subject.evaluate(predict, getattr(subject.data, split)))
 
 
-def _keras_metric(path: Path, subject: Any) -> float:
-    import keras
+def _keras_metric(model: Any, subject: Any) -> float:
+    """The model is the one in memory, since Keras 3.15 can't load these quantized tasks again."""
+    import tensorflow as tf
 
-    loaded = subject.net.with_model(keras.saving.load_model(path))
-    return float(subject.evaluate(loaded.predict, subject.data.test))
+    names = [port.name for port in subject.net.inputs]
+    call = tf.function(
+        model, input_signature=[{x: subject.net.specs[i] for i, x in enumerate(names)}]
+    )
+
+    def predict(inputs: Any) -> list[Any]:
+        return [np.asarray(call(dict(zip(names, inputs, strict=True))))]
+
+    return float(subject.evaluate(predict, subject.data.test))
 
 
 def stock(data: Path, out: Path) -> Record:
@@ -82,9 +92,9 @@ def stock(data: Path, out: Path) -> Record:
 def keras_int8(data: Path, out: Path) -> Record:
     model, subject = _loaded("distilbert", data)
     start, path = time.perf_counter(), out / "model.keras"
-    model.backbone.quantize("int8")  # With its head quantized too, the file doesn't load again.
+    model.quantize("int8")
     model.save(path)
-    return _record(path, time.perf_counter() - start, _keras_metric(path, subject))
+    return _record(path, time.perf_counter() - start, _keras_metric(model, subject))
 
 
 def keras_gptq(data: Path, out: Path) -> Record:
@@ -106,7 +116,7 @@ def keras_gptq(data: Path, out: Path) -> Record:
     )
     model.quantize("gptq", config=config)
     model.save(path)
-    return _record(path, time.perf_counter() - start, _keras_metric(path, subject))
+    return _record(path, time.perf_counter() - start, _keras_metric(model, subject))
 
 
 def edge_quantizer(data: Path, out: Path) -> Record:
