@@ -28,6 +28,8 @@ from kerf.utils.arrays import Array
 
 _BOOKKEEPING = 2048
 """TFLite Micro's own records take less than this of the arena for each op that it runs."""
+_LOADS_A_FILE = 64
+"""Vela takes a second to start, and minutes to schedule some hundreds of ops at once."""
 _ESTIMATED = "This is an estimate: Vela's SRAM, and room for the interpreter's own records."
 
 
@@ -79,14 +81,19 @@ class EthosUExporter(Exporter):
         return LiteRT().exporter.load(net, path, threads)
 
     def simulate(self, loads: Sequence[Workload]) -> list[float]:
-        """The kernels lie side by side in one file, since starting Vela takes most of its time."""
+        starts = range(0, len(loads), _LOADS_A_FILE)
+        return [ms for at in starts for ms in self._side_by_side(loads[at : at + _LOADS_A_FILE])]
+
+    def _side_by_side(self, loads: Sequence[Workload]) -> list[float]:
         (graph,) = (file := File()).model.subgraphs
         for index, load in enumerate(loads):
             operator = add_convolution(file, load._replace(bits=8), batch=1, varied=True)
             graph.inputs.append(operator.inputs[0])
             graph.outputs.append(operator.outputs[0])
             graph.tensors[operator.outputs[0]].name = f"load{index}"
-        compiled = compile_for(self._accelerator, file.finished())
+        compiled = compile_for(
+            self._accelerator, file.finished(), "--tensor-allocator", "LinearAlloc"
+        )
         cycles = (compiled.cycles_by_output[f"load{index}"] for index in range(len(loads)))
         return [1000 * each / compiled.hertz for each in cycles]
 
