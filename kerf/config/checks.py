@@ -2,13 +2,13 @@
 
 import dataclasses
 import importlib.util
-import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from kerf.config import targets
+from kerf.config.deploying import SIZES, check_activations, check_targets, with_deploy
 from kerf.config.settings import AGENT, BUDGET, DEFAULTS, OPTIONS, QUANTIZATION, SEARCH, Settings
 from kerf.core.budgets import Budgets
 from kerf.core.clock import Clock
@@ -21,11 +21,8 @@ from kerf.learners.registry import DEFAULT, LEARNERS, Entry, find_chain, find_le
 from kerf.run.flagfile import portable
 from kerf.run.folder import check_destination, check_not_in_use
 from kerf.run.resuming import check_unchanged, resumed
-from kerf.targets.base import Target
-from kerf.targets.registry import ANY_WIDTH, TARGETS
+from kerf.targets.registry import ANY_WIDTH
 from kerf.utils.console import Console
-
-_SIZES = ("max_bytes", "max_ram")
 
 
 @dataclass(frozen=True)
@@ -59,30 +56,8 @@ def resolve(
         check_not_in_use(folder := Path(settings.output_dir).expanduser())
         if earlier is None:
             check_destination(folder, settings.overwrite, settings)
-    _check_targets(settings)
+    check_targets(settings)
     return settings, plan
-
-
-def _check_targets(settings: Settings) -> None:
-    exported, deployed = targets.exported(settings), targets.deployed(settings)
-    for target in (targets.configured(settings, name) for name in TARGETS):
-        flag = target.required_by or target.chosen_by
-        if target.only_integers and target.name != deployed.name:
-            if flag or target.name in (settings.exports or ()):
-                raise KerfError(
-                    f"--{flag or f'exports {target.name}'} needs --deploy {target.name}, and this "
-                    f"run has --deploy {deployed.name}."
-                )
-        elif flag and target.name not in (each.name for each in exported):
-            raise KerfError(f"--{flag} takes the {target.name} export, which --exports leaves out.")
-    for first, second in itertools.combinations(exported, 2):
-        if first.filename == second.filename:
-            raise KerfError(
-                f"{first.name} and {second.name} both write {first.filename}. Leave one of them "
-                "out of --exports."
-            )
-    for target in (*exported, deployed):
-        target.check()
 
 
 def is_chief(settings: Settings, given: UserObjects) -> bool:
@@ -105,7 +80,7 @@ def _completed(settings: Settings, console: Console) -> tuple[Settings, Plan | N
     name = settings.learner or DEFAULT
     chain = find_chain(name)
     budgets = [budget for entry in chain.values() for budget in entry.budgets]
-    _check_budgets(settings, name, [*budgets, *(_SIZES if plan else ())])
+    _check_budgets(settings, name, [*budgets, *(SIZES if plan else ())])
     last = list(chain.values())[-1]
     if settings.max_bytes and "max_bytes" not in last.budgets and plan is None:
         raise KerfError(
@@ -118,7 +93,7 @@ def _completed(settings: Settings, console: Console) -> tuple[Settings, Plan | N
     others = {flag for entry in LEARNERS.values() for flag in (*entry.options, *entry.flags)} - own
     if (deployed := targets.deployed(settings)).only_integers:
         others -= {"activation_bits", "integer_io"}
-        _check_activations(settings.activation_bits or 8, [deployed])
+        check_activations(settings.activation_bits or 8, [deployed])
     changed = (
         flag for flag in OPTIONS if flag in others and getattr(settings, flag) != DEFAULTS[flag]
     )
@@ -128,9 +103,9 @@ def _completed(settings: Settings, console: Console) -> tuple[Settings, Plan | N
         settings = _for_quantizing(settings, last, idle)
     if plan is not None:
         # A size still counts: it is judged on the file, which may be trimmed to it.
-        unused = [flag for flag in settings.changed(SEARCH, AGENT, BUDGET) if flag not in _SIZES]
+        unused = [flag for flag in settings.changed(SEARCH, AGENT, BUDGET) if flag not in SIZES]
         idle |= dict.fromkeys(unused, "--plan sets every level")
-        no_budgets = {budget: DEFAULTS[budget] for budget in budgets if budget not in _SIZES}
+        no_budgets = {budget: DEFAULTS[budget] for budget in budgets if budget not in SIZES}
         settings = dataclasses.replace(settings, **no_budgets)
     else:
         idle |= _idle_search_flags(settings, name, chain)
@@ -141,7 +116,7 @@ def _completed(settings: Settings, console: Console) -> tuple[Settings, Plan | N
     idle.pop("plan", None)
     if budgets:
         idle.pop("score_samples", None)  # They also judge the refit and the fine-tuning.
-    settings = _with_deploy(settings)
+    settings = with_deploy(settings)
     for flag, reason in idle.items():
         console.warn(f"--{flag} has no effect: {reason}.")
     return settings, plan
@@ -207,7 +182,7 @@ def _for_quantizing(settings: Settings, entry: Entry, idle: dict[str, str]) -> S
     if bits is None:
         bits = FLOAT_BITS if buckets and scales != "dynamic" else 8
     target = targets.deployed(settings)
-    _check_activations(8 if target.only_integers and buckets else bits, targets.exported(settings))
+    check_activations(8 if target.only_integers and buckets else bits, targets.exported(settings))
     if scales == "dynamic" and bits != 8:
         raise KerfError("--activation_scales dynamic needs --activation_bits 8.")
     by_channel = target.integer_kernels and (settings.deploy or settings.max_bytes)
@@ -226,14 +201,6 @@ def _for_quantizing(settings: Settings, entry: Entry, idle: dict[str, str]) -> S
     return dataclasses.replace(settings, activation_bits=bits, activation_scales=scales)
 
 
-def _check_activations(bits: int, used: Sequence[Target]) -> None:
-    if bits not in Target.activation_widths:
-        raise KerfError(f"--activation_bits is 8, 16, or 32 for float; got {bits}.")
-    for target in (each for each in used if bits not in each.activation_widths):
-        widths = " or ".join(map(str, target.activation_widths))
-        raise KerfError(f"With --{target.needs_ranges}, --activation_bits is {widths}; got {bits}.")
-
-
 def _activation_scales(settings: Settings) -> str | None:
     """With --activation_bits alone it stays unset, as it is in the first release's files."""
     scales = settings.activation_scales
@@ -247,32 +214,6 @@ def _activation_scales(settings: Settings) -> str | None:
     if settings.activation_bits == 16 and scales != "dynamic":
         return "calibrated"
     return scales or ("by-model" if settings.activation_bits is None else None)
-
-
-def _with_deploy(settings: Settings) -> Settings:
-    if not targets.for_a_file(settings):
-        return settings
-    target = targets.deployed(settings)
-    if settings.keep_latency and not (target.timed or target.simulated):
-        timed = ", ".join(name for name, each in TARGETS.items() if each.timed or each.simulated)
-        raise KerfError(
-            f"--keep_latency is for --deploy {timed}, and not for {target.name}: {target.untimed}."
-        )
-    if target.simulated and (settings.measure_latency or settings.latency_table):
-        raise KerfError(
-            f"With --deploy {target.name}, times are the compiler's and the same on any machine. "
-            "Leave out --measure_latency and --latency_table."
-        )
-    if settings.max_ram and not target.arena:
-        having = " or ".join(name for name, each in TARGETS.items() if each().arena)
-        raise KerfError(f"--max_ram is for --deploy {having}; got --deploy {target.name}.")
-    judged = [name for name in (*_SIZES, "max_drop") if getattr(settings, name) is not None]
-    if judged and target.name not in (settings.exports or TARGETS):
-        raise KerfError(
-            f"--{judged[0]} is for the {target.name} file, which --exports leaves out. Add it "
-            "there, or choose another --deploy."
-        )
-    return dataclasses.replace(settings, deploy=target.name)
 
 
 def _for_measuring(settings: Settings) -> Settings:

@@ -16,8 +16,9 @@ from kerf.core.space import Choice, Space, Unit
 from kerf.evaluation.subject import Subject
 from kerf.learners.base import Learner, Levels, Planner, error_curve
 from kerf.learners.channel_pruned.learner import ChannelPruned
-from kerf.learners.channel_pruned.ram import Ram, together
+from kerf.learners.channel_pruned.ram import Ram
 from kerf.learners.joint import blocks
+from kerf.learners.joint.costs import JointCosts
 from kerf.learners.joint.prices import Bytes, JointPlan, Time
 from kerf.learners.joint.ranks import Ranks, factorable
 from kerf.learners.joint.solver import JointSolver
@@ -193,44 +194,24 @@ class JointPlanner(Planner):
         return padded(list(self._offered.values())).astype(int)
 
     @cached_property
-    def _bytes(self) -> Bytes:
+    def _costs(self) -> JointCosts:
+        target, budgets, time, ram = self.deployment.target, self.budgets, None, None
         coupling = self.channels.coupling if self.channels else None
-        levels = (self._sparsities, self._widths, self._blocks)
-        return Bytes(self.deployment.target, coupling, self._kernels, *levels)
-
-    @cached_property
-    def _time(self) -> Time | None:
-        timed = self.budgets.keep_latency and self.channels
-        return self._time_at(self._widths) if timed else None
-
-    @cached_property
-    def _ram(self) -> Ram | None:
-        if not (self.budgets.max_ram and self.channels):
-            return None
-        unpacks = self._widths[-1] < 8
-        return Ram(self.subject, self.channels.coupling, self.deployment.target, unpacks)
-
-    def _size(self, joint: JointPlan) -> Array:
-        if not (self._ram and self.budgets.max_ram):
-            return self._bytes(joint)
-        paths = [kernel.path for kernel in self.subject.kernels]
-        own = [paths.index(kernel.path) for kernel in self._kernels]
-        slices = self._ram.slice_bytes(joint.counts, self.budgets.max_ram)[..., own]
-        return self._bytes(joint) + (slices * (np.array(self._widths)[joint.bits] < 8)).sum(axis=-1)
+        weights = Bytes(
+            target, coupling, self._kernels, self._sparsities, self._widths, self._blocks
+        )
+        if coupling and budgets.keep_latency:
+            time = self._time_at(self._widths)
+        if coupling and budgets.max_ram:
+            ram = Ram(self.subject, coupling, target, unpacks=self._widths[-1] < 8)
+        places = [*map(self.subject.kernels.index, self._kernels)]
+        return JointCosts(budgets, weights, time, ram, self._widths, places)
 
     def _uncorrected_space(self) -> Space:
-        """Budgets are shares of the gentlest plan's cost. Of two, the tighter counts."""
-        budgets = self.budgets
+        """Budgets are shares of the gentlest plan's cost."""
 
         def used(choices: Array) -> Array:
-            joint, shares = self._joint(choices), []
-            if self._time and budgets.keep_latency:
-                shares.append(self._time(joint) / budgets.keep_latency)
-            if self._ram and budgets.max_ram:
-                shares.append(self._ram.share(joint.counts, budgets.max_ram))
-            if budgets.max_bytes or not shares:
-                shares.append(self._size(joint) / (budgets.max_bytes or np.float64(1e15)))
-            return together(np.array(shares)) if self._ram else np.max(shares, axis=0)
+            return self._costs.used(self._joint(choices))
 
         gentlest = float(used(np.zeros(len(self.units), int)))
         space = Space(self.units, lambda choices: used(choices) / gentlest, min(1 / gentlest, 1.0))
@@ -245,12 +226,11 @@ class JointPlanner(Planner):
 
     def _require_reachable(self, harshest: Choice) -> None:
         most, target = self.budgets.max_bytes, self.deployment.target
-        if most_ram := self.budgets.max_ram:
-            joint = self._joint(harshest)
-            if not self._ram or self._ram(joint.counts) > _SURELY_WITHIN * most_ram:
-                when = "with every layer at its smallest"
-                require_room("max_ram", most_ram, self._tried(harshest)[2], when)
-        if not most or self._bytes(self._joint(harshest)) < _SURELY_WITHIN * most:
+        joint, ram, most_ram = self._joint(harshest), self._costs.ram, self.budgets.max_ram
+        if most_ram and (not ram or ram(joint.counts) > _SURELY_WITHIN * most_ram):
+            when = "with every layer at its smallest"
+            require_room("max_ram", most_ram, self._tried(harshest)[2], when)
+        if not most or self._costs.weights(joint) < _SURELY_WITHIN * most:
             return
         if (least := self._tried(harshest)[0] or 0) > most:
             other = "" if target.name == ANY_WIDTH else f", or --deploy {ANY_WIDTH}"
@@ -262,20 +242,7 @@ class JointPlanner(Planner):
 
     def _correct(self, choice: Choice) -> bool:
         """Make the estimates exact for this plan, and say whether it is within the budgets."""
-        budgets, joint = self.budgets, self._joint(choice)
-        size, share, *ram = self._tried(choice)
-        if size is not None:
-            self._bytes.fixed += size - float(self._size(joint))
-        if share is not None and self._time:
-            self._time.factor *= share / float(self._time(joint))
-        if self._ram:
-            self._ram.fixed += ram[0] - float(self._ram(joint.counts))
-        pairs = zip(
-            (size, share, *ram),
-            (budgets.max_bytes, budgets.keep_latency, budgets.max_ram),
-            strict=False,
-        )
-        return all(used is None or used <= (most or used) for used, most in pairs)
+        return self._costs.correct(self._joint(choice), *self._tried(choice))
 
     @resumable("trial")
     def _tried(self, choice: Choice) -> tuple[int | None, float | None, int]:
@@ -293,11 +260,11 @@ class JointPlanner(Planner):
         named = self.stages(self._levels(choice)).get(BITS, {})
         bits = {k.path: int(named[k.name]) for k in subject.kernels if k.name in named}
         trial = UniformQuant(BITS, *self._arguments(subject)).round_to_nearest(bits)
-        quantized, sized = trial.quantized(subject), self.budgets.max_bytes or not self._time
+        quantized, sized = trial.quantized(subject), self.budgets.max_bytes or not self._costs.time
         file = (
             self.deployment.trial(trial.net, quantized) if sized or self.budgets.max_ram else None
         )
-        share = self.deployment.measured_share(trial.net, quantized) if self._time else None
+        share = self.deployment.measured_share(trial.net, quantized) if self._costs.time else None
         return file.bytes if file else None, share, file.ram if file else 0
 
     def _levels(self, choice: Choice) -> Levels:
@@ -309,9 +276,9 @@ class JointPlanner(Planner):
         for tried in range(1, 2 * _CONFIRMATIONS + 1):
             fitting = choice if self._correct(choice) else fitting
             earlier, choice = choice, RLHelper(self._uncorrected_space()).plan(actions)
-            if choice == earlier or (fitting and self._time):  # Timings never settle.
+            if choice == earlier or (fitting and self._costs.time):  # Timings never settle.
                 break
-            if tried >= _CONFIRMATIONS and (fitting or not self._ram):
+            if tried >= _CONFIRMATIONS and (fitting or not self._costs.ram):
                 break
         return self.space.levels(fitting or choice)
 
@@ -325,7 +292,7 @@ class JointPlanner(Planner):
             found[method][name] = levels[unit.name]
             idle[method] &= levels[unit.name] == unit.levels[0]
         joint = self._joint(tuple(unit.levels.index(levels[unit.name]) for unit in self.units))
-        pairs = zip(self._kernels, self._bytes.are_left(joint.counts), strict=True)
+        pairs = zip(self._kernels, self._costs.weights.are_left(joint.counts), strict=True)
         gone = {kernel.name for kernel, is_left in pairs if not is_left}
         for method, gentlest in ((SPARSITY, 0.0), (BITS, self._widths[0])):
             found[method] = {name: x for name, x in found[method].items() if name not in gone}
