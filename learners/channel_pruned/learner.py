@@ -86,8 +86,14 @@ class ChannelPruned(Learner):
         fast = _fast_multiple(size * each, self.for_integer_kernels)
         fast = max(fast // 2, 1) if self.for_ram else fast
         multiple = 1 if heads else self.options.channel_multiple or fast
+        timed = self.for_integer_kernels or self.budgets.keep_latency
+        arena = self.deployment.target.arena if timed else None
         step = multiple // math.gcd(multiple, each)
         levels = sorted({size, *range(step, size, step)}, reverse=True)
+        if arena and not self.options.channel_multiple:
+            # A part of a second block of channels takes as long as all of it, or longer.
+            block = arena.channel_multiple
+            levels = [n for n in levels if n == size or n * each < block or not n * each % block]
         levels += [0] * (group.name in self._branches)
         kept = tuple(max(level, 0.25) / size for level in levels)  # Searches take its logarithm.
         stride = next((k.stride for k in self.subject.kernels if k.variable is weights[0]), 1)

@@ -42,7 +42,7 @@ _SPARSITIES = (0.0, *(1 - 0.7 * 0.87 ** np.arange(24)).round(4).tolist())
 _CONFIRMATIONS = 4
 """Each is a trial export, after which the estimate is exact for that plan.
 
-Bytes and RAM pull against each other, so a run with --max_ram gets as many again to find a fit.
+A microcontroller's figures move in steps, so such a run gets as many again to find a fit.
 """
 _SURELY_WITHIN = 0.7
 """If the harshest plan is estimated below this share of --max_bytes, it needs no trial."""
@@ -65,8 +65,10 @@ class JointPlanner(Planner):
         target, timed = self.deployment.target, bool(self.budgets.keep_latency)
         self._kernels = self.choose_kernels()
         self._integer = target.integer_kernels and self.options.activation_bits in (8, 16)
-        # A budget on time or RAM alone is met by removing channels, and the weights keep 8 bits.
+        # Fewer bytes save no RAM, and save time only where weights are fetched in coded form.
+        self._fetches = timed and target.entropy_coded
         self._for_size = bool(self.budgets.max_bytes) or not (timed or self.budgets.max_ram)
+        self._for_size |= self._fetches
         self.channels: ChannelPruned | None = None
         try:
             self.channels = ChannelPruned(CHANNELS, *self._arguments(self.subject))
@@ -88,7 +90,7 @@ class JointPlanner(Planner):
         self._widths = target.widths
         if not self._for_size:
             self._widths = (8,) if target.integer_kernels else (FLOAT_BITS,)
-        elif timed and self.channels and not self._narrow_is_fast():
+        elif timed and self.channels and not self._fetches and not self._narrow_is_fast():
             self._widths = (8,)
         self._is_large, self._noises = is_large(self.subject), dict[tuple[str, int], Array]()
         # A few sets of kept inputs for each kernel, since a search stays near its best plan.
@@ -139,10 +141,10 @@ class JointPlanner(Planner):
         wide, narrow = (self._time_at((self._widths[i],))(joint) for i in (0, -1))
         return bool(narrow < _SLOWEST * wide)
 
-    def _time_at(self, widths: tuple[int, ...]) -> Time:
+    def _time_at(self, widths: tuple[int, ...], fetched: Bytes | None = None) -> Time:
         assert self.channels is not None
         args = (self.subject, self.channels.coupling, self.deployment, self._kernels)
-        return Time(*args, widths, self._integer, self._blocks)
+        return Time(*args, widths, self._integer, self._blocks, fetched)
 
     @cached_property
     def units(self) -> list[Unit]:
@@ -201,7 +203,7 @@ class JointPlanner(Planner):
             target, coupling, self._kernels, self._sparsities, self._widths, self._blocks
         )
         if coupling and budgets.keep_latency:
-            time = self._time_at(self._widths)
+            time = self._time_at(self._widths, weights if self._fetches else None)
         if coupling and budgets.max_ram:
             ram = Ram(self.subject, coupling, target, unpacks=self._widths[-1] < 8)
         places = [*map(self.subject.kernels.index, self._kernels)]
@@ -273,12 +275,13 @@ class JointPlanner(Planner):
     def final_levels(self, choice: Choice) -> dict[str, float]:
         """Try the winner, and move it until an export is within the budgets and close to them."""
         actions, fitting = RLHelper(self.space).actions(choice), None
+        noisy = self._costs.time and not self.deployment.target.simulated
         for tried in range(1, 2 * _CONFIRMATIONS + 1):
             fitting = choice if self._correct(choice) else fitting
             earlier, choice = choice, RLHelper(self._uncorrected_space()).plan(actions)
-            if choice == earlier or (fitting and self._costs.time):  # Timings never settle.
+            if choice == earlier or (fitting and noisy):  # Timings never settle.
                 break
-            if tried >= _CONFIRMATIONS and (fitting or not self._costs.ram):
+            if tried >= _CONFIRMATIONS and (fitting or not self.deployment.target.arena):
                 break
         return self.space.levels(fitting or choice)
 

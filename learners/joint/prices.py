@@ -75,6 +75,10 @@ class Bytes:
         """Tell for each kernel whether it is outside the branches that are dropped."""
         return np.broadcast_to(self._left(counts)[0], self._rows.shape) > 1e-9
 
+    def coded_shares(self, joint: JointPlan) -> Array:
+        """Return each kernel's bytes a weight, as a share of those when it is dense and widest."""
+        return self._table[self._rows, joint.sparsity, joint.bits] / self._table[:, 0, 0]
+
     def __call__(self, joint: JointPlan) -> Array:
         weights, outputs = self._left(joint.counts)
         kernels = weights * joint.factored * self._table[self._rows, joint.sparsity, joint.bits]
@@ -94,12 +98,14 @@ class Time:
         widths: Sequence[int],
         integer: bool,
         blocks: BlockSpeeds | None = None,
+        fetched: Bytes | None = None,
     ) -> None:
-        self._blocks = blocks
+        """With `fetched`, a kernel may wait for its coded weights to come from flash."""
+        self._blocks, self._fetched = blocks, fetched
         self._original = original = costs.Timings(subject, coupling, deployment, FLOAT_BITS)
         self._timings = [
             costs.Timings(subject, coupling, deployment, bits) if integer else original
-            for bits in {widths[0], widths[-1]}
+            for bits in dict.fromkeys((widths[0], widths[-1]))
         ]
         places = {kernel.path: index for index, kernel in enumerate(kernels)}
         self._places = np.array([places.get(kernel.path, -1) for kernel in original.kernels])
@@ -108,7 +114,10 @@ class Time:
     def __call__(self, joint: JointPlan) -> Array:
         # Fewer bits may take longer, and a space's cost must never rise. So a kernel is priced at
         # the slowest width that it could have, and only those that are worth it are offered.
-        slowest = np.max([timings.each(joint.counts) for timings in self._timings], axis=0)
+        times = [timings.each(joint.counts) for timings in self._timings]
+        if self._fetched:  # The widest form's wait shrinks with its bytes, down to the arithmetic.
+            times[0] = times[0] * self._fetched.coded_shares(joint)[..., self._places]
+        slowest = np.max(times, axis=0)
         if self._blocks:
             slowest = slowest * self._blocks.shares(joint.sparsity)[..., self._places]
         each = np.where(self._places < 0, self._original.each(joint.counts), slowest)

@@ -87,7 +87,8 @@ class EthosUExporter(Exporter):
     def _side_by_side(self, loads: Sequence[Workload]) -> list[float]:
         (graph,) = (file := File()).model.subgraphs
         for index, load in enumerate(loads):
-            operator = add_convolution(file, load._replace(bits=8), batch=1, varied=True)
+            # A trained kernel's values spread over about a quarter of its grid to either side.
+            operator = add_convolution(file, load._replace(bits=8), 1, spread=2 ** (load.bits - 3))
             graph.inputs.append(operator.inputs[0])
             graph.outputs.append(operator.outputs[0])
             graph.tensors[operator.outputs[0]].name = f"load{index}"

@@ -20,13 +20,13 @@ def in_litert(load: Workload, batch: int, threads: int) -> Callable[[], object]:
     """Write a file of one op directly, which takes a millisecond. The converter takes seconds."""
     if load.block_density < 1:
         return _in_blocks(load, batch, threads)
-    add_convolution(file := File(), load, batch, varied=False)
+    add_convolution(file := File(), load, batch)
     values = np.ones(load.shapes(batch)[0], np.int8 if load.bits < FLOAT_BITS else np.float32)
     return _running(file, values, threads)
 
 
-def add_convolution(file: File, load: Workload, batch: int, varied: bool) -> Any:
-    """Add the op with four tensors of its own. `varied` weights code as poorly as trained ones."""
+def add_convolution(file: File, load: Workload, batch: int, spread: float = 0) -> Any:
+    """Add the op with four tensors of its own. Its weights are ones, or random with this spread."""
     inputs, window, outputs = load.shapes(batch)
     kernel = (1, *window, load.outputs) if load.depthwise else (load.outputs, *window, load.inputs)
     (graph,), kinds, tensors = file.model.subgraphs, [Type.FLOAT32] * 4, []
@@ -36,7 +36,9 @@ def add_convolution(file: File, load: Workload, batch: int, varied: bool) -> Any
     for place, shape in enumerate((inputs, kernel, (load.outputs,), outputs)):
         constant, axis = place in (1, 2), 3 if place == 1 and load.depthwise else 0
         scales, values = (np.ones(load.outputs), np.ones(shape)) if constant else (1.0, None)
-        values = rng.normal(0, 40, shape).clip(-127, 127) if constant and varied else values
+        values = (
+            rng.normal(0, spread, shape).round().clip(-127, 127) if constant and spread else values
+        )
         like = schema.TensorT(list(shape))
         tensors.append(file.add_tensor(graph, like, kinds[place], scales, 0, axis, values))
     name, options = "CONV_2D", schema.Conv2DOptionsT(schema.Padding.VALID, 1, 1)

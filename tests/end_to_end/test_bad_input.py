@@ -44,8 +44,11 @@ def nothing_is_trained(monkeypatch):
         ({"loss": "nonsense"}, "Keras loss name"),
         ({"plan": "absent.json"}, "Can't read the plan"),
         ({"learner": "uniform-quant", "weight_bits": 1}, "from 2 to 8"),
-        ({"learner": "uniform-quant", "activation_bits": 4}, "8, or 32 for float"),
-        ({"learner": "uniform-quant", "max_bytes": "9KB"}, "budget for auto or mixed-quant"),
+        ({"learner": "uniform-quant", "activation_bits": 4}, "8, 16, or 32 for float"),
+        (
+            {"learner": "uniform-quant", "max_bytes": "9KB"},
+            "budget for auto or channel-pruned or mixed-quant",
+        ),
         ({"learner": "uniform-quant", "activation_bits": "float", "integer_io": True}, "needs"),
         ({"learner": "uniform-quant", "granularity": "bucket", "activation_bits": 8}, "one scale"),
         ({"learner": "mixed-quant", "max_bytes": "4,5KB"}, "such as 45000 or 45KB"),

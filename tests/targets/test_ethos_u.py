@@ -62,8 +62,16 @@ def test_a_4_bit_model_compiles_and_what_stays_on_the_cpu_is_named(tmp_path, acc
     assert "to the CPU" in notes.notes[-1] and notes.figures["flash_bytes"] > 1000
 
 
+def test_a_kernel_that_waits_for_its_weights_is_faster_with_fewer_values():
+    loads = [
+        Workload(False, positions, 9, 64, 64, bits) for positions in (16, 1024) for bits in (8, 2)
+    ]
+    waiting, fed, busy, still_busy = EthosU().exporter.simulate(loads)
+    assert fed < 0.4 * waiting and still_busy > 0.9 * busy
+
+
 def test_a_kernels_cycles_follow_its_work():
-    loads = [Workload(False, 256, 9, inputs, 32) for inputs in (16, 32)]
+    loads = [Workload(False, 256, 9, inputs, 32, 8) for inputs in (16, 32)]
     half, whole = np.array(EthosU().exporter.simulate(loads)) * 500_000
     least = 256 * 9 * 32 * 32 / 128  # An Ethos-U55-128 multiplies 128 pairs in a cycle.
     assert least <= whole < 1.5 * least and half < 0.7 * whole
