@@ -49,7 +49,7 @@ def many_ops():
     ]
     outputs += [
         ops.transpose(x, (0, 2, 1, 3)),
-        ops.maximum(x, x * 2),
+        ops.maximum(x, ops.tanh(x)),
         ops.stack([x[:, 0], x[:, 1]], 1),
     ]
     outputs += [ops.matmul(x[:, 0], x[:, 1]), ops.take(x, np.array([1, 3, 0]), axis=3)]

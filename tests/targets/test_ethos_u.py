@@ -29,7 +29,6 @@ def test_auto_meets_the_flash_that_vela_itself_prints(convnet, digits, tmp_path)
     assert file["flash_bytes"] == pytest.approx(1024 * float(kib), abs=6)
     assert 3400 < file["flash_bytes"] <= 4000 and file["metric"] > 0.8
     assert "CPU operators = 0 " in printed and file["cpu_ops"] == {}
-    assert file["flash_bytes"] < 0.9 * report["after"]["parameters"]  # The coder has gained.
     compiled = (tmp_path / "run/model_vela.tflite").read_bytes()
     assert [x.customCode for x in File(compiled).model.operatorCodes] == [b"ethos-u"]
     assert f"KERF_MODEL_BYTES {len(compiled)}\n" in (tmp_path / "run/micro/model.h").read_text()

@@ -39,7 +39,8 @@ def unpacked(model, tensor):
 def test_the_integers_and_scales_that_were_trained_are_those_that_ship(convnet, digits, tmp_path):
     subject, result = compressed(convnet, digits, finetune_steps=40, weight_bits=3)
     figures, error = exported(subject, result, tmp_path)
-    assert error < 0.03 and figures == {"kernel_types": {"int4": 4}, "float_ops": []}
+    assert error < 0.03 and (figures["kernel_types"], figures["float_ops"]) == ({"int4": 4}, [])
+    assert figures["oldest_runtime"] == "TensorFlow Lite 2.19, or LiteRT 1.1"
     model = schema.ModelT.InitFromPackedBuf((tmp_path / "model.tflite").read_bytes(), 0)
     (graph,), trained = model.subgraphs, result.quantized(subject)
     floats = [index for index, tensor in enumerate(graph.tensors) if tensor.type == TYPES.FLOAT32]
@@ -99,15 +100,16 @@ def test_two_named_inputs_and_the_common_ops_are_all_integer(tmp_path):
     model, inputs = two_streams()
     data = {"x_train": dict(zip(("z_image", "a_signal"), inputs, strict=True))}
     figures, error = exported(*compressed(model, data), tmp_path)
-    assert figures == {"kernel_types": {"int4": 7, "int8": 1}, "float_ops": []}
-    assert error < 0.05
+    # The two dense layers are so small that 8 bits, which older runtimes load, cost nothing.
+    assert (figures["kernel_types"], figures["float_ops"]) == ({"int4": 5, "int8": 3}, [])
+    assert error < 0.05 and figures["oldest_runtime"] == "TensorFlow Lite 2.11, or LiteRT 1.0"
 
 
 def test_ops_that_stay_float_are_reported_and_their_weights_are_still_integers(tmp_path):
     figures, error = exported(*compressed(*transformer(), activation_bits=8), tmp_path)
     reasons = {item["op"]: item["reason"] for item in figures["float_ops"]}
     assert "too coarse" in reasons["RSQRT"] and "FULLY_CONNECTED" not in reasons
-    assert figures["kernel_types"] == {"int4": 9}
+    assert figures["kernel_types"] == {"int4": 1, "int8": 8}
     assert error < 0.05
 
 
@@ -120,7 +122,7 @@ def test_with_float_activations_the_file_computes_what_the_model_does(tmp_path):
 
 def test_a_codebook_behind_a_batch_norm_ships_as_int8(convnet, digits, tmp_path):
     figures, error = exported(*compressed(convnet, digits, "non-uniform-quant"), tmp_path)
-    assert figures == {"kernel_types": {"int8": 4}, "float_ops": []} and error < 0.03
+    assert (figures["kernel_types"], figures["float_ops"]) == ({"int8": 4}, []) and error < 0.03
 
 
 def test_small_features_and_dead_channels_survive(tmp_path):
