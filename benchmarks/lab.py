@@ -42,36 +42,45 @@ class Ledger:
 class Lab:
     """This holds one learner on one model, as the pipeline would have made it."""
 
-    def __init__(self, flags: Mapping[str, Any], model: Any = None) -> None:
+    def __init__(self, flags: Mapping[str, Any]) -> None:
         configure_process(verbose=False)
-        from kerf.learners.base import Learner
         from kerf.stages.chain import Chain
         from kerf.stages.inputs import deployment_for, load_inputs
 
-        console, given = Console(quiet=True), UserObjects(model)
-        settings = resolve(Settings(**flags), console, given)[0]
+        console, given = Console(quiet=True), UserObjects()
+        settings = resolve(Settings.from_keywords(flags), console, given)[0]
         self.settings, self.subject, execution = load_inputs(given, settings, console)
         deployment = deployment_for(self.settings, self.subject, execution)
         self._chain = Chain(self.settings, None, self.subject, deployment, execution)
-        assert isinstance(self._chain.first, Learner)
-        self.learner = self._chain.first
-        self._errors = cache(self.learner.errors)
+        self.planner = self._chain.first
+        self._errors = cache(self.planner.errors)
 
     def problem(self, **changes: Any) -> "Problem":
         """Make a fresh problem, with any settings changed. Only the units' errors are shared."""
         from kerf.rl_agents.problem import Problem
-        from kerf.stages.search import search_options
+        from kerf.stages.search import default_rollouts, search_options
 
-        learner, settings = self.learner, dataclasses.replace(self.settings, **changes)
-        parts = (RLHelper(learner.space), learner.divergence, self._errors, learner.rankings)
-        rollouts = settings.rollouts or self._chain.rollouts(self.subject)
-        return Problem(*parts, rollouts, search_options(settings), learner.execution.console)
+        planner, settings = self.planner, dataclasses.replace(self.settings, **changes)
+        parts = (RLHelper(planner.space), planner.divergence, self._errors, planner.rankings)
+        rollouts, options = (
+            settings.rollouts or default_rollouts(self.subject),
+            search_options(settings),
+        )
+        console = planner.execution.console
+        return Problem(
+            *parts, rollouts, options, console, affordable=default_rollouts(self.subject)
+        )
 
-    def fine_tune(self, compressed: "Compressed", steps: int) -> None:
-        from kerf.recovery.fine_tuning import RecoveryOptions, recover
+    def refitted(self, levels: Mapping[str, float]) -> "Compressed":
+        return self._chain.realise(levels, (), 0).compressed
 
-        options = self.settings.pick(RecoveryOptions)
-        recover(self.learner.source, compressed, steps, options, self.learner.execution)
+    def refitted_divergence(self, levels: Mapping[str, float]) -> float:
+        """Return it on validation samples, four times as many as a search scores."""
+        from kerf.evaluation.divergence import Comparison
+
+        subject, compressed = self.subject, self.refitted(levels)
+        samples = subject.data.validation.draw(4 * len(subject.score_samples), 0, "refitted")
+        return Comparison(subject, compressed.net, samples, compressed.hooks())()
 
     def exported_accuracy(self, compressed: "Compressed") -> float:
         """Return it in percent, on the test split, from model.kerf."""

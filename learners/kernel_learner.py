@@ -33,9 +33,10 @@ class KernelLearner(Learner):
     def solver(self, kernel: Kernel, matrix: Array, statistics: Statistics) -> Solver:
         """Do the work that all levels share, such as factoring the Hessian."""
 
-    @staticmethod
-    def unit(kernel: Kernel, levels: Sequence[float], kept: Any, original: Any = None) -> Unit:
-        facts = (tuple(levels), tuple(kept), kernel.stride, original)
+    def unit(
+        self, kernel: Kernel, levels: Sequence[float], kept: Any, original: Any = None
+    ) -> Unit:
+        facts = (tuple(levels), tuple(kept), kernel.stride, original, self.level_name)
         return Unit(kernel.name, kernel.kind, [kernel.variable], *facts)
 
     @cached_property

@@ -6,7 +6,7 @@ import numpy as np
 
 from kerf.core.space import Choice
 from kerf.rl_agents import allocation
-from kerf.rl_agents.problem import Problem
+from kerf.rl_agents.problem import Problem, Trial
 from kerf.rl_agents.rl_helper import RLHelper
 from kerf.utils.arrays import Array
 
@@ -19,7 +19,7 @@ def starting_plans(problem: Problem) -> bool:
     """Score the cheap plans, and say whether the budget leaves anything to search for."""
     uniform(problem)
     global_ranking(problem)
-    _first_allocation(problem)
+    first_allocation(problem)
     return any(problem.best.choice)
 
 
@@ -35,7 +35,7 @@ def global_ranking(problem: Problem) -> None:
 
 def sensitivity(problem: Problem) -> None:
     """Measure each unit's curve with the others left alone, then share out the budget exactly."""
-    curves = _first_allocation(problem)
+    curves = first_allocation(problem)[0]
     count = min(problem.rollouts // len(curves) - 2, _MOST_PROBES)
     for unit in problem.console.track(range(len(curves)), "curves"):
         wanted = problem.best.divergence * np.geomspace(*_PROBED_DAMAGE, max(count, 0))
@@ -45,7 +45,7 @@ def sensitivity(problem: Problem) -> None:
     problem.score("sensitivity", allocation.exact(problem.helper, curves))
 
 
-def _first_allocation(problem: Problem) -> list[Array]:
+def first_allocation(problem: Problem) -> tuple[list[Array], Trial]:
     """One probe for each unit tells what its own error costs, and a second one corrects it."""
     helper, space = problem.helper, problem.helper.space
     typical, probed = same_share(helper), {unit for unit, _ in problem.experience.probes}
@@ -55,19 +55,19 @@ def _first_allocation(problem: Problem) -> list[Array]:
             # An error too small to measure says nothing about the levels beyond it.
             telling = int(np.argmax(errors >= 0.02 * errors[-1]))
             problem.probe(unit, int(min(max(typical[unit], telling, 1), space.harshest[unit])))
-    curves, choice = _allocated(problem)
-    if problem.rollouts < 4 * len(curves):
-        return curves
-    for unit in np.flatnonzero(choice).tolist():
-        problem.probe(unit, choice[unit])
-    return _allocated(problem)[0]
+    curves, trial = _allocated(problem)
+    if max(problem.rollouts, problem.affordable) < 4 * len(curves):
+        return curves, trial
+    for unit in np.flatnonzero(trial.choice).tolist():
+        problem.probe(unit, trial.choice[unit])
+    return _allocated(problem)
 
 
-def _allocated(problem: Problem) -> tuple[list[Array], Choice]:
+def _allocated(problem: Problem) -> tuple[list[Array], Trial]:
     helper = problem.helper
     curves = [_curve(problem, unit) for unit in range(len(helper.space.units))]
     levels = allocation.greedy(helper.space, curves)
-    return curves, problem.score("sensitivity", helper.fill(levels, levels * helper.spacing)).choice
+    return curves, problem.score("sensitivity", helper.fill(levels, levels * helper.spacing))
 
 
 def _curve(problem: Problem, unit: int) -> Array:

@@ -59,6 +59,8 @@ class Problem:
     console: Console
     experience: Experience = field(default_factory=Experience)
     """This comes from earlier searches of the same units, and this one adds to it."""
+    affordable: int = 0
+    """The model is light enough for this many passes, even where the roll-outs are fewer."""
     trials: dict[Choice, Trial] = field(default_factory=dict)
 
     def score(self, source: str, choice: Choice, tolerance: float = math.inf) -> Trial:

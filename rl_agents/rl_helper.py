@@ -1,6 +1,7 @@
 """The helper turns units into states, and actions into plans that meet the budget."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -15,6 +16,22 @@ def padded_shape(unit: Unit) -> tuple[int, ...]:
     """Return (height, width, inputs, outputs). Lower ranks get ones, and 3-D folds an axis."""
     shape = (1,) * (4 - len(unit.shape)) + unit.shape
     return (int(np.prod(shape[:-3])), *shape[-3:])
+
+
+@dataclass(frozen=True)
+class Facts:
+    """These describe the units at one plan, in terms that mean the same in any model."""
+
+    levers: list[str]
+    shapes: list[tuple[int, ...]]
+    depths: list[float]
+    """These run from 0 to 1 among the units of one lever."""
+    damages: list[float]
+    """Each is the divergence that the unit's level causes alone."""
+    costs: list[float]
+    """Each is the share of the cost that the unit's harshest level would save."""
+    kept: list[float]
+    divergence: float
 
 
 class RLHelper:
@@ -58,6 +75,21 @@ class RLHelper:
         count = len(self._top)
         decided = np.where(np.tri(count, k=-1, dtype=bool), np.array(choices)[:, None], self._top)
         return self._states(np.tile(np.arange(count), len(choices)), decided.reshape(-1, count))
+
+    def facts(self, curves: Sequence[Array], choice: Choice, divergence: float) -> Facts:
+        """Describe the units at this plan, given each one's damage at every level."""
+        units, space, levels = self.space.units, self.space, np.array(choice)
+        levers = [unit.lever for unit in units]
+        harshest = np.where(np.eye(len(units), dtype=bool), self._top, levels)
+        return Facts(
+            levers,
+            [padded_shape(unit) for unit in units],
+            [levers[:i].count(x) / max(levers.count(x) - 1, 1) for i, x in enumerate(levers)],
+            [float(curve[level]) for curve, level in zip(curves, choice, strict=True)],
+            (1 - space.cost(harshest) / max(float(space.cost(levels)), 1e-12)).tolist(),
+            [float(unit.kept[level]) for unit, level in zip(units, choice, strict=True)],
+            divergence,
+        )
 
     def play(self, policy: Policy, count: int) -> Array:
         """Ask the policy for each unit in turn, in `count` roll-outs at once."""

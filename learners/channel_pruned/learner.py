@@ -97,9 +97,8 @@ class ChannelPruned(Learner):
         levels += [0] * (group.name in self._branches)
         kept = tuple(max(level, 0.25) / size for level in levels)  # Searches take its logarithm.
         stride = next((k.stride for k in self.subject.kernels if k.variable is weights[0]), 1)
-        return Unit(
-            group.name, "heads" if heads else "channels", weights, tuple(levels), kept, stride
-        )
+        kind = "heads" if heads else "channels"
+        return Unit(group.name, kind, weights, tuple(levels), kept, stride, lever=self.level_name)
 
     def broken_rule(self, unit: Unit, level: float) -> str | None:
         least = int(unit.name not in self._branches)

@@ -160,8 +160,9 @@ class JointPlanner(Planner):
         return found + [replace(unit, name=f"{RANK} {unit.name}", kind=RANK) for unit in ranks]
 
     def _unit(self, method: str, row: int, levels: tuple[float, ...], kept: list[float]) -> Unit:
-        k = self._kernels[row]
-        return Unit(f"{method} {k.name}", method, [k.variable], levels, tuple(kept), k.stride)
+        k, lever = self._kernels[row], "sparsity" if method == SPARSITY else "bits"
+        name = f"{method} {k.name}"
+        return Unit(name, method, [k.variable], levels, tuple(kept), k.stride, lever=lever)
 
     @cached_property
     def _rows(self) -> list[int]:
