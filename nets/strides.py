@@ -5,6 +5,7 @@ On some processors with AVX-512 that gradient kills the process, as with 8 or 12
 and then convolving with stride 1 computes the same.
 """
 
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
@@ -44,10 +45,20 @@ def _first_axis(layer: Any) -> int:
 
 
 def _sliced_first(layer: Any, convolve: Callable[..., Any], x: Any, *args: Any, **kw: Any) -> Any:
-    steps = (1,) * _first_axis(layer) + tuple(layer.strides)
-    x = x[tuple(slice(None, None, step) for step in steps)]
+    for axis, stride in enumerate(layer.strides, _first_axis(layer)):
+        x = _every(x, axis, stride)
     with overridden([(layer, "strides", (1,) * len(layer.strides))]):
         return convolve(x, *args, **kw)
+
+
+def _every(x: Any, axis: int, stride: int) -> Any:
+    """Pick every n-th position. A plain slice is eight times as fast as a strided one."""
+    shape = list(x.shape)
+    if None in shape[1:] or shape[axis] % stride:
+        return x[(*[slice(None)] * axis, slice(None, None, stride))]
+    run, shape[axis] = math.prod(shape[axis + 1 :]), shape[axis] // stride
+    picked = tf.slice(tf.reshape(x, (-1, stride * run)), (0, 0), (-1, run))
+    return tf.reshape(picked, (shape[0] or -1, *shape[1:]))
 
 
 def _spread_first(layer: Any, convolve: Callable[..., Any], x: Any) -> Any:

@@ -81,10 +81,10 @@ class HintLoss:
             output = tf.gather(output, hint.kept, axis=hint.axis)
         return tf.cast(output, tf.float32)
 
-    def __call__(self) -> Any:
-        """Return the loss for the latest pass of both nets."""
+    def __call__(self, pick: Callable[[Any], Any]) -> Any:
+        """Return the loss for the latest pass of both nets. `pick` takes the teacher's samples."""
         total = 0.0
         for path, scale in self._scales.items():
-            ours = tf.cast(self._seen[get_ident(), (False, path)], tf.float32)
+            ours = tf.cast(pick(self._seen[get_ident(), (False, path)]), tf.float32)
             total += tf.reduce_mean(tf.square(ours - self._wanted(path))) / scale
         return total / len(self._scales)

@@ -33,6 +33,10 @@ _HINT_WEIGHT = 50.0
 """This fades with the rate: hints steer well early on, but later they crowd out the outputs."""
 _LEAST_PENALTY = 0.5
 """Regularisers and `add_loss` share the labels' weight, and keep this much if the teacher leads."""
+LABELS_LEAD = 0.15
+"""With at most this share of the loss, the teacher sees only some samples of each batch."""
+_TAUGHT = 4
+"""It then sees one in this many, since its pass over all would be a quarter of a step's time."""
 _LOSS_SCALE = 1024.0
 """It keeps small gradients within float16's range."""
 _RANDOM = (layers.Dropout, layers.GaussianDropout, layers.GaussianNoise, layers.AlphaDropout)
@@ -70,13 +74,22 @@ def traced_step(
     moving = [v for v in net.model.non_trainable_variables if id(v) not in held]
     teacher, hinted = subject.teacher, student.hints and distill
     hints = HintLoss(teacher, net, student.hints, example.inputs) if hinted else None
+    every = _TAUGHT if distill <= LABELS_LEAD and size >= 2 * _TAUGHT * devices.replicas else 1
     regularised = [weight for weight in net.model.trainable_weights if weight.regularizer]
 
     def learn(factor: Any, batch: Sequence[Sequence[Any]]) -> tuple[list[Any], list[Any]]:
         rows = devices.rows(size)
         batch = [[x[rows] for x in part] for part in batch] if devices.replicas > 1 else batch
         inputs, labels, sample_weights = batch
-        targets = teacher(inputs) if distill else []
+        # The same samples of the whole batch are taught, however many devices share it.
+        taught = slice(-rows.start % every, rows.stop - rows.start, every)
+        places, share = range(size)[taught], (rows.stop - rows.start) / size
+        part = len(places) / len(range(0, size, every)) / share
+
+        def pick(x: Any) -> Any:
+            return x if every == 1 else tf.gather(x, list(places))
+
+        targets = teacher([*map(pick, inputs)]) if distill else []
         with tf.GradientTape() as tape:
             values = [
                 (net.weights[path], constrained(tf.convert_to_tensor(net.weights[path]), chain))
@@ -87,15 +100,16 @@ def traced_step(
                 penalties = [*scope.losses, *(w.regularizer(w.value) for w in regularised)]
             counts, loss = task.weights(outputs, labels, sample_weights), 0.0
             if distill:
-                loss += distill * task.divergence(outputs, targets, counts, _TEMPERATURE)
+                given = ([*map(pick, outputs)], targets, [each.rows(taught) for each in counts])
+                loss += part * distill * task.divergence(*given, _TEMPERATURE)
             if hints:
-                loss += _HINT_WEIGHT * factor**2 * hints()
+                loss += part * _HINT_WEIGHT * factor**2 * hints(pick)
             if distill < 1:
                 loss += (1 - distill) * task.label_loss(labels, outputs, counts)
             if penalties:
                 total = tf.add_n([tf.reduce_sum(tf.cast(x, tf.float32)) for x in penalties])
                 loss += max(1 - distill, _LEAST_PENALTY) * total / task.loss_unit
-            loss *= scale * (rows.stop - rows.start) / size
+            loss *= scale * share
         return [loss, *tape.gradient(loss, weights)], list(map(scope.get_current_value, moving))
 
     def step(number: Any, factor: Any, ceiling: Any, *batch: Sequence[Any]) -> Any:

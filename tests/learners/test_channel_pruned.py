@@ -279,5 +279,5 @@ def test_hints_are_the_kept_channels_of_the_maps_that_everything_passes_through(
         loss = HintLoss(subject.net, student, hints, inputs)
         with hooked(loss.hooks):
             student(inputs)
-        errors.append(float(loss()))
+        errors.append(float(loss(lambda x: x)))
     assert errors[0] == 0 < errors[1] < 1
