@@ -62,7 +62,11 @@ setup(
         *(f"kerf.{name}" for name in PACKAGES),
     ],
     package_dir={"kerf": "kerf", **{f"kerf.{name}": name for name in FOLDERS}},
-    package_data={"kerf": ["py.typed"], "kerf.reports": ["page.css"]},
+    package_data={
+        "kerf": ["py.typed"],
+        "kerf.reports": ["page.css"],
+        "kerf.rl_agents.ddpg": ["trained.json"],
+    },
     install_requires=[
         "absl-py",
         "ai-edge-litert>=2.3,<2.5",

@@ -1,115 +1,67 @@
-"""This runs the suites, prints their tables and draws the plots. An interrupted run resumes."""
+"""This measures tables or single rows. With --write it stores them and rewrites the docs."""
 
 import argparse
-import re
+import sys
 from pathlib import Path
 
-from benchmarks import (
-    ablation,
-    automatic,
-    channels,
-    hub,
-    large,
-    memory,
-    micro,
-    plots,
-    quantization,
-    runtimes,
-    scores,
-    searches,
-    serving,
-    sparsity,
-    speed,
-)
-from benchmarks.harness import ROOT, Bench
-from kerf.utils.files import atomic
+from benchmarks import pages
+from benchmarks.harness import Bench, Failed
+from benchmarks.suites import TABLES
+from benchmarks.tables import Row, Table
+from kerf.utils.text import suggestion
 
-MAIN = {
-    "scores": scores.table,
-    "searches": searches.table,
-    "ablation": ablation.table,
-    "sparsity": sparsity.table,
-    "race": sparsity.race_table,
-    "speed": speed.table,
-    "sweep": automatic.sweep,
+_FOLDERS = {
+    "models": "the folder of trained models",
+    "cifar10": "CIFAR-10 as a .npz",
+    "data": "the folder of text, photos and audio",
 }
-SUITES = {
-    **MAIN,
-    "auto": automatic.table,
-    "schedules": sparsity.schedules,
-    "channels": channels.table,
-    "coverage": channels.coverage,
-    "quantization": quantization.table,
-    "quantization-peers": quantization.peers,
-    "quantization-hard": quantization.hard_cases,
-    "memory": memory.table,
-    "large": large.table,
-    "hub": hub.table,
-    "serving": serving.table,
-    "micro": micro.table,
-    "arenas": micro.arenas,
-    "runtimes": runtimes.table,
-}
-_QUICK = ("scores", "searches", "sparsity", "speed")
-_OWN_PAGES = {
-    "serving": "serving",
-    "hub": "pretrained",
-    "micro": "microcontrollers",
-    "arenas": "microcontrollers",
-    "runtimes": "quantization",
-}
-_PAGE = ROOT / "docs/benchmarks.md"
 
 
-def with_table(page: str, name: str, table: str) -> str:
-    """Replace what lies between a suite's two marks."""
-    marks = rf"(<!-- {re.escape(name)} -->\n).*?(<!-- end -->)"
-    return re.sub(marks, lambda found: f"{found[1]}{table}\n{found[2]}", page, flags=re.DOTALL)
+def _rows() -> dict[str, tuple[Table, Row]]:
+    return {f"{x.name}/{row.name}": (x, row) for x in TABLES.values() for row in x.rows}
 
 
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument(
-        "suites", nargs="*", help=f"all, or any of {', '.join(SUITES)}; by default up to sweep"
+        "names", nargs="*", metavar="TABLE[/ROW]", help="with none, they are listed"
     )
-    parser.add_argument("--models", type=Path, required=True, help="the folder of trained models")
-    parser.add_argument("--cifar10", type=Path, required=True, help="CIFAR-10 as a .npz")
-    parser.add_argument("--data", type=Path, help="the folder of text, photos and audio")
+    for flag, meaning in _FOLDERS.items():
+        parser.add_argument(f"--{flag}", type=lambda text: Path(text).resolve(), help=meaning)
     parser.add_argument("--results", type=Path, default=Path("runs/benchmarks"))
     parser.add_argument("--seeds", type=int, default=3, choices=range(1, 11), metavar="N")
-    parser.add_argument("--only", nargs="+", default=(), help="parts of the names of runs to make")
-    form = parser.add_mutually_exclusive_group()
-    form.add_argument(
-        "--write", action="store_true", help="update docs/benchmarks.md and its plots"
-    )
-    form.add_argument("--quick", action="store_true", help="one seed and far less work")
+    parser.add_argument("--write", action="store_true", help="update the records and the docs")
     given = parser.parse_args()
-    for path in (given.models, given.cifar10):
-        if not path.exists():
+    for path in (getattr(given, flag) for flag in _FOLDERS):
+        if path and not path.exists():
             parser.error(f"{path} doesn't exist; docs/benchmarks.md says what it should hold")
-    if unknown := set(given.suites) - {"all", *SUITES}:
-        parser.error(f"the suites are {', '.join(SUITES)}; got {', '.join(unknown)}")
+    known = [*TABLES, *_rows()]
+    for name in (name for name in given.names if name not in known):
+        parser.error(f"there is no table or row {name}.{suggestion(name, known)}")
     return given
 
 
-def main() -> None:
-    given = _arguments()
-    results = (given.results / "quick" if given.quick else given.results).resolve()
-    seeds = range(1 if given.quick else given.seeds)
-    folders, data = (given.models.resolve(), given.cifar10.resolve(), results), given.data
-    bench = Bench(*folders, seeds, given.only, given.quick, data and data.resolve())
-    names = SUITES if "all" in given.suites else given.suites or (_QUICK if given.quick else MAIN)
-    for name in names:
-        table = SUITES[name](bench)
-        print(f"## {name}\n\n{table}\n", flush=True)
-        if given.write:
-            path = _PAGE.with_stem(_OWN_PAGES.get(name, _PAGE.stem))
-            page = with_table(path.read_text("utf-8"), name, table)
-            with atomic(path) as draft:
-                draft.write_text(page, "utf-8")
-    if set(MAIN) <= set(names):
-        plots.draw(bench, _PAGE.with_suffix(".png") if given.write else results / "plots.png")
+def main() -> int:
+    given, failed = _arguments(), False
+    folders = {flag: getattr(given, flag) for flag in _FOLDERS}
+    bench = Bench(folders, given.results.resolve(), range(given.seeds))
+    for name, (table, row) in _rows().items():
+        if not (given.names or given.write):
+            print(f"{name:<36}{row.title}")
+        if {name, table.name} & set(given.names):
+            try:
+                record = table.measured(row, bench)
+            except Failed as error:
+                print(f"{name} failed: {error}.", file=sys.stderr)
+                failed = True
+                continue
+            print(table.text({row.name: record}), end="\n\n", flush=True)
+            if given.write:
+                table.store(row.name, record)
+    if given.write:
+        pages.write()
+    return int(failed)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -1,6 +1,6 @@
 """These peers need no training: the stock converter and ai-edge-quantizer, fully integer.
 
-Usage: python -m benchmarks.converters MODEL.h5 DATA.npz stock|aeq BITS STEPS CHOICE SEED OUT
+Usage: python -m benchmarks.converters MODEL.h5 DATA.npz stock|aeq BITS SEED OUT
 """
 
 import sys
@@ -64,4 +64,4 @@ def main(model: str, data: str, method: str, bits: int, seed: int, out: Path) ->
 
 if __name__ == "__main__":
     a = sys.argv
-    main(a[1], a[2], a[3], int(a[4]), int(a[7]), Path(a[8]))
+    main(a[1], a[2], a[3], int(a[4]), int(a[5]), Path(a[6]))

@@ -1,17 +1,10 @@
-"""This suite measures KerasHub's pretrained models, with no fine-tuning and one seed.
+"""KerasHub's pretrained models stand beside their peers, with no fine-tuning and one seed."""
 
-Usage: python -m benchmarks.hub OUT_FOLDER FILE..., which times .tflite files at 32 tokens.
-"""
+from functools import partial
 
-import json
-import sys
-from pathlib import Path
+from benchmarks.harness import Bench, Record
+from benchmarks.tables import PEAK, Column, Row, Table
 
-import numpy as np
-
-from benchmarks.harness import Bench, Record, markdown
-
-_TOKENS = 32
 _LITERT = {"exports": "litert"}
 _QUANTIZE, _SPARSE = {"learner": "uniform-quant", **_LITERT}, {"learner": "weight-sparse"}
 _PRUNE = {"learner": "channel-pruned", "keep_flops": 0.35, **_LITERT}
@@ -45,67 +38,50 @@ _TITLES = {
 }
 
 
-def table(bench: Bench) -> str:
-    if bench.data is None:
-        return "Give --data for this suite."
-    rows, seen, runs = [], set(), {}
-    for name, (_, flags) in _RUNS.items():
-        *_, case, peer = name.split("-")
-        given = ("hub_cases", flags, case) if flags else ("hub_peers", flags, peer)
-        if run := bench.module(name, *given, bench.data):
-            runs[name] = run
-    times = _times(bench, runs)
-    for name, run in runs.items():
-        case, (file,) = name.split("-")[-2], run["files"].values()
-        scale = 1 if case == "gpt2" else 100
-        if case not in seen and "before" in run:
-            seen.add(case)
-            before = scale * run.get("spearman_before", run["before"]["metric"])
-            figures = (f"{before:.2f}", f"{file['bytes_before'] / 1e6:.1f}", "1.00")
-            rows.append([f"**{_TITLES[case]}**", *figures, times.get(case, ""), "", ""])
-        after, size = scale * run.get("spearman", file["metric"]), file["bytes"] / 1e6
-        share = f"{file['latency_ms'] / file['latency_ms_before']:.2f}" if "before" in run else ""
-        memory = f"{run['run_gb']:.1f}" if "run_gb" in run else ""
-        figures = (f"{after:.2f}", f"{size:.1f}", share)
-        cost = (f"{run['run_seconds'] / 60:.1f}", memory)
-        rows.append([_RUNS[name][0], *figures, times.get(name, ""), *cost])
-    header = ["Run", "Metric", "MB", "Time", f"ms at {_TOKENS} tokens", "Minutes", "Peak GB"]
-    header, *rows = (row if times else [*row[:4], *row[5:]] for row in (header, *rows))
-    return markdown(header, rows)
+def _run(name: str, bench: Bench) -> Record:
+    *_, case, peer = name.split("-")
+    flags, data = _RUNS[name][1], bench.given("data")
+    given = ("hub_cases", flags, case) if flags else ("hub_peers", peer)
+    return bench.module(f"hub-{name}", *given, data)
 
 
-def _times(bench: Bench, runs: dict[str, Record]) -> dict[str, str]:
-    """Time DistilBERT's files in alternation, the stock converter's float one among them."""
-    stock = bench.results / "peer-distilbert-stock"
-    files = {"distilbert": stock / "float.tflite", stock.name: stock / "model.tflite"}
-    files |= {n: bench.results / n / "run/model.tflite" for n in runs if n.startswith("distilbert")}
-    if stock.name not in runs:
-        return {}
-    timed = bench.measure("hub-times", lambda out: ["-m", "benchmarks.hub", out, *files.values()])
-    return (
-        {n: f"{ms:.1f}" for n, ms in zip(files, timed["milliseconds"], strict=True)}
-        if timed
-        else {}
-    )
+def _original(name: str, bench: Bench) -> Record:
+    """Every run of Kerf also measures the original, and its float file."""
+    run = _run(name, bench)
+    metric = run.get("spearman_before", run["before"]["metric"])
+    size = run["files"]["litert"]["bytes_before"]
+    return {"metric": _scale(name) * metric, "mb": size / 1e6, "time": 1.0}
 
 
-def main(out: Path, paths: list[str]) -> None:
-    from ai_edge_litert.interpreter import Interpreter
-
-    from kerf.targets.timing import time_alternately
-
-    interpreters = [Interpreter(path, num_threads=1) for path in paths]
-    for interpreter in interpreters:
-        ports = interpreter.get_input_details()
-        for port in ports:
-            interpreter.resize_tensor_input(port["index"], (1, _TOKENS))
-        interpreter.allocate_tensors()
-        for port in ports:
-            tokens = np.arange(_TOKENS) + 2000 if "token" in port["name"] else np.ones(_TOKENS)
-            interpreter.set_tensor(port["index"], tokens[None].astype(port["dtype"]))
-    times = time_alternately([interpreter.invoke for interpreter in interpreters], seconds=15)
-    (out / "report.json").write_text(json.dumps({"milliseconds": times}))
+def _compressed(name: str, bench: Bench) -> Record:
+    run = _run(name, bench)
+    (file,) = run["files"].values()
+    found = {
+        "metric": _scale(name) * run.get("spearman", file["metric"]),
+        "mb": file["bytes"] / 1e6,
+    }
+    if "run_gb" in run:
+        found |= {"time": file["latency_ms"] / file["latency_ms_before"], "peak_gb": run["run_gb"]}
+    return found | {"minutes": run["run_seconds"] / 60}
 
 
-if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2:])
+def _scale(name: str) -> int:
+    return 1 if "gpt2" in name else 100
+
+
+def _rows() -> list[Row]:
+    rows = []
+    for case, title in _TITLES.items():
+        names = [name for name in _RUNS if case in name.split("-")]
+        rows.append(Row(case, f"**{title}**", partial(_original, names[0])))
+        rows += [Row(name, _RUNS[name][0], partial(_compressed, name)) for name in names]
+    return rows
+
+
+_COLUMNS = {
+    "metric": Column("Metric", ".2f"),
+    "mb": Column("MB", ".1f"),
+    "time": Column("Time", ".2f"),
+}
+_COLUMNS |= {"minutes": Column("Minutes", ".1f"), "peak_gb": PEAK}
+TABLES = [Table("hub", "pretrained", "Run", _COLUMNS, _rows())]

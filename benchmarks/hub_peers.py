@@ -1,6 +1,6 @@
 """These are the other tools on the pretrained models, with the same weights, data and test.
 
-Usage: python -m benchmarks.hub_peers '{}' PEER DATA_FOLDER OUT_FOLDER
+Usage: python -m benchmarks.hub_peers PEER DATA_FOLDER OUT_FOLDER
 """
 
 import json
@@ -144,6 +144,6 @@ PEERS: dict[str, Callable[[Path, Path], Record]] = {
 
 if __name__ == "__main__":
     configure_process(verbose=False)
-    folder = Path(sys.argv[4])
-    found = PEERS[sys.argv[2]](Path(sys.argv[3]), folder)
+    folder = Path(sys.argv[3])
+    found = PEERS[sys.argv[1]](Path(sys.argv[2]), folder)
     (folder / "report.json").write_text(json.dumps(found))

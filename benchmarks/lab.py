@@ -1,9 +1,8 @@
 """Some measurements apply many plans to one model, and so share a process."""
 
 import dataclasses
-import json
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,29 +13,10 @@ from kerf.config.settings import Settings
 from kerf.rl_agents.rl_helper import RLHelper
 from kerf.targets.packed import Packed
 from kerf.utils.console import Console
-from kerf.utils.files import atomic
 
 if TYPE_CHECKING:
     from kerf.recovery.compressed import Compressed
     from kerf.rl_agents.problem import Problem
-
-
-class Ledger:
-    """This writes results by name as they come, so that a process that is killed loses one."""
-
-    def __init__(self, folder: Path) -> None:
-        self._path = folder / "progress.json"
-        self._entries = json.loads(self._path.read_text("utf-8")) if self._path.is_file() else {}
-
-    def remember(self, name: str, compute: Callable[[], Any]) -> Any:
-        if name not in self._entries:
-            self._entries[name] = compute()
-            with atomic(self._path) as draft:
-                draft.write_text(json.dumps(self._entries), "utf-8")
-        return self._entries[name]
-
-    def finish(self, report: Mapping[str, Any]) -> None:
-        self._path.with_name("report.json").write_text(json.dumps(report), "utf-8")
 
 
 class Lab:
@@ -53,23 +33,28 @@ class Lab:
         deployment = deployment_for(self.settings, self.subject, execution)
         self._chain = Chain(self.settings, None, self.subject, deployment, execution)
         self.planner = self._chain.first
-        self._errors = cache(self.planner.errors)
 
     def problem(self, **changes: Any) -> "Problem":
-        """Make a fresh problem, with any settings changed. Only the units' errors are shared."""
+        """Make a fresh problem, with any settings changed. It shares no solves."""
         from kerf.rl_agents.problem import Problem
-        from kerf.stages.search import default_rollouts, search_options
+        from kerf.stages.search import affordable_passes, default_rollouts, search_options
 
         planner, settings = self.planner, dataclasses.replace(self.settings, **changes)
-        parts = (RLHelper(planner.space), planner.divergence, self._errors, planner.rankings)
-        rollouts, options = (
-            settings.rollouts or default_rollouts(self.subject),
-            search_options(settings),
+        options = search_options(settings)
+        planner.scorer.store.clear()
+        rollouts = settings.rollouts or default_rollouts(self.subject, options)
+        if hasattr(planner.options, "rollouts"):  # Its score depends on their usual number.
+            usual = default_rollouts(self.subject, options)
+            planner.options = dataclasses.replace(planner.options, rollouts=usual)
+        parts = (
+            RLHelper(planner.space),
+            planner.divergence,
+            cache(planner.errors),
+            planner.rankings,
         )
-        console = planner.execution.console
-        return Problem(
-            *parts, rollouts, options, console, affordable=default_rollouts(self.subject)
-        )
+        problem = Problem(*parts, rollouts, options, planner.execution.console)
+        problem.affordable = affordable_passes(self.subject) if options.starts_trained else 0
+        return problem
 
     def refitted(self, levels: Mapping[str, float]) -> "Compressed":
         return self._chain.realise(levels, (), 0).compressed
@@ -82,9 +67,9 @@ class Lab:
         samples = subject.data.validation.draw(4 * len(subject.score_samples), 0, "refitted")
         return Comparison(subject, compressed.net, samples, compressed.hooks())()
 
-    def exported_accuracy(self, compressed: "Compressed") -> float:
+    def exported_accuracy(self, levels: Mapping[str, float]) -> float:
         """Return it in percent, on the test split, from model.kerf."""
-        target = Packed()
+        target, compressed = Packed(), self.refitted(levels)
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder) / target.filename
             target.exporter.write(compressed.net, path, compressed.quantized(self.subject))

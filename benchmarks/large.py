@@ -7,12 +7,14 @@ import json
 import resource
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from benchmarks.harness import Bench, Record, markdown
+from benchmarks.harness import Bench, Record
+from benchmarks.tables import SECONDS, Column, Row, Table
 from kerf.cli import configure_process
 
 _BLOCKS, _WIDTH, _HIDDEN = 24, 768, 3072
@@ -25,19 +27,36 @@ _WIDE: Record = {
 }
 
 
-def table(bench: Bench) -> str:
-    stack = f"{_BLOCKS} blocks of {_WIDTH} by {_HIDDEN:,}, 8 bits"
-    runs = [
-        (stack, "stack", {"learner": "uniform-quant", "finetune_steps": 0}),
-        *((f"One layer of {n:,} inputs, 4 bits", str(n), _WIDE) for n in _INPUTS),
-    ]
-    rows = []
-    for title, shape, flags in runs:
-        if run := bench.module(f"large-{shape}", "large", flags, shape):
-            sizes = (run["weights"], run["peak"] - run["footprint"])
-            figures = (*(f"{size / 1e6:,.0f}" for size in sizes), f"{run['seconds']:.0f}")
-            rows.append([title, *figures, f"{run['deviation']:.2g}"])
-    return markdown(["Model", "Weights, MB", "Peak, MB", "Seconds", "Relative deviation"], rows)
+def _figures(shape: str, flags: Record, bench: Bench) -> Record:
+    run = bench.module(f"large-{shape}", "large", flags, shape)
+    sizes = {"weights": run["weights"] / 1e6, "peak": (run["peak"] - run["footprint"]) / 1e6}
+    return sizes | {"seconds": run["seconds"], "deviation": run["deviation"]}
+
+
+TABLES = [
+    Table(
+        "large",
+        "benchmarks",
+        "Model",
+        {
+            "weights": Column("Weights, MB", ",.0f"),
+            "peak": Column("Peak, MB", ",.0f"),
+            "seconds": SECONDS,
+            "deviation": Column("Relative deviation", ".2g"),
+        },
+        [
+            Row(
+                "stack",
+                f"{_BLOCKS} blocks of {_WIDTH} by {_HIDDEN:,}, 8 bits",
+                partial(_figures, "stack", {"learner": "uniform-quant", "finetune_steps": 0}),
+            ),
+            *(
+                Row(str(n), f"One layer of {n:,} inputs, 4 bits", partial(_figures, str(n), _WIDE))
+                for n in _INPUTS
+            ),
+        ],
+    )
+]
 
 
 def _peak() -> int:

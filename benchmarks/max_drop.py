@@ -15,7 +15,8 @@ from keras import layers, losses
 from sklearn import datasets
 
 import kerf
-from benchmarks.harness import Record, markdown
+from benchmarks.harness import Record
+from benchmarks.tables import markdown
 from kerf.core.report import Report
 from kerf.reports import json_report
 from kerf.reports.metrics import metrics_of, values_of

@@ -13,7 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.harness import Bench, markdown
+from benchmarks.harness import Bench, Record
+from benchmarks.tables import Column, Row, Table
 
 _SHAPE = (32, 32, 3)
 _LOT = 100
@@ -21,25 +22,31 @@ _COUNTS = (10_000, 100_000)
 _CALLS = 20
 
 
-def _command(kind: str, count: int, out: Path) -> list[object]:
-    return ["-m", "benchmarks.memory", kind, count, out]
+def _peaks(kind: str, bench: Bench) -> Record:
+    few, many = (bench.module(f"memory-{kind}-{n}", "memory", kind, n) for n in _COUNTS)
+    return {"few": few["peak_gb"], "many": many["peak_gb"]}
 
 
-def table(bench: Bench) -> str:
-    rows = []
-    for kind, title in (
-        ("npz", "Peak, from a `.npz`"),
-        ("stream", "Peak, from a `tf.data.Dataset`"),
-    ):
-        runs = [bench.measure(f"memory-{kind}-{n}", partial(_command, kind, n)) for n in _COUNTS]
-        sizes = zip(runs, _COUNTS, strict=True)
-        rows.append(
-            [title, *(f"{r['peak_gb']:.2f} at {n:,} images" if r else "" for r, n in sizes)]
-        )
-    if run := bench.measure("memory-calls", partial(_command, "calls", _CALLS)):
-        after = (f"{run['resident_gb'][n - 1]:.2f} after {n} calls" for n in (_CALLS // 4, _CALLS))
-        rows.append(["Resident, in one process", *after])
-    return markdown(["Memory", "GB", "GB"], rows)
+def _resident(bench: Bench) -> Record:
+    sizes = bench.module("memory-calls", "memory", "calls", _CALLS)["resident_gb"]
+    return {"few": sizes[_CALLS // 4 - 1], "many": sizes[-1]}
+
+
+TABLES = [
+    Table(
+        "memory",
+        "benchmarks",
+        "Memory",
+        {"few": Column("GB, first", ".2f"), "many": Column("GB, second", ".2f")},
+        [
+            Row(
+                "npz", "Peak, from a `.npz` of 10,000 and of 100,000 images", partial(_peaks, "npz")
+            ),
+            Row("stream", "The same from a `tf.data.Dataset`", partial(_peaks, "stream")),
+            Row("calls", "Resident, after 5 and after 20 calls in one process", _resident),
+        ],
+    )
+]
 
 
 def _lot(number: int) -> Any:

@@ -1,73 +1,106 @@
-"""This suite measures TFLite Micro and Ethos-U files, beside MLPerf Tiny's own."""
+"""TFLite Micro and Ethos-U files stand beside MLPerf Tiny's own, and the stock converter's."""
 
-from benchmarks.harness import Bench, Record, accuracy, markdown, spread
-from benchmarks.subjects import RESNET8
+from functools import partial
 
-_RUNS: dict[str, Record] = {
-    "micro-resnet8": {
-        "deploy": "micro",
-        "max_bytes": 40_000,
-        "max_ram": 32_000,
-        "finetune_steps": 7000,
-        "distill_weight": 0.15,
-    },
-    "micro-flash": {"deploy": "ethos-u", "max_bytes": "28KiB"},
-    "micro-cycles": {"deploy": "ethos-u", "keep_latency": 0.78},
-}
-_HEADER = ["Run", "Accuracy", "Bytes", "RAM", "Cycles", "Minutes"]
+from benchmarks.harness import Bench, Record
+from benchmarks.subjects import resnet
+from benchmarks.tables import ACCURACY, BYTES, Column, Row, Table
+
 _MODELS = {
-    "resnet8_cifar10.h5": "Image classification",
-    "kws_dscnn": "Keyword spotting",
-    "mobilenet_vww.h5": "Visual wake words",
-    "autoencoder_toycar.h5": "Anomaly detection",
+    "images": ("Image classification", "resnet8_cifar10.h5"),
+    "keywords": ("Keyword spotting", "kws_dscnn"),
+    "wake-words": ("Visual wake words", "mobilenet_vww.h5"),
+    "anomalies": ("Anomaly detection", "autoencoder_toycar.h5"),
 }
 
 
-def _row(title: str, runs: list[Record], target: str) -> list[str]:
-    files = [run["files"][target] for run in runs]
-    size = "flash_bytes" if target == "ethos-u" else "bytes"
-    most = [max((f.get(key, 0) for f in files), default=0) for key in (size, "ram_bytes", "cycles")]
-    minutes = [run["wall_seconds"] / 60 for run in runs if "seconds" in run]
-    figures = (f"{each:,}" if each else "" for each in most)
-    scores = spread([accuracy(run, target) for run in runs]) if "metric" in files[0] else ""
-    return [title, scores, *figures, f"{max(minutes):.0f}" if minutes else ""]
+def _figures(runs: list[Record], target: str) -> Record:
+    files, size = (
+        [run["files"][target] for run in runs],
+        "flash_bytes" if target == "ethos-u" else "bytes",
+    )
+    keys = {"bytes": size, "ram": "ram_bytes", "cycles": "cycles"}
+    found = {name: [file[key] for file in files] for name, key in keys.items() if key in files[0]}
+    if "metric" in files[0]:
+        found["accuracy"] = [100 * file["metric"] for file in files]
+    if "seconds" in runs[0]:
+        found["minutes"] = [run["wall_seconds"] / 60 for run in runs]
+    return found
 
 
-def table(bench: Bench) -> str:
-    """A ResNet-8 run takes over ten minutes, so it has one seed."""
-    rows = []
-    reference = bench.module("micro-reference", "micro_peers", {}, "reference", bench.models)
-    for target in ("micro", "ethos-u"):
-        rows += (
-            [_row(f"MLPerf Tiny's ResNet-8, `{target}`", [reference], target)] if reference else []
-        )
-        for name, flags in (item for item in _RUNS.items() if item[1]["deploy"] == target):
-            if run := bench.kerf(name, RESNET8, learner="auto", exports=target, **flags):
-                command = " ".join(f"--{flag} {value}" for flag, value in flags.items())
-                rows.append(_row(f"`{command}`", [run], target))
-    return markdown(_HEADER, rows + (_audio(bench) if bench.data else []))
+def _reference(target: str, bench: Bench) -> Record:
+    run = bench.module("micro-reference", "micro_peers", "reference", bench.given("models"))
+    return _figures([run], target)
 
 
-def _audio(bench: Bench) -> list[list[str]]:
-    """The budgets are half of the stock file's bytes and 0.7 of its arena."""
-    stock = bench.module("micro-keywords", "micro_peers", {}, "keywords", bench.data)
-    if stock is None:
-        return []
-    file, folder = stock["files"]["micro"], bench.results / "micro-keywords"
-    budgets = {"max_bytes": file["bytes"] // 2, "max_ram": int(0.7 * file["ram_bytes"])}
-    flags = {"learner": "auto", "dataset": folder / "data.npz", "exports": "micro", **budgets}
-    runs = bench.over_seeds("micro-audio", folder / "model.keras", **flags)
-    title = f"A keyword net ({100 * stock['float']:.2f} as floats), by the stock converter"
-    command = " ".join(f"--{flag} {value}" for flag, value in budgets.items())
-    return [_row(title, [stock], "micro"), *([_row(f"`{command}`", runs, "micro")] if runs else [])]
+def _resnet8(name: str, target: str, **flags: object) -> Row:
+    """A run takes about ten minutes or more, so it has one seed."""
+
+    def measure(bench: Bench) -> Record:
+        given = {"learner": "auto", "deploy": target, "exports": target, **flags}
+        return _figures([bench.kerf(f"micro-{name}", resnet(8, bench) | given)], target)
+
+    return Row(name, f"`{' '.join(f'--{flag} {value}' for flag, value in flags.items())}`", measure)
 
 
-def arenas(bench: Bench) -> str:
-    found = bench.module("micro-arenas", "micro_peers", {}, "arenas", bench.models) or {}
-    keys = ("stock_ram", "ram", "stock_bytes", "bytes")
-    rows = [
-        [title, *(f"{found[name][key]:,}" for key in keys)]
-        for name, title in _MODELS.items()
-        if name in found
-    ]
-    return markdown(["Model", "Stock arena", "Kerf's", "Stock bytes", "Kerf's"], rows)
+def _keywords(bench: Bench) -> Record:
+    given = ("keywords", bench.given("data"))
+    return bench.module("micro-keywords", "micro_peers", *given, lasting=True)
+
+
+def _stock_keywords(bench: Bench) -> Record:
+    figures = _figures([_keywords(bench)], "micro")
+    return figures | {"accuracy": figures["accuracy"][0]}
+
+
+def _smaller_keywords(bench: Bench) -> Record:
+    file, folder = _keywords(bench)["files"]["micro"], bench.results / "micro-keywords"
+    flags = {"model": folder / "model.keras", "dataset": folder / "data.npz", "exports": "micro"}
+    flags |= {"max_bytes": file["bytes"] // 2, "max_ram": int(0.7 * file["ram_bytes"])}
+    return _figures(bench.over_seeds("micro-audio", flags | {"learner": "auto"}), "micro")
+
+
+def _arena(file: str, bench: Bench) -> Record:
+    found: Record = bench.module("micro-arenas", "micro_peers", "arenas", bench.given("models"))
+    return dict(found[file])
+
+
+TABLES = [
+    Table(
+        "micro",
+        "microcontrollers",
+        "Run",
+        {
+            "accuracy": ACCURACY,
+            "bytes": BYTES,
+            "ram": Column("RAM", ",.0f", max),
+            "cycles": Column("Cycles", ",.0f", max),
+            "minutes": Column("Minutes", ".0f", max),
+        },
+        [
+            Row(
+                "reference",
+                "**TFLite Micro**: MLPerf Tiny's ResNet-8",
+                partial(_reference, "micro"),
+            ),
+            _resnet8("resnet8", "micro", max_bytes=40_000, max_ram=32_000, finetune_steps=7000),
+            Row("stock-keywords", "**A keyword net**, by the stock converter", _stock_keywords),
+            Row("keywords", "Half of its bytes and 0.7 of its RAM", _smaller_keywords),
+            Row("npu", "**Ethos-U55**: MLPerf Tiny's ResNet-8", partial(_reference, "ethos-u")),
+            _resnet8("flash", "ethos-u", max_bytes="28KiB"),
+            _resnet8("cycles", "ethos-u", keep_latency=0.78),
+        ],
+    ),
+    Table(
+        "arenas",
+        "microcontrollers",
+        "Model",
+        {
+            "stock_ram": Column("Stock arena", ","),
+            "ram": Column("Kerf's", ","),
+            "stock_bytes": Column("Stock bytes", ","),
+            "bytes": Column("Kerf's", ","),
+        },
+        [Row(name, title, partial(_arena, file)) for name, (title, file) in _MODELS.items()],
+    ),
+]

@@ -1,6 +1,6 @@
 """These are MLPerf Tiny's files and the stock converter's, in TFLite Micro and in Vela.
 
-Usage: python -m benchmarks.micro_peers '{}' WHAT FOLDER OUT_FOLDER
+Usage: python -m benchmarks.micro_peers WHAT FOLDER OUT_FOLDER
 """
 
 import json
@@ -142,5 +142,5 @@ CASES: dict[str, Callable[[Path, Path], Record]] = {
 
 if __name__ == "__main__":
     configure_process(verbose=False)
-    folder = Path(sys.argv[4])
-    (folder / "report.json").write_text(json.dumps(CASES[sys.argv[2]](Path(sys.argv[3]), folder)))
+    folder = Path(sys.argv[3])
+    (folder / "report.json").write_text(json.dumps(CASES[sys.argv[1]](Path(sys.argv[2]), folder)))

@@ -7,12 +7,14 @@ import json
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from benchmarks.harness import Bench, Record, markdown
+from benchmarks.harness import Bench, Record
+from benchmarks.tables import Column, Row, Table
 from kerf.cli import configure_process
 
 _WHEELS = {
@@ -59,13 +61,26 @@ for kernels in ("AUTO", "BUILTIN_WITHOUT_DEFAULT_DELEGATES"):
 """This runs in the old runtime, with its default delegate and without. An error prints nothing."""
 
 
-def table(bench: Bench) -> str:
-    found = bench.measure("runtimes", lambda out: ["-m", "benchmarks.runtimes", out])
-    rows = []
-    for title, form in found["forms"].items() if found else ():
-        names, sides = list(form["verdicts"]), zip(*form["verdicts"].values(), strict=True)
-        rows.append([title, form["claimed"], *(_summary(names, side) for side in sides)])
-    return markdown(["File", "The report names", "With XNNPACK", "Without"], rows)
+def _figures(title: str, bench: Bench) -> Record:
+    form = bench.module("runtimes", "runtimes")["forms"][title]
+    sides = zip(*form["verdicts"].values(), strict=True)
+    usual, plain = (_summary(list(form["verdicts"]), side) for side in sides)
+    return {"named": form["claimed"], "xnnpack": usual, "plain": plain}
+
+
+TABLES = [
+    Table(
+        "runtimes",
+        "quantization",
+        "File",
+        {
+            "named": Column("The report names"),
+            "xnnpack": Column("With XNNPACK"),
+            "plain": Column("Without"),
+        },
+        [Row(str(i), title, partial(_figures, title)) for i, title in enumerate(_FORMS, 1)],
+    )
+]
 
 
 def _summary(names: list[str], verdicts: tuple[str, ...]) -> str:

@@ -1,117 +1,115 @@
-"""This suite runs every search in six settings, with no fine-tuning.
+"""These tables compare the searches, with no fine-tuning."""
 
-Usage: python -m benchmarks.searches FLAGS_AS_JSON OUT_FOLDER, for one setting and seed.
-"""
-
-import json
 import statistics
-import sys
-import time
+from collections.abc import Callable
 from functools import partial
-from itertools import accumulate
-from pathlib import Path
-from typing import Any
 
-from benchmarks import subjects
-from benchmarks.harness import Bench, Record, markdown, spread
-from benchmarks.lab import Lab, Ledger
+from benchmarks.harness import Bench, Record
+from benchmarks.subjects import resnet, words
+from benchmarks.tables import Column, Row, Table
 
-NAMES = ("uniform", "global", "sensitivity", "random", "tpe", "ddpg")
-SETTINGS = {
-    **{name: (*setting, subjects.resnet8) for name, setting in subjects.RESNET8_SETTINGS.items()},
-    "words": (
-        "Word model, 15% of the FLOPs",
-        {"learner": "channel-pruned", "keep_flops": 0.15},
-        subjects.words,
-    ),
-    "mobilenet": (
-        "MobileNet, 95% sparse",
-        {"learner": "weight-sparse", "sparsity": 0.95},
-        subjects.mobilenet,
-    ),
-    "resnet20": (
-        "ResNet-20, half the FLOPs",
-        {"learner": "channel-pruned", "keep_flops": 0.5},
-        subjects.resnet20,
-    ),
+Setting = tuple[str, Callable[[Bench], Record], Record]
+"""A setting has a title, a model with its data, and flags."""
+
+_RESNET8, _RESNET20 = partial(resnet, 8), partial(resnet, 20)
+_SPARSE, _PRUNED = {"learner": "weight-sparse"}, {"learner": "channel-pruned"}
+_JOINT = {"learner": "auto", "deploy": "packed", "activation_bits": 32}
+_BITS = {"learner": "mixed-quant", "average_bits": 2.5, "activation_bits": 32}
+_SINGLE: dict[str, Setting] = {
+    "sparse": ("ResNet-8, 90% sparse", _RESNET8, _SPARSE | {"sparsity": 0.9}),
+    "channels": ("ResNet-8, half the FLOPs", _RESNET8, _PRUNED | {"keep_flops": 0.5}),
+    "bits": ("ResNet-8, 2.5 bits", _RESNET8, _BITS),
+    "resnet20": ("ResNet-20, half the FLOPs", _RESNET20, _PRUNED | {"keep_flops": 0.5}),
 }
+_WORDS_SPARSE: Setting = ("Word model, 95% sparse", words, _SPARSE | {"sparsity": 0.95})
+_BUDGETS: dict[str, Setting] = {
+    "resnet8-80": ("ResNet-8, 80% sparse", _RESNET8, _SPARSE | {"sparsity": 0.8}),
+    "resnet8-95": ("ResNet-8, 95% sparse", _RESNET8, _SPARSE | {"sparsity": 0.95}),
+    "words-85": ("Word model, 85% sparse", words, _SPARSE | {"sparsity": 0.85}),
+    "words-95": _WORDS_SPARSE,
+}
+_WHERE_SUMS_FAIL: dict[str, Setting] = {
+    "resnet8": ("ResNet-8, `auto` to 14 KB", _RESNET8, _JOINT | {"max_bytes": 14_000}),
+    "words": ("Word model, `auto` to 12 KB", words, _JOINT | {"max_bytes": 12_000}),
+    "blocks": ("Word model, 15% of the FLOPs", words, _PRUNED | {"keep_flops": 0.15}),
+    "ram": ("ResNet-8, 30 KB of RAM", _RESNET8, _PRUNED | {"deploy": "micro", "max_ram": 30_000}),
+}
+_SEARCHES: dict[str, Record] = {
+    **{name: {"search": name} for name in ("uniform", "global", "sensitivity", "random", "tpe")},
+    "index": {"ddpg_state": "index"},
+    "ddpg": {},
+}
+_TITLES = {name: f"`{name}`" for name in _SEARCHES} | {"index": "`--ddpg_state index`"}
+_MIXES = (0.0, 0.5, 0.98, 1.0)
 
 
-def records(bench: Bench) -> dict[str, list[Record]]:
-    """Return a record for each seed, by the setting's title."""
-    found = {}
-    for name, (title, flags, subject) in list(SETTINGS.items())[: 1 if bench.quick else None]:
-        given = {**(subject(bench) or {}), **flags, "rollouts": 30 if bench.quick else 200}
-        runs = (
-            bench.module(f"search-{name}-seed{seed}", "searches", given | {"seed": seed})
-            for seed in (bench.seeds if "model" in given else ())
-        )
-        found[title] = [run for run in runs if run]
-    return found
-
-
-def table(bench: Bench) -> str:
-    rows, over_uniform, over_cheap, verdicts = [], [], [], []
-    for title, runs in records(bench).items():
-        values = {name: [run[name]["accuracy"] for run in runs] for name in NAMES}
-        rows.append([title, *(spread(values[name], 1) for name in NAMES), "", ""])
-        if not runs:
-            continue
-        means = {name: statistics.mean(each) for name, each in values.items()}
-        over_uniform.append(means["ddpg"] - means["uniform"])
-        over_cheap.append(means["ddpg"] - max(means["global"], means["sensitivity"]))
-        rival = max("random", "tpe", key=means.__getitem__)
-        verdicts.append(_verdict(values["ddpg"], values[rival]))
-        seconds = (statistics.mean(run[n]["seconds"] for run in runs) for n in ("tpe", "ddpg"))
-        rows[-1][-2:] = verdicts[-1], "{:.0f}, {:.0f}".format(*seconds)
-    header = ["Setting", *(f"`{name}`" for name in NAMES), "`ddpg` is", "CPU s: `tpe`, `ddpg`"]
-    if not verdicts:
-        return markdown(header, rows)
-    counts = ", ".join(f"{v} in {verdicts.count(v)}" for v in ("ahead", "level", "behind"))
-    leads = f"{statistics.mean(over_uniform):+.1f} on average, {min(over_uniform):+.1f} at least"
-    targets = [
-        ["The better of `random` and `tpe`", "Never behind, and ahead in half", counts],
-        ["`uniform`", "+3", leads],
-        [
-            "The better of `global` and `sensitivity`",
-            "+1 on average",
-            f"{statistics.mean(over_cheap):+.1f} on average",
-        ],
+def _runs(bench: Bench, name: str, setting: Setting, searches: Record) -> list[Record]:
+    flags = setting[1](bench) | setting[2] | {"finetune_steps": 0}
+    return [
+        bench.module(f"search-{name}-seed{seed}", "search_runs", flags | {"seed": seed}, searches)
+        for seed in bench.seeds
     ]
-    against = markdown(["`ddpg` against", "Target", "Reached"], targets)
-    return f"{markdown(header, rows)}\n\n{against}"
 
 
-def _verdict(ours: list[float], theirs: list[float]) -> str:
-    """A lead counts if it exceeds the larger of the two standard deviations."""
-    lead = statistics.mean(ours) - statistics.mean(theirs)
-    noise = max(map(statistics.stdev, (ours, theirs))) if len(ours) > 1 else abs(lead)
-    return "ahead" if lead > noise else "behind" if lead < -noise else "level"
+def _in_every_setting(search: str, bench: Bench) -> Record:
+    asked = {search: _SEARCHES[search]}
+    return {
+        key: [run[search]["accuracy"] for run in _runs(bench, f"{search}-{key}", setting, asked)]
+        for key, setting in _SINGLE.items()
+    }
 
 
-def main(flags: dict[str, Any], out: Path) -> None:
-    lab, ledger = Lab(flags), Ledger(out)
-    from kerf.rl_agents.searches import SEARCHES
-
-    learner = lab.learner
-
-    def run(name: str) -> Record:
-        learner.divergence((0,) * len(learner.units))  # No search pays for the calibration.
-        problem, start = lab.problem(), time.process_time()
-        SEARCHES[name](problem)
-        seconds, trials = time.process_time() - start, problem.trials.values()
-        levels = learner.final_levels(problem.best.choice)
-        return {
-            "seconds": seconds,
-            "spent": list(accumulate(trial.cost for trial in trials)),
-            "best": list(accumulate((trial.divergence for trial in trials), min)),
-            "accuracy": ledger.remember(
-                json.dumps(levels), lambda: lab.exported_accuracy(learner.apply(levels))
-            ),
-        }
-
-    ledger.finish({name: ledger.remember(name, partial(run, name)) for name in NAMES})
+def _side_by_side(key: str, setting: Setting, searches: Record, bench: Bench) -> Record:
+    runs = _runs(bench, key, setting, searches)
+    seconds = {f"{name}_seconds": [run[name]["seconds"] for run in runs] for name in searches}
+    return {name: [run[name]["accuracy"] for run in runs] for name in searches} | seconds
 
 
-if __name__ == "__main__":
-    main(json.loads(sys.argv[1]), Path(sys.argv[2]))
+def _compared(name: str, settings: dict[str, Setting], searches: Record, timed: list[str]) -> Table:
+    columns = {key: Column(_TITLES[key], ".1f") for key in searches}
+    columns |= {
+        f"{x}_seconds": Column(f"CPU s, {_TITLES[x]}", ".0f", statistics.mean) for x in timed
+    }
+    rows = [
+        Row(key, setting[0], partial(_side_by_side, f"{name}-{key}", setting, searches))
+        for key, setting in settings.items()
+    ]
+    return Table(name, "benchmarks", "Setting", columns, rows)
+
+
+def _mixes(state: str, bench: Bench) -> Record:
+    shared = {"ddpg_state": state, "rollouts": 100, "judged_by": "divergence"}
+    asked = {str(mix): shared | {"ddpg_return_mix": mix} for mix in _MIXES}
+    runs = _runs(bench, f"mix-{state}", _WORDS_SPARSE, asked)
+    return {mix: [run[mix]["divergence"] for run in runs] for mix in asked}
+
+
+_AS_LONG = {name: {"search": name, "as_long_as": "ddpg"} for name in ("random", "tpe")}
+TABLES = [
+    Table(
+        "searches",
+        "benchmarks",
+        "Search",
+        {key: Column(setting[0], ".1f") for key, setting in _SINGLE.items()},
+        [Row(name, _TITLES[name], partial(_in_every_setting, name)) for name in _SEARCHES],
+    ),
+    _compared(
+        "budgets",
+        _BUDGETS,
+        {name: _SEARCHES[name] for name in ("ddpg", "global", "sensitivity", "index")},
+        ["ddpg", "index"],
+    ),
+    _compared(
+        "joint",
+        _WHERE_SUMS_FAIL,
+        {"ddpg": {}, "sensitivity": _SEARCHES["sensitivity"], **_AS_LONG},
+        ["ddpg", "sensitivity"],
+    ),
+    Table(
+        "return-mix",
+        "benchmarks",
+        "`--ddpg_state`",
+        {str(mix): Column(f"Mix {mix:g}", ".2f") for mix in _MIXES},
+        [Row(state, f"`{state}`", partial(_mixes, state)) for state in ("portable", "index")],
+    ),
+]

@@ -16,7 +16,9 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.harness import Bench, Record, markdown
+from benchmarks.harness import Bench, Record
+from benchmarks.subjects import resnet
+from benchmarks.tables import Column, Row, Table
 from kerf.utils.arrays import Array
 from kerf.utils.files import size_on_disk
 
@@ -44,51 +46,65 @@ _SAMPLES = 256
 _ROWS = (1, 64)
 
 
-def table(bench: Bench) -> str:
-    rows, notes = [], []
-    for model, runs in list(_MODELS.items())[bench.quick :]:
-        timed = _measured(bench, model, runs[:2] if bench.quick else runs)
-        for name, found in timed.items():
-            run, form = name.split("/")
-            shares = [np.divide(found["ms"], timed[f"original/{_STOCK}"]["ms"])[i] for i in (0, 1)]
-            times = [f"{x:.2f} ({ms:.2f} ms)" for x, ms in zip(shares, found["ms"], strict=True)]
-            load = [f"{found['load_ms']:.0f}", f"{(found['resident'] or 0) / 1e6:.1f}"]
-            rows.append([model, run, f"`{form}`", f"{found['bytes']:.2f}", *times, *load])
-        pair = [timed.get(f"{run}/litert") for run in ("90% in blocks, 8 bits", "8 bits")]
-        if pair[0] and pair[1]:
-            one, many = np.divide(pair[0]["ms"], pair[1]["ms"])
-            notes.append(
-                f"In blocks, `model.tflite` takes {one:.2f} of the dense int8 file's time at 1 "
-                f"row, and {many:.2f} at 64."
-            )
-    command = ["main.py", "--learner=weight-sparse", "--overwrite"]
-    if first := bench.measure("serving-readme", lambda out: [*command, f"--output_dir={out}"]):
-        after, before = (first["files"]["serving"][key] for key in ("bytes", "bytes_before"))
-        notes.append(
-            f"`python main.py --learner weight-sparse` takes `serving/` from {before:,} bytes to "
-            f"{after:,}, which is {after / before:.2f}."
-        )
-    header = ["Model", "Run", "Form", "Bytes", "1 row", "64 rows", "Load, ms", "Resident, MB"]
-    return "\n\n".join([markdown(header, rows), *notes])
+def _forms(model: str) -> list[tuple[int, str, str]]:
+    """Return each run of the model with its number, once for each of its forms."""
+    return [
+        (number, run, form)
+        for number, run in enumerate(_MODELS[model])
+        if model == "Dense" or run not in _FOR_DENSE_LAYERS
+        for form in _RUNS[run].get("forms", ["portable" if number else _STOCK])
+    ]
 
 
-def _measured(bench: Bench, model: str, runs: list[str]) -> dict[str, Record]:
+def _timed(bench: Bench, model: str) -> dict[str, Record]:
     """Write each run's forms, and then time them all in one process."""
-    name, folders, parameters = model.lower().replace("-", ""), dict[str, Path](), 0
-    source = {"model": bench.models / f"{name}_cifar10.keras", "dataset": bench.cifar10}
-    for number, run in enumerate(runs):
-        if model != "Dense" and run in _FOR_DENSE_LAYERS:
-            continue
-        flags = {"forms": ["portable"] if number else [_STOCK], **_RUNS[run]}
-        flags |= {} if model == "Dense" else source
-        if written := bench.module(own := f"serving-{name}-{number}", "serving", flags):
-            folders |= {f"{run}/{form}": bench.results / own / form for form in flags["forms"]}
-            parameters = written["parameters"]
-    if f"original/{_STOCK}" not in folders:
-        return {}
+    name, folders, parameters = _short(model), dict[str, Path](), 0
+    source = {} if model == "Dense" else resnet(int(model[-2:]), bench)
+    for number, run, form in _forms(model):
+        flags = {"forms": [form], **_RUNS[run], **source}
+        parameters = bench.module(own := f"serving-{name}-{number}", "serving", flags)["parameters"]
+        folders[f"{run}/{form}"] = bench.results / own / form
     flags = {"folders": folders, "parameters": parameters}
-    timed = bench.module(f"serving-{name}-times", "serving", flags)
-    return timed["forms"] if timed else {}
+    return dict(bench.module(f"serving-{name}-times", "serving", flags)["forms"])
+
+
+def _figures(model: str, name: str, bench: Bench) -> Record:
+    found, stock = (_timed(bench, model)[each] for each in (name, f"original/{_STOCK}"))
+    figures = {"bytes": found["bytes"], "load_ms": found["load_ms"]}
+    for rows, ours, theirs in zip(_ROWS, found["ms"], stock["ms"], strict=True):
+        figures |= {f"time_{rows}": ours / theirs, f"ms_{rows}": ours}
+    return figures | {"resident_mb": (found["resident"] or 0) / 1e6}
+
+
+def _short(model: str) -> str:
+    return model.lower().replace("-", "")
+
+
+TABLES = [
+    Table(
+        "serving",
+        "serving",
+        "Model, run and form",
+        {
+            "bytes": Column("Bytes", ".2f"),
+            "time_1": Column("Time, 1 row", ".2f"),
+            "ms_1": Column("ms", ".2f"),
+            "time_64": Column("Time, 64 rows", ".2f"),
+            "ms_64": Column("ms", ".2f"),
+            "load_ms": Column("Load, ms", ".0f"),
+            "resident_mb": Column("Resident, MB", ".1f"),
+        },
+        [
+            Row(
+                f"{_short(model)}-{number}-{form}",
+                f"{model}, {run}, `{form}`",
+                partial(_figures, model, f"{run}/{form}"),
+            )
+            for model in _MODELS
+            for number, run, form in _forms(model)
+        ],
+    )
+]
 
 
 def dense_model() -> Any:

@@ -1,4 +1,4 @@
-"""The benchmarks compress these models. Two are trained here, so that not all is CIFAR-10.
+"""The benchmarks compress these models. One is trained here, so that not all is CIFAR-10.
 
 Usage: python -m benchmarks.subjects OUT_FOLDER, which makes the word model and its data.
 """
@@ -6,56 +6,49 @@ Usage: python -m benchmarks.subjects OUT_FOLDER, which makes the word model and 
 import json
 import sys
 import unicodedata
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from benchmarks.harness import Bench
+from benchmarks.harness import Bench, Record, cost
 from kerf.cli import configure_process
 
-RESNET8 = "resnet8_cifar10.h5"
-RESNET8_SETTINGS: dict[str, tuple[str, dict[str, Any]]] = {
-    "sparse": ("ResNet-8, 90% sparse", {"learner": "weight-sparse", "sparsity": 0.9}),
-    "channels": ("ResNet-8, half the FLOPs", {"learner": "channel-pruned", "keep_flops": 0.5}),
-    "bits": (
-        "ResNet-8, 2.5 bits",
-        {"learner": "mixed-quant", "average_bits": 2.5, "activation_bits": 32},
-    ),
-}
+STEPS = 1400
 _LISTS = Path("/usr/share/dict")
 _LANGUAGES = ("american-english", "dutch", "french", "italian", "ngerman", "portuguese", "spanish")
 _WORDS_EACH = 12_000
 _LETTERS = 16
 
 
-def resnet8(bench: Bench) -> dict[str, Any]:
+def resnet(depth: int, bench: Bench) -> Record:
     """Return the model and dataset flags."""
-    return {"model": bench.models / RESNET8, "dataset": bench.cifar10}
+    name = f"resnet{depth}_cifar10.{'h5' if depth == 8 else 'keras'}"
+    return {"model": bench.given("models") / name, "dataset": bench.given("cifar10")}
 
 
-def resnet20(bench: Bench) -> dict[str, Any]:
-    return {"model": bench.models / "resnet20_cifar10.keras", "dataset": bench.cifar10}
-
-
-def mobilenet(bench: Bench) -> dict[str, Any] | None:
-    """One trained net serves all seeds."""
-    trained = bench.measure(
-        "hard-mobilenet-float",
-        lambda out: [
-            *("main.py", "--learner=full-prec", "--model=mobilenet-v1", "--dataset=fashion-mnist"),
-            *("--train_steps=1000", "--exports=keras", f"--output_dir={out}", "--overwrite"),
-        ],
-    )
-    model = bench.results / "hard-mobilenet-float" / "model.keras"
-    return {"model": model, "dataset": "fashion-mnist"} if trained else None
-
-
-def words(bench: Bench) -> dict[str, Any] | None:
+def words(bench: Bench) -> Record:
     """Train a Conv1D net that tells a word's language from its letters."""
-    trained = bench.measure("words-float", lambda out: ["-m", "benchmarks.subjects", out])
-    folder = bench.results / "words-float"
-    return {"model": folder / "model.keras", "dataset": folder / "words.npz"} if trained else None
+    bench.module("words", "subjects", lasting=True)
+    folder = bench.results / "words"
+    return {"model": folder / "model.keras", "dataset": folder / "words.npz"}
+
+
+def peer_figures(
+    bench: Bench, module: str, given: Sequence[object], rates: Sequence[float] = ()
+) -> Record:
+    """Run a peer on ResNet-8, at the learning rate that validates best on the first seed."""
+
+    def run(*last: object) -> Record:
+        name = "-".join(map(str, [module, *given, *last]))
+        return bench.module(name, module, *resnet(8, bench).values(), *given, *last)
+
+    best = [max(rates, key=lambda rate: run(rate, 0)["validation"])] if rates else []
+    runs = [run(*best, seed) for seed in bench.seeds]
+    settings = ", ".join(sorted({run["settings"] for run in runs}))
+    figures = {"accuracy": [100 * run["test"] for run in runs], "settings": settings}
+    return figures | {"bytes": [run["bytes"] for run in runs]} | cost(runs)
 
 
 def _words_of(language: str) -> set[str]:

@@ -36,7 +36,8 @@ def main(
         batch = samples.take(slice(None))
         (x,), (y,) = batch.inputs, batch.labels
         report[name] = float((loaded.predict(x, 128, verbose=0).argmax(-1) == y).mean())
-    (out / "report.json").write_text(json.dumps(report))
+    about = {"settings": f"rate {rate:g}", "bytes": (out / "model.h5").stat().st_size}
+    (out / "report.json").write_text(json.dumps(report | about))
 
 
 if __name__ == "__main__":

@@ -90,7 +90,7 @@ def main(name: str, out: str) -> None:
     for norm in norms:
         norm.momentum = 0.0
     model(x[:8].astype(np.float32), training=True)
-    # Only ResNet-50, which has a time to meet, pays for the default search.
+    # Only ResNet-50 shows what the default search costs.
     search = "ddpg" if name == "ResNet50" else "uniform"
     kerf.compress(
         model,

@@ -13,8 +13,10 @@ from kerf.core.plan import read_document
 from kerf.utils.arrays import Array
 
 FORMAT = "kerf-agent"
-VERSION = 1
+VERSION = 2
 FILE = "agent.json"
+PORTABLE, INDEX = STATES = ("portable", "index")
+"""These are the values of --ddpg_state. Version 1 of the file has agents of the second kind."""
 
 
 @dataclass
@@ -34,6 +36,7 @@ class SavedAgent:
     units: list[str]
     actor: list[Array]
     critic: list[Array]
+    state: str
 
     def experience(self, path: Path, wanted: tuple[int, ...]) -> Experience:
         hidden = tuple(len(bias) for bias in self.actor[1:-1:2])
@@ -59,14 +62,16 @@ def read_agents(path: Path) -> dict[str, SavedAgent]:
     path = path / FILE if path.is_dir() else path
     document = read_document(path, "agent", FORMAT, VERSION)
     try:
-        return {
-            learner: SavedAgent(
-                list(each["units"]), _layers(each["actor"]), _layers(each["critic"])
-            )
-            for learner, each in document["agents"].items()
-        }
+        return {learner: _agent(each) for learner, each in document["agents"].items()}
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise KerfError(f"The agent {path} is damaged. Leave --agent out.") from error
+
+
+def _agent(stored: dict[str, Any]) -> SavedAgent:
+    if (state := stored.get("state", INDEX)) not in STATES:
+        raise ValueError(f"there is no state {state}")
+    weights = (_layers(stored["actor"]), _layers(stored["critic"]))
+    return SavedAgent(list(stored["units"]), *weights, state)
 
 
 def _layers(stored: list[Any]) -> list[Array]:

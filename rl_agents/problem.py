@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from kerf.core.space import SUBSET_DIVISOR, Choice, Score
 from kerf.rl_agents.ddpg.agent import AgentOptions
-from kerf.rl_agents.experience import Experience
+from kerf.rl_agents.experience import PORTABLE, Experience
 from kerf.rl_agents.rl_helper import RLHelper
 from kerf.utils.arrays import Array
 from kerf.utils.console import Console
@@ -25,7 +25,12 @@ class SearchOptions:
     ddpg_patience: int
     ddpg_action_noise: float
     ddpg_parameter_noise: float
+    ddpg_state: str
     ddpg: AgentOptions
+
+    @property
+    def starts_trained(self) -> bool:
+        return self.search == "ddpg" and self.ddpg_state == PORTABLE
 
 
 class Trial(NamedTuple):

@@ -11,6 +11,9 @@ from kerf.utils.arrays import Array
 Policy = Callable[[Array], Array]
 """A policy maps states (n, state_size) to actions (n,)."""
 
+_LEVERS = ("sparsity", "bits", "channels")
+"""The shipped agent has seen these. It treats a rank or a plug-in's level as none of them."""
+
 
 def padded_shape(unit: Unit) -> tuple[int, ...]:
     """Return (height, width, inputs, outputs). Lower ranks get ones, and 3-D folds an axis."""
@@ -23,7 +26,6 @@ class Facts:
     """These describe the units at one plan, in terms that mean the same in any model."""
 
     levers: list[str]
-    shapes: list[tuple[int, ...]]
     depths: list[float]
     """These run from 0 to 1 among the units of one lever."""
     damages: list[float]
@@ -31,15 +33,24 @@ class Facts:
     costs: list[float]
     """Each is the share of the cost that the unit's harshest level would save."""
     kept: list[float]
-    divergence: float
+    """Each is a share of what the unit's gentlest level keeps."""
+
+    def states(self) -> Array:
+        """Return each unit's lever, one-hot, then its depth, kept share, damage and cost."""
+        levers = [[lever == each for each in _LEVERS] for lever in self.levers]
+        shares = (np.maximum(each, 1e-12) for each in (self.damages, self.costs))
+        relative = [np.clip(np.log(each / each.mean()), -3, 3) / 2 for each in shares]
+        centred = [np.array(each) - 0.5 for each in (self.depths, self.kept)]
+        return np.nan_to_num(np.column_stack([levers, *centred, *relative])).astype(np.float32)
 
 
 class RLHelper:
     """An action runs from 0, a unit's gentlest level, to 1, its harshest.
 
-    A state holds, in this order: the unit's one-hot index; its four-dimensional shape, parameter
-    count, stride and share of the cost; its kind, one-hot; the parameters of the later units; the
-    budget that the earlier units used; and the budget left for this unit and the later ones.
+    `facts` gives the portable state, which the trained agent reads. `states` gives one that holds,
+    in this order: the unit's one-hot index; its four-dimensional shape, parameter count, stride and
+    share of the cost; its kind, one-hot; the parameters of the later units; the budget that the
+    earlier units used; and the budget left for this unit and the later ones.
     """
 
     def __init__(self, space: Space) -> None:
@@ -76,19 +87,17 @@ class RLHelper:
         decided = np.where(np.tri(count, k=-1, dtype=bool), np.array(choices)[:, None], self._top)
         return self._states(np.tile(np.arange(count), len(choices)), decided.reshape(-1, count))
 
-    def facts(self, curves: Sequence[Array], choice: Choice, divergence: float) -> Facts:
+    def facts(self, curves: Sequence[Array], choice: Choice) -> Facts:
         """Describe the units at this plan, given each one's damage at every level."""
         units, space, levels = self.space.units, self.space, np.array(choice)
         levers = [unit.lever for unit in units]
         harshest = np.where(np.eye(len(units), dtype=bool), self._top, levels)
         return Facts(
             levers,
-            [padded_shape(unit) for unit in units],
             [levers[:i].count(x) / max(levers.count(x) - 1, 1) for i, x in enumerate(levers)],
             [float(curve[level]) for curve, level in zip(curves, choice, strict=True)],
             (1 - space.cost(harshest) / max(float(space.cost(levels)), 1e-12)).tolist(),
-            [float(unit.kept[level]) for unit, level in zip(units, choice, strict=True)],
-            divergence,
+            [float(x.kept[level] / x.kept[0]) for x, level in zip(units, choice, strict=True)],
         )
 
     def play(self, policy: Policy, count: int) -> Array:

@@ -26,12 +26,12 @@ class Survey:
     """These give each unit's damage at each level, with all the other units left alone."""
     facts: Facts
 
+    def scaled(self, actions: Array) -> list[Array]:
+        """Return the curves as if each unit were as much more sensitive as its action says."""
+        return [curve * x for curve, x in zip(self.curves, factors(actions), strict=True)]
+
     def plan(self, actions: Array) -> Choice:
-        """Share out the budget as if each unit were as much more sensitive as its action says."""
-        curves = [
-            curve * factor for curve, factor in zip(self.curves, factors(actions), strict=True)
-        ]
-        levels = allocation.greedy(self.helper.space, curves)
+        levels = allocation.greedy(self.helper.space, self.scaled(actions))
         return self.helper.fill(levels, levels * self.helper.spacing)
 
     def damages(self, choice: Choice) -> Array:
@@ -40,5 +40,4 @@ class Survey:
 
 def surveyed(problem: Problem) -> Survey:
     curves, trial = first_allocation(problem)
-    facts = problem.helper.facts(curves, trial.choice, trial.divergence)
-    return Survey(problem.helper, curves, facts)
+    return Survey(problem.helper, curves, problem.helper.facts(curves, trial.choice))

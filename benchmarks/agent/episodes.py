@@ -41,7 +41,7 @@ def episodes(flags: Record) -> Record:
     baselines.uniform(problem)
     baselines.global_ranking(problem)
     survey = surveyed(problem)
-    facts, tried = survey.facts, {}
+    facts = survey.facts
     for _ in range(10 * _PLANS):
         levers = {lever: rng.normal(0, 0.15) for lever in sorted(set(facts.levers))}
         trend = rng.normal(0, 0.4) * (np.array(facts.depths) - 0.5) + [
@@ -49,13 +49,10 @@ def episodes(flags: Record) -> Record:
         ]
         actions = np.clip(0.5 + trend + rng.normal(0, 0.15, len(trend)), 0, 1)
         if len(problem.trials) < _PLANS:
-            tried.setdefault(
-                problem.score("episode", survey.plan(actions)).choice, actions.tolist()
-            )
+            problem.score("episode", survey.plan(actions))
     plans = [
         {
             "source": trial.source,
-            "actions": tried.get(choice),
             "damages": survey.damages(choice).tolist(),
             "score": trial.divergence,
             "refitted": lab.refitted_divergence(planner.space.levels(choice)),

@@ -144,15 +144,17 @@ def _idle_search_flags(settings: Settings, name: str, chain: Mapping[str, Entry]
             f"{'several stages' if len(chain) > 1 else 'none'}. Give --learner auto, or one of "
             "weight-sparse, channel-pruned, low-rank and mixed-quant."
         )
+    # Old flagfiles imply --ddpg_state, so a user may never have typed it.
+    for_agent = [flag for flag in settings.changed(AGENT) if flag != "ddpg_state"]
     if not searches:
         fixed = any(entry.fixed for entry in chain.values())
         why = "one width leaves nothing to search" if fixed else f"{name} doesn't search"
-        return dict.fromkeys(settings.changed(SEARCH, AGENT), why)
+        return dict.fromkeys([*settings.changed(SEARCH), *for_agent], why)
     if settings.search == "tpe" and not importlib.util.find_spec("optuna"):
         raise KerfError('--search tpe needs Optuna. Install it with: pip install ".[tpe]".')
     idle: dict[str, str] = {}
     if settings.search != "ddpg":
-        idle |= dict.fromkeys(settings.changed(AGENT), f"--search {settings.search} has no agent")
+        idle |= dict.fromkeys(for_agent, f"--search {settings.search} has no agent")
     if settings.rollouts and settings.search in ("uniform", "global"):
         idle["rollouts"] = f"--search {settings.search} has no agent"
     if "sweep_points" in settings.changed(SEARCH) and not settings.sweep:

@@ -80,7 +80,8 @@ def _read_flagfile(path: Path) -> list[str]:
             arguments.append(line)
     if not arguments:
         raise KerfError(f"The flagfile {path} holds no flags. Write one to a line: --name=value.")
-    return arguments
+    # A run's own flags repeat it, and version 1 is from before the agent started trained.
+    return ["--ddpg_state=index"] * text.startswith("# kerf-flags, version 1.") + arguments
 
 
 def describe(name: str, spec: Option) -> str:

@@ -168,7 +168,7 @@ class Settings:
         choices=("ddpg", "uniform", "global", "sensitivity", "random", "tpe"))
     rollouts: int | None = option(
         None, SEARCH, int, "the number of plans that a search may score",
-        "Default: 200, fewer for heavy models.", within=_COUNT)
+        "Default: 20 for the trained agent, or else 200; fewer for heavy models.", within=_COUNT)
     score_samples: int | None = option(
         None, SEARCH, int, "the number of validation samples that score a plan",
         "Default: 256, fewer for heavy models.", within=_COUNT)
@@ -180,6 +180,10 @@ class Settings:
 
     agent: str | None = option(
         None, AGENT, str, "an earlier run's folder or agent.json, whose agent starts the search")
+    ddpg_state: str = option(
+        "portable", AGENT, str, "what the agent sees of a layer",
+        "portable starts trained, and index from nothing. An --agent brings its own.",
+        choices=("portable", "index"))
     ddpg_patience: int = option(
         150, AGENT, int, "the number of plans with no gain of 1% after which the search stops",
         within=_COUNT)

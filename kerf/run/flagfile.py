@@ -6,7 +6,7 @@ from typing import Any
 from kerf.config.settings import DEFAULTS, OPTIONS, Settings
 from kerf.core.user_code import is_function, located
 
-_FLAGS_HEADER = "# kerf-flags, version 1. To repeat the run: kerf --flagfile flags.txt"
+_FLAGS_HEADER = "# kerf-flags, version 2. To repeat the run: kerf --flagfile flags.txt"
 _NOT_REPEATED = ("output_dir", "overwrite", "resume", "quiet", "verbose")
 _PATHS = ("model", "dataset", "data_dir", "plan", "agent", "latency_table", "serving_dir")
 

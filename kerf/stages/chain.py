@@ -58,6 +58,10 @@ class Chain:
         self._given: dict[str, Levels | None] = dict.fromkeys(self._entries)
         if plan is not None:
             self._given = dict(zip(self._entries, (s.levels for s in plan.stages), strict=True))
+        starts = settings.agent and plan is None and settings.search == "ddpg"
+        saved = read_agents(Path(str(settings.agent)).expanduser()) if starts else {}
+        for agent in saved.values():
+            self._search = replace(self._search, ddpg_state=agent.state)
         planners = self._checked_planners()
         if any(p.has_new_levels and self._entries[p.name].searching(p.budgets) for p in planners):
             # A checkpoint of the first release holds scores by the places of other levels.
@@ -68,8 +72,8 @@ class Chain:
         self._experience = {name: Experience() for name in self._entries}
         self.agents: dict[str, SavedAgent] = {}
         """This holds each learner's agent as it was after its first search."""
-        if settings.agent and plan is None and settings.search == "ddpg":
-            self._restore(Path(settings.agent).expanduser(), planners)
+        if starts:
+            self._restore(saved, planners)
 
     def _checked_planners(self) -> list[Planner]:
         planners: list[Planner] = []
@@ -99,21 +103,22 @@ class Chain:
         return kind(name, subject, budgets, options, self.deployment, execution)
 
     def rollouts(self, subject: Subject) -> int:
-        return self._settings.rollouts or default_rollouts(subject)
+        return self._settings.rollouts or default_rollouts(subject, self._search)
 
-    def _restore(self, path: Path, planners: Sequence[Planner]) -> None:
-        saved, found = read_agents(path), False
+    def _restore(self, saved: Mapping[str, SavedAgent], planners: Sequence[Planner]) -> None:
+        """A portable agent serves any model, and one with an index only the same units."""
+        path, found = Path(str(self._settings.agent)), False
         for planner in planners:
             agent, units = saved.get(planner.name), [unit.name for unit in planner.units]
             grown = planner.has_new_levels or planner.subject.net.origin is not None
-            if agent and grown and set(agent.units) < set(units):
+            if agent and (self._search.starts_trained or agent.units == units):
+                self._experience[planner.name] = agent.experience(path, self._search.ddpg.hidden)
+                found = True
+            elif agent and grown and set(agent.units) < set(units):
                 self.execution.console.warn(
                     f"The agent in {path} knows only some of what {planner.name} now searches, so "
                     "the search starts without it."
                 )
-                found = True
-            elif agent and agent.units == units:
-                self._experience[planner.name] = agent.experience(path, self._search.ddpg.hidden)
                 found = True
         if not found:
             raise KerfError(
@@ -138,7 +143,8 @@ class Chain:
         with self.execution.console.timed("search"):
             found = search(planner, self._search, rollouts, experience, time_share, budget)
         if experience.actor:
-            agent = SavedAgent([u.name for u in planner.units], experience.actor, experience.critic)
+            units, weights = [u.name for u in planner.units], (experience.actor, experience.critic)
+            agent = SavedAgent(units, *weights, self._search.ddpg_state)
             self.agents.setdefault(planner.name, agent)
         return found
 

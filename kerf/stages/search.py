@@ -15,6 +15,8 @@ from kerf.rl_agents.rl_helper import RLHelper
 from kerf.rl_agents.searches import SEARCHES
 from kerf.utils.arrays import Array
 
+_TRAINED_ROLLOUTS = 20
+
 
 class _OutOfTime(Exception):
     pass
@@ -24,7 +26,12 @@ def search_options(settings: Settings) -> SearchOptions:
     return settings.pick(SearchOptions, ddpg=settings.pick(AgentOptions, "ddpg_"))
 
 
-def default_rollouts(subject: Subject) -> int:
+def default_rollouts(subject: Subject, options: SearchOptions) -> int:
+    most = affordable_passes(subject)
+    return min(most // 3, _TRAINED_ROLLOUTS) if options.starts_trained else most
+
+
+def affordable_passes(subject: Subject) -> int:
     """Return as many as about two minutes of a CPU pay for."""
     scoring = max(subject.profile.flops * len(subject.score_samples), 1)
     solving = 8 * solving_work(subject) if is_large(subject) else 0
@@ -79,6 +86,7 @@ def search(
         options,
         execution.console,
         experience,
+        affordable_passes(planner.subject) if options.starts_trained else 0,
     )
     try:
         SEARCHES[options.search](problem)

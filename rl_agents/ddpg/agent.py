@@ -7,7 +7,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kerf.rl_agents.ddpg.networks import Adam, infer, initial_weights, perceptron, soft_update
+from kerf.rl_agents.ddpg.networks import (
+    Adam,
+    initial_weights,
+    perceptron,
+    soft_update,
+    squashed_output,
+)
 from kerf.rl_agents.ddpg.replay import ReplayBuffer, Transitions
 from kerf.utils.arrays import Array, generator
 
@@ -57,7 +63,7 @@ class Agent:
         self._explorer = [w + self._rng.normal(0, spread * w.std(), w.shape) for w in weights]
 
     def act(self, states: Array) -> Array:
-        return (1 + np.tanh(infer(self._explorer, states, self._options.layer_norm) / 2)) / 2
+        return squashed_output(self._explorer, states, self._options.layer_norm)
 
     def weights(self) -> tuple[list[Array], list[Array]]:
         """Return the actor's and the critic's."""

@@ -34,15 +34,15 @@ def perceptron(
     return tf.matmul(x, weights[-2]) + weights[-1]
 
 
-def infer(weights: Sequence[Array], x: Array, normalise: bool) -> Array:
-    """Run `perceptron` in NumPy. A roll-out asks once for each unit, where a call costs most."""
+def squashed_output(weights: Sequence[Array], x: Array, normalise: bool) -> Array:
+    """Return the sigmoid of `perceptron`, in NumPy, where a call for one unit costs far less."""
     for index in range(0, len(weights) - 2, 2):
         x = x @ weights[index] + weights[index + 1]
         if normalise:
             x -= x.mean(axis=-1, keepdims=True)
             x /= np.sqrt(np.square(x).mean(axis=-1, keepdims=True) + 1e-6)
         x = np.maximum(x, 0)
-    return x @ weights[-2] + weights[-1]
+    return (1 + np.tanh((x @ weights[-2] + weights[-1]) / 2)) / 2
 
 
 class Adam:

@@ -1,0 +1,21 @@
+"""These are all the tables, by name."""
+
+from benchmarks import (
+    automatic,
+    channels,
+    hub,
+    large,
+    memory,
+    micro,
+    quantization,
+    runtimes,
+    searches,
+    serving,
+    sparsity,
+)
+
+_MODULES = (automatic, sparsity, channels, quantization, searches, memory, large)
+_MODULES_WITH_PAGES = (serving, hub, micro, runtimes)
+TABLES = {
+    table.name: table for module in (*_MODULES, *_MODULES_WITH_PAGES) for table in module.TABLES
+}

@@ -1,0 +1,85 @@
+"""The agent starts trained. It adjusts the units' sensitivities, and a solver makes the plan."""
+
+import numpy as np
+
+from kerf.core.space import Choice, Score
+from kerf.rl_agents import allocation, baselines
+from kerf.rl_agents.ddpg.agent import Agent
+from kerf.rl_agents.ddpg.learning import CANDIDATES, TOLERANCE, Learning, resumed_agent
+from kerf.rl_agents.ddpg.trained import measured_share, trained_actions
+from kerf.rl_agents.problem import Problem, Trial
+from kerf.rl_agents.survey import Survey, factors, surveyed
+from kerf.utils.arrays import Array, generator
+
+_WIDENINGS = (1, 1, 1.5, 2, 3)
+"""Where a draw gives a known plan, as on short ladders, the next one is this much wider."""
+
+
+def adjusting(problem: Problem) -> None:
+    baselines.uniform(problem)
+    baselines.global_ranking(problem)
+    survey = surveyed(problem)
+    if not any(problem.best.choice):
+        return
+    states = survey.facts.states()
+    trained = trained_actions(states)
+    _score_as_refitted(problem, survey, factors(trained))
+    first = problem.score("trained agent", allocation.exact(problem.helper, survey.scaled(trained)))
+    agent, start = resumed_agent(problem, states.shape[1]), (trained, first)
+    if problem.experience.actor:
+        saved = agent.act(states)[:, 0]
+        start = min(
+            start,
+            (saved, problem.score("saved agent", survey.plan(saved))),
+            key=lambda pair: pair[1].divergence,
+        )
+    agent.pretrain(states, start[0][:, None], steps=300)
+    try:
+        _reinforce(problem, survey, agent, *start)
+    finally:  # A search that runs out of time has learned something too.
+        problem.experience.actor, problem.experience.critic = agent.weights()
+
+
+def _score_as_refitted(problem: Problem, survey: Survey, weights: Array) -> None:
+    """Blend every score with the units' weighted damages, to foretell the divergence that ships.
+
+    A roll-out has no refit in order, so it overrates the errors that later layers can make up for.
+    """
+    measure, share = problem.divergence, measured_share()
+
+    def foretold(choice: Choice) -> float:
+        return max(float(survey.damages(choice) @ weights), 1e-12) ** (1 - share)
+
+    def blended(choice: Choice, *measured: float) -> Score:
+        return Score(*(max(value, 0) ** share * foretold(choice) for value in measured))
+
+    def divergence(choice: Choice, limit: float) -> Score:
+        return blended(choice, *measure(choice, (limit / foretold(choice)) ** (1 / share)))
+
+    problem.divergence = divergence
+    for choice, trial in problem.trials.items():
+        subset, full = blended(choice, trial.subset, trial.divergence)
+        problem.trials[choice] = trial._replace(subset=subset, divergence=full)
+
+
+def _reinforce(problem: Problem, survey: Survey, agent: Agent, actions: Array, best: Trial) -> None:
+    """The actor is held near the best actions so far, and the critic picks among noisy ones."""
+    options, states = problem.options, survey.facts.states()
+    learning = Learning(problem, agent)
+    learning.remember(states, actions[:, None], best)
+    for rollout, fade in learning.rollouts():
+        rng, own = generator(options.seed, "rollout", rollout), agent.act(states)[:, 0]
+        for widening in _WIDENINGS:
+            spread = widening * fade * options.ddpg_action_noise
+            drawn = np.clip(own + rng.normal(0, spread, (CANDIDATES, len(own))), 0, 1)
+            values = agent.value(np.tile(states, (CANDIDATES, 1)), drawn.reshape(-1, 1))
+            tried = drawn[np.argmax(values.reshape(CANDIDATES, -1).mean(axis=1))]
+            if (choice := survey.plan(tried)) not in problem.trials:
+                break
+        else:
+            return
+        trial = problem.score("ddpg", choice, TOLERANCE)
+        if trial.divergence < best.divergence:
+            actions, best = tried, trial
+        learning.remember(states, tried[:, None], trial)
+        learning.update(trial, (states, actions[:, None]))
