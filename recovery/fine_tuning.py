@@ -15,7 +15,7 @@ from kerf.evaluation.subject import Subject
 from kerf.nets.net import Net
 from kerf.recovery.compressed import Compressed
 from kerf.recovery.progress import assign, values_of
-from kerf.recovery.step import Recipe
+from kerf.recovery.step import LABELS_LEAD, Recipe
 from kerf.recovery.trainer import train
 from kerf.utils.arrays import Array, generator
 
@@ -27,8 +27,12 @@ _UNHARMED = 0.01
 """Below this divergence, the refit has left fine-tuning next to nothing to win back."""
 _INVARIANT = 0.8
 """A transform is used unasked if the teacher keeps this share of its answers under it."""
-_EPOCHS_BEFORE_CROPPING = 4
-"""In a shorter run there is nothing to overfit yet, and cropped images only slow it down."""
+_EPOCHS_TO_OVERFIT = 4
+"""In a shorter run there is nothing to overfit yet, so crops and a teacher only slow it down."""
+_NEAR_TEACHER = 0.1
+"""Below this divergence, a teacher mostly holds a model back from what its labels can teach."""
+_LABELS_ALONE_RATE = 0.8
+"""Nothing then pulls the model back, so its steps are smaller by this factor."""
 _MEMORISED = 0.97
 """From this accuracy on its training samples, a model has little left to learn from them."""
 _CURVE_POINTS = 100
@@ -107,7 +111,9 @@ def recover(
     augmentation = choose_augmentation(subject, options.augment, epochs)
     # A model that lost little needs small steps, or they cost more than they win back.
     factor = compressed.rate_factor * float(np.clip(max(before - 0.9 * settled, 0) ** 0.5, 0.05, 1))
-    distill = distill_weight(subject, compressed, options.distill_weight)
+    if (distill := options.distill_weight) is None:
+        distill = distill_weight(subject, compressed, epochs, before)
+        factor *= 1 if distill else _LABELS_ALONE_RATE
     size, rate = options.batch_size, options.learning_rate
     recipe = Recipe(_LABEL, steps, size, rate, distill, augmentation, factor)
     losses = train(subject, compressed, recipe, execution, execution.clock.deadline(time_share))
@@ -133,13 +139,14 @@ def recover(
     }
 
 
-def distill_weight(subject: Subject, compressed: Compressed, asked: float | None = None) -> float:
+def distill_weight(
+    subject: Subject, compressed: Compressed, epochs: float, divergence: float
+) -> float:
     """Return the teacher's share of the loss. Labels that it gets wrong teach more than it."""
-    if asked is not None:
-        return asked
-    if compressed.hints and subject.task.by_accuracy:
+    if subject.task.by_accuracy and (compressed.hints or epochs < _EPOCHS_TO_OVERFIT):
         right = subject.evaluate(subject.teacher.predict, subject.calibration_samples)
-        return 0.15 if right < _MEMORISED else 0.5
+        if right < _MEMORISED:
+            return LABELS_LEAD if compressed.hints or divergence > _NEAR_TEACHER else 0.0
     return 0.5
 
 
@@ -184,4 +191,4 @@ def choose_augmentation(subject: Subject, asked: bool | None, epochs: float) -> 
         )
         same.append(np.equal(others, plain))
     crop, flip = np.concatenate(same, axis=1).mean(axis=1) >= _INVARIANT
-    return Augmentation(bool(crop) and epochs >= _EPOCHS_BEFORE_CROPPING, bool(flip))
+    return Augmentation(bool(crop) and epochs >= _EPOCHS_TO_OVERFIT, bool(flip))

@@ -55,17 +55,25 @@ def first_allocation(problem: Problem) -> tuple[list[Array], Trial]:
             # An error too small to measure says nothing about the levels beyond it.
             telling = int(np.argmax(errors >= 0.02 * errors[-1]))
             problem.probe(unit, int(min(max(typical[unit], telling, 1), space.harshest[unit])))
-    curves, trial = _allocated(problem)
-    if max(problem.rollouts, problem.affordable) < 4 * len(curves):
+    curves, trial = _allocated(problem, _curves(problem))
+    if not problem.can_probe_again:
         return curves, trial
-    for unit in np.flatnonzero(trial.choice).tolist():
-        problem.probe(unit, trial.choice[unit])
-    return _allocated(problem)
+    return _allocated(problem, probed_at(problem, trial.choice))
 
 
-def _allocated(problem: Problem) -> tuple[list[Array], Trial]:
+def probed_at(problem: Problem, choice: Choice) -> list[Array]:
+    """Return the curves once they are exact at this plan's levels."""
+    for unit in np.flatnonzero(choice).tolist():
+        problem.probe(unit, choice[unit])
+    return _curves(problem)
+
+
+def _curves(problem: Problem) -> list[Array]:
+    return [_curve(problem, unit) for unit in range(len(problem.helper.space.units))]
+
+
+def _allocated(problem: Problem, curves: list[Array]) -> tuple[list[Array], Trial]:
     helper = problem.helper
-    curves = [_curve(problem, unit) for unit in range(len(helper.space.units))]
     levels = allocation.greedy(helper.space, curves)
     return curves, problem.score("sensitivity", helper.fill(levels, levels * helper.spacing))
 

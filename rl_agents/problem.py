@@ -98,6 +98,10 @@ class Problem:
                 known = known + 1 if len(self.trials) == count else 0
 
     @property
+    def can_probe_again(self) -> bool:
+        return max(self.rollouts, self.affordable) >= 4 * len(self.helper.space.units)
+
+    @property
     def spent(self) -> float:
         """Return the roll-outs used so far, counted by the samples that were scored."""
         return sum(trial.cost for trial in self.trials.values())

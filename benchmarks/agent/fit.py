@@ -20,7 +20,7 @@ from kerf.utils.arrays import generator
 
 _HIDDEN = 16
 _STEPS, _RATE = 600, 0.01
-_DECAY = 2e-3
+_DECAY = 0.01
 """A few hundred plans would be learned by heart under a weaker penalty."""
 _NEAR = 0.7
 """Only plans within this logarithm of the best score count, since no search picks another."""
@@ -48,10 +48,10 @@ def read(path: Path) -> Episodes:
     return Episodes(path.parent.name, states, damages, np.log(scores), np.log(refitted))
 
 
-def foretold(actor: list[Any], share: Any, each: Episodes) -> Any:
+def foretold(actor: list[Any], each: Episodes) -> Any:
     actions = tf.sigmoid(perceptron(actor, each.states, normalise=False))
     summed = tf.matmul(each.damages, tf.exp(REACH * (2 * actions - 1)))[:, 0]
-    return share * each.scores + (1 - share) * tf.math.log(summed)
+    return (each.scores + tf.math.log(summed)) / 2
 
 
 def _error(guesses: Any, each: Episodes) -> Any:
@@ -60,37 +60,37 @@ def _error(guesses: Any, each: Episodes) -> Any:
     return tf.reduce_mean(tf.sqrt(tf.square(misses - tf.reduce_mean(misses)) + 1e-3))
 
 
-def fit(problems: list[Episodes]) -> tuple[list[Any], float]:
+def fit(problems: list[Episodes]) -> list[Any]:
     actor = initial_weights([problems[0].states.shape[1], _HIDDEN, 1], generator(0, "actor"))
-    share, slope = tf.Variable(0.5), tf.Variable(1.0)
-    optimizer = Adam([*actor, share, slope], _RATE)
+    slope = tf.Variable(1.0)
+    optimizer = Adam([*actor, slope], _RATE)
 
     @tf.function(autograph=False)
     def step() -> None:
         with tf.GradientTape() as tape:
-            errors = [_error(slope * foretold(actor, share, each), each) for each in problems]
+            errors = [_error(slope * foretold(actor, each), each) for each in problems]
             loss = tf.reduce_mean(errors) + _DECAY * tf.add_n([*map(tf.nn.l2_loss, actor)])
         optimizer.apply(tape.gradient(loss, optimizer.weights))
 
     for _ in range(_STEPS):
         step()
-    return [weights.numpy() for weights in actor], float(share)
+    return [weights.numpy() for weights in actor]
 
 
 def main(folder: Path) -> None:
     problems = [read(path) for path in sorted(folder.glob("*/*.json"))]
     regrets = []
     for model in sorted({each.model for each in problems}):
-        actor, share = fit([each for each in problems if each.model != model])
+        actor = fit([each for each in problems if each.model != model])
         for each in (each for each in problems if each.model == model):
-            picks = [np.argmin(each.scores), np.argmin(foretold(actor, share, each))]
+            picks = [np.argmin(each.scores), np.argmin(foretold(actor, each))]
             regrets.append(each.refitted[picks] - each.refitted.min())
     plain, ours = np.expm1(np.mean(regrets, axis=0))
     print(
         f"On unseen nets, its pick is {ours:.1%} over the best plan, and the score's {plain:.1%}."
     )
-    actor, share = fit(problems)
-    document = {"format": "kerf-trained-actor", "version": 1, "measured_share": round(share, 3)}
+    actor = fit(problems)
+    document = {"format": "kerf-trained-actor", "version": 1}
     document["actor"] = [weights.astype(float).round(4).tolist() for weights in actor]
     text = json.dumps(document, separators=(",", ":"))
     (ROOT / "rl_agents/ddpg" / trained.FILE).write_text(text + "\n", "utf-8")

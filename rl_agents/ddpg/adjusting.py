@@ -1,12 +1,14 @@
 """The agent starts trained. It adjusts the units' sensitivities, and a solver makes the plan."""
 
+import math
+
 import numpy as np
 
 from kerf.core.space import Choice, Score
 from kerf.rl_agents import allocation, baselines
 from kerf.rl_agents.ddpg.agent import Agent
 from kerf.rl_agents.ddpg.learning import CANDIDATES, TOLERANCE, Learning, resumed_agent
-from kerf.rl_agents.ddpg.trained import measured_share, trained_actions
+from kerf.rl_agents.ddpg.trained import trained_actions
 from kerf.rl_agents.problem import Problem, Trial
 from kerf.rl_agents.survey import Survey, factors, surveyed
 from kerf.utils.arrays import Array, generator
@@ -23,6 +25,10 @@ def adjusting(problem: Problem) -> None:
         return
     states = survey.facts.states()
     trained = trained_actions(states)
+    if problem.can_probe_again:
+        curves = baselines.probed_at(problem, survey.plan(trained))
+        survey = Survey(problem.helper, curves, survey.facts)
+    problem.score("sensitivity", allocation.exact(problem.helper, survey.curves))
     _score_as_refitted(problem, survey, factors(trained))
     first = problem.score("trained agent", allocation.exact(problem.helper, survey.scaled(trained)))
     agent, start = resumed_agent(problem, states.shape[1]), (trained, first)
@@ -41,20 +47,20 @@ def adjusting(problem: Problem) -> None:
 
 
 def _score_as_refitted(problem: Problem, survey: Survey, weights: Array) -> None:
-    """Blend every score with the units' weighted damages, to foretell the divergence that ships.
+    """Score a plan by the geometric mean of its divergence and its units' weighted damages.
 
     A roll-out has no refit in order, so it overrates the errors that later layers can make up for.
     """
-    measure, share = problem.divergence, measured_share()
+    measure = problem.divergence
 
-    def foretold(choice: Choice) -> float:
-        return max(float(survey.damages(choice) @ weights), 1e-12) ** (1 - share)
+    def summed(choice: Choice) -> float:
+        return max(float(survey.damages(choice) @ weights), 1e-12)
 
     def blended(choice: Choice, *measured: float) -> Score:
-        return Score(*(max(value, 0) ** share * foretold(choice) for value in measured))
+        return Score(*(math.sqrt(max(value, 0) * summed(choice)) for value in measured))
 
     def divergence(choice: Choice, limit: float) -> Score:
-        return blended(choice, *measure(choice, (limit / foretold(choice)) ** (1 / share)))
+        return blended(choice, *measure(choice, limit**2 / summed(choice)))
 
     problem.divergence = divergence
     for choice, trial in problem.trials.items():

@@ -13,15 +13,10 @@ FILE = "trained.json"
 
 
 @cache
-def _stored() -> tuple[list[Array], float]:
+def _actor() -> list[Array]:
     document = json.loads(resources.files("kerf.rl_agents.ddpg").joinpath(FILE).read_bytes())
-    return [np.array(each, np.float32) for each in document["actor"]], document["measured_share"]
+    return [np.array(each, np.float32) for each in document["actor"]]
 
 
 def trained_actions(states: Array) -> Array:
-    return squashed_output(_stored()[0], states, normalise=False)[:, 0]
-
-
-def measured_share() -> float:
-    """Return the weight of a plan's measured divergence in its score, on a logarithmic scale."""
-    return _stored()[1]
+    return squashed_output(_actor(), states, normalise=False)[:, 0]

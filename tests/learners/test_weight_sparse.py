@@ -57,9 +57,10 @@ def test_labels_count_for_more_where_the_original_still_gets_them_wrong(convnet,
     learned = convnet.predict(digits[0], verbose=0).argmax(-1)
     subjects = [subject_for(convnet, (digits[0], y)) for y in (learned, np.minimum(learned, 8))]
     pruned = Compressed(subjects[0].net, hints=whole_hints(subjects[0].net))
-    assert [distill_weight(subject, pruned) for subject in subjects] == [0.5, 0.15]
-    assert distill_weight(subjects[1], Compressed(subjects[1].net)) == 0.5
-    assert distill_weight(subjects[1], pruned, asked=0.0) == 0
+    assert [distill_weight(subject, pruned, 9, 0.01) for subject in subjects] == [0.5, 0.15]
+    rounded, runs = Compressed(subjects[1].net), [(9, 0.01), (2, 0.5), (2, 0.01)]
+    assert [distill_weight(subjects[1], rounded, *run) for run in runs] == [0.5, 0.15, 0]
+    assert distill_weight(subjects[0], rounded, 2, 0.01) == 0.5
 
 
 def test_zero_sparsity_changes_nothing(convnet, digits):
