@@ -7,13 +7,13 @@ import numpy as np
 from kerf.core.space import Choice, Score
 from kerf.rl_agents import allocation, baselines
 from kerf.rl_agents.ddpg.agent import Agent
-from kerf.rl_agents.ddpg.learning import CANDIDATES, TOLERANCE, Learning, resumed_agent
+from kerf.rl_agents.ddpg.learning import CANDIDATES, Learning, resumed_agent
 from kerf.rl_agents.ddpg.trained import trained_actions
 from kerf.rl_agents.problem import Problem, Trial
 from kerf.rl_agents.survey import Survey, factors, surveyed
 from kerf.utils.arrays import Array, generator
 
-_WIDENINGS = (1, 1, 1.5, 2, 3)
+_WIDENINGS = (1, 1, 2, 2, 2, 4, 4)
 """Where a draw gives a known plan, as on short ladders, the next one is this much wider."""
 
 
@@ -53,16 +53,11 @@ def _score_as_refitted(problem: Problem, survey: Survey, weights: Array) -> None
     """
     measure = problem.divergence
 
-    def summed(choice: Choice) -> float:
-        return max(float(survey.damages(choice) @ weights), 1e-12)
-
     def blended(choice: Choice, *measured: float) -> Score:
-        return Score(*(math.sqrt(max(value, 0) * summed(choice)) for value in measured))
+        summed = max(float(survey.damages(choice) @ weights), 1e-12)
+        return Score(*(math.sqrt(max(value, 0) * summed) for value in measured))
 
-    def divergence(choice: Choice, limit: float) -> Score:
-        return blended(choice, *measure(choice, limit**2 / summed(choice)))
-
-    problem.divergence = divergence
+    problem.divergence = lambda choice, _: blended(choice, *measure(choice, math.inf))
     for choice, trial in problem.trials.items():
         subset, full = blended(choice, trial.subset, trial.divergence)
         problem.trials[choice] = trial._replace(subset=subset, divergence=full)
@@ -76,7 +71,7 @@ def _reinforce(problem: Problem, survey: Survey, agent: Agent, actions: Array, b
     for rollout, fade in learning.rollouts():
         rng, own = generator(options.seed, "rollout", rollout), agent.act(states)[:, 0]
         for widening in _WIDENINGS:
-            spread = widening * fade * options.ddpg_action_noise
+            spread = widening * np.maximum(fade * options.ddpg_action_noise, problem.helper.spacing)
             drawn = np.clip(own + rng.normal(0, spread, (CANDIDATES, len(own))), 0, 1)
             values = agent.value(np.tile(states, (CANDIDATES, 1)), drawn.reshape(-1, 1))
             tried = drawn[np.argmax(values.reshape(CANDIDATES, -1).mean(axis=1))]
@@ -84,7 +79,7 @@ def _reinforce(problem: Problem, survey: Survey, agent: Agent, actions: Array, b
                 break
         else:
             return
-        trial = problem.score("ddpg", choice, TOLERANCE)
+        trial = problem.score("ddpg", choice)
         if trial.divergence < best.divergence:
             actions, best = tried, trial
         learning.remember(states, tried[:, None], trial)

@@ -12,8 +12,6 @@ from kerf.utils.arrays import Array
 
 CANDIDATES = 16
 """The critic ranks this many noisy roll-outs for each one that is scored."""
-TOLERANCE = 0.04
-"""A plan is dropped if, on the subset, it is worse than the best by more than this share."""
 _UPDATES = 8  # This many after each roll-out cost a fraction of scoring it.
 _BASELINE_DECAY = 0.9  # Rewards rise as the search goes on, so only the last ten or so count.
 _GAIN = 0.01

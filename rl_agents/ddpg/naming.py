@@ -5,11 +5,13 @@ import numpy as np
 from kerf.core.space import Choice
 from kerf.rl_agents.baselines import starting_plans
 from kerf.rl_agents.ddpg.agent import Agent
-from kerf.rl_agents.ddpg.learning import CANDIDATES, TOLERANCE, Learning, resumed_agent
+from kerf.rl_agents.ddpg.learning import CANDIDATES, Learning, resumed_agent
 from kerf.rl_agents.problem import Problem
 from kerf.rl_agents.rl_helper import RLHelper
 from kerf.utils.arrays import Array, generator
 
+_TOLERANCE = 0.04
+"""A plan is dropped if, on the subset, it is worse than the best by more than this share."""
 _ELITE = 6
 """The actor is held near this many of the best plans. Their mean is steadier than the best."""
 
@@ -37,7 +39,7 @@ def _reinforce(problem: Problem, agent: Agent, learning: Learning) -> None:
         choice = _propose(problem, agent, noise, rng)
         if choice is None:
             break
-        trial = problem.score("ddpg", choice, TOLERANCE)
+        trial = problem.score("ddpg", choice, _TOLERANCE)
         learning.remember(*_episode(problem.helper, choice), trial)
         learning.update(trial, _elite(problem))
 

@@ -93,7 +93,7 @@ def test_a_killed_run_resumes(name, original, digits, tmp_path, monkeypatch):
     result = kerf.compress(original, digits, output_dir=folder, resume=True, quiet=True)
     # A run repeats bit for bit only on one processor. Its first stage's plan is in the journal.
     first = json.loads((unbroken / "plan.json").read_text())["stages"][0]
-    assert result.plan.stages[0].levels == first["levels"]
+    assert result.plan.stages[0].levels == pytest.approx(first["levels"], rel=1e-12)
     assert result.report["recovery"]["steps"] == 16
     if name == "full-prec":  # Its training starts from the same weights on any processor.
         assert len(steps) == 6

@@ -84,7 +84,7 @@ def test_a_sweep_saves_plans_that_give_its_points(convnet, digits, tmp_path):
 
 
 def test_a_saved_agent_starts_a_search_at_another_budget(convnet, digits, tmp_path):
-    searching = {"search": "ddpg", "rollouts": 7}
+    searching = {"ddpg_state": "index", "search": "ddpg", "rollouts": 7}
     quick(convnet, digits, sparsity=0.9, output_dir=tmp_path, exports="keras", **searching)
     result = quick(convnet, digits, sparsity=0.8, agent=tmp_path, **searching)
     scores = {t["source"]: t["divergence"] for t in result.report["stages"][0]["trials"]}

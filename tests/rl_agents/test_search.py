@@ -92,7 +92,7 @@ def bowl(rollouts, **settings):
 
 @pytest.mark.parametrize(("name", "gain"), [("ddpg", 1.8), ("tpe", 1.2), ("random", 1.0)])
 def test_searches_share_their_starts_and_samples_and_improve_on_them(name, gain):
-    problem, starts = bowl(50), bowl(50)
+    problem, starts = bowl(50, ddpg_state="index"), bowl(50)
     SEARCHES[name](problem)
     starting_plans(starts)
     assert list(problem.trials)[: len(starts.trials)] == list(starts.trials)
@@ -104,7 +104,7 @@ def test_searches_share_their_starts_and_samples_and_improve_on_them(name, gain)
 
 
 def test_the_agent_stops_once_it_stalls():
-    problem = bowl(500, ddpg_patience=10)
+    problem = bowl(500, ddpg_patience=10, ddpg_state="index")
     SEARCHES["ddpg"](problem)
     scores = [trial.divergence for trial in problem.trials.values()]
     assert len(scores) < 200 and min(scores[-10:]) >= 0.99 * min(scores[:-10])
