@@ -16,7 +16,7 @@ _CHAINS: list[Record] = [
 
 
 def _auto(size: Record, bench: Bench) -> Record:
-    flags = resnet(8, bench) | size | {"learner": "auto", "finetune_steps": STEPS}
+    flags = resnet(8, bench) | size | {"learner": "auto", "finetune_steps": 0}
     return of_file(bench.over_seeds(f"auto-{size['deploy']}", flags), size["deploy"])
 
 
@@ -29,7 +29,7 @@ def _best_chain(bench: Bench) -> Record:
     ]
     divergences = [trial["recovery"]["divergence_before"] for trial in trials]
     best = _CHAINS[divergences.index(min(divergences))]
-    runs = bench.over_seeds("chain", flags | best | {"finetune_steps": STEPS})
+    runs = bench.over_seeds("chain", flags | best | {"finetune_steps": 0})
     settings = " ".join(f"--{flag} {value}" for flag, value in best.items())
     return of_file(runs, "packed") | {"settings": f"`{settings}`"}
 
@@ -42,14 +42,18 @@ TABLES = [
     Table(
         "auto",
         "benchmarks",
-        "ResNet-8, 1,400 steps",
+        "ResNet-8",
         {"accuracy": ACCURACY, "bytes": BYTES, "seconds": SECONDS, "settings": Column("Settings")},
         [
             Row("packed", "`auto`, a `model.kerf` of 20 KB", partial(_auto, _PACKED)),
             Row("chain", "Kerf's best chain, the same", _best_chain),
             Row("litert", "`auto`, a `model.tflite` of 45 KB", partial(_auto, _LITERT)),
-            Row("tfmot-50", "tfmot's chain, 50% sparse, gzipped", partial(_tfmot, 0.5)),
-            Row("tfmot-75", "tfmot's chain, 75% sparse, gzipped", partial(_tfmot, 0.75)),
+            Row(
+                "tfmot-50", "tfmot's chain, 50% sparse, 1,400 steps, gzipped", partial(_tfmot, 0.5)
+            ),
+            Row(
+                "tfmot-75", "tfmot's chain, 75% sparse, 1,400 steps, gzipped", partial(_tfmot, 0.75)
+            ),
         ],
     )
 ]

@@ -83,7 +83,7 @@ TABLES = [
                 "**TFLite Micro**: MLPerf Tiny's ResNet-8",
                 partial(_reference, "micro"),
             ),
-            _resnet8("resnet8", "micro", max_bytes=40_000, max_ram=32_000, finetune_steps=7000),
+            _resnet8("resnet8", "micro", max_bytes=40_000, max_ram=32_000, finetune_steps=4000),
             Row("stock-keywords", "**A keyword net**, by the stock converter", _stock_keywords),
             Row("keywords", "Half of its bytes and 0.7 of its RAM", _smaller_keywords),
             Row("npu", "**Ethos-U55**: MLPerf Tiny's ResNet-8", partial(_reference, "ethos-u")),

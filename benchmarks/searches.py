@@ -23,7 +23,6 @@ _SINGLE: dict[str, Setting] = {
 }
 _WORDS_SPARSE: Setting = ("Word model, 95% sparse", words, _SPARSE | {"sparsity": 0.95})
 _BUDGETS: dict[str, Setting] = {
-    "resnet8-80": ("ResNet-8, 80% sparse", _RESNET8, _SPARSE | {"sparsity": 0.8}),
     "resnet8-95": ("ResNet-8, 95% sparse", _RESNET8, _SPARSE | {"sparsity": 0.95}),
     "words-85": ("Word model, 85% sparse", words, _SPARSE | {"sparsity": 0.85}),
     "words-95": _WORDS_SPARSE,

@@ -22,16 +22,11 @@ TABLES = [
     Table(
         "sparsity",
         "benchmarks",
-        "ResNet-8, 1,400 steps",
+        "ResNet-8, 90% sparse, 1,400 steps",
         {"accuracy": ACCURACY, "seconds": SECONDS, "peak_gb": PEAK, "settings": Column("Settings")},
         [
-            Row(
-                f"{name.lower()}-{100 * share:.0f}",
-                f"{share:.0%} sparse, {name}",
-                partial(run, share),
-            )
-            for share in (0.75, 0.9)
-            for name, run in (("Kerf", _kerf), ("tfmot", _tfmot))
+            Row("kerf-90", "Kerf", partial(_kerf, 0.9)),
+            Row("tfmot-90", "tfmot", partial(_tfmot, 0.9)),
         ],
     )
 ]

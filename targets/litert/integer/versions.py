@@ -12,7 +12,7 @@ from ai_edge_litert import schema_py_generated as schema
 
 Type = schema.TensorType
 METADATA = "min_runtime_version"
-_LITERT = {(2, 18): "1.0", (2, 19): "1.1", (2, 21): "2.1"}
+_LITERT = {(2, 18): "1.0", (2, 19): "1.1", (2, 21): "2.1", (2, 22): "2.3"}
 """These are the first releases of LiteRT that run what each TensorFlow Lite does."""
 _HYBRID_INT4 = (2, 23)
 """Until LiteRT 2.4, the builtin kernel for int4 rows and float inputs misreads a weight of -8.
@@ -89,7 +89,7 @@ def needs(name: str, inputs: Sequence[Any], output: Any) -> list[Need]:
     elif name in ("CONV_2D", "DEPTHWISE_CONV_2D") and inputs[1].type == Type.INT4:
         found.append(Need(7, (2, 11)))
     elif name == "EMBEDDING_LOOKUP" and inputs[1].type != Type.FLOAT32:
-        found.append(Need(5, (2, 21)) if inputs[1].quantization.details else Need(4, (2, 18)))
+        found.append(Need(5, (2, 22)) if inputs[1].quantization.details else Need(4, (2, 18)))
     elif name == "FULLY_CONNECTED" and inputs[1].type in (Type.INT4, Type.INT8):
         found += _dense(inputs[0], inputs[1])
     return found
