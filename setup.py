@@ -95,7 +95,7 @@ setup(
         "micro": [TFLITE_MICRO],
         "ethos-u": [VELA],
         "tpe": ["optuna"],
-        "benchmarks": ["matplotlib", "optuna"],
+        "benchmarks": ["optuna"],
         "dev": [
             "hypothesis",
             "ipykernel",

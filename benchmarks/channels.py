@@ -10,6 +10,7 @@ from benchmarks.tables import ACCURACY, PEAK, SECONDS, Column, Row, Table
 from benchmarks.zoo import APPLICATIONS, OTHERS
 
 _HALF: Record = {"learner": "channel-pruned", "keep_flops": 0.5, "exports": "litert"}
+_INDEX: Record = {"ddpg_state": "index"}
 _L1: Record = {"channel_criterion": "l1", "search": "uniform", "channel_multiple": 1}
 
 
@@ -42,9 +43,9 @@ TABLES = [
             "seconds": SECONDS,
         },
         [
-            _pruned("20", "**ResNet-20**, Kerf", 20, 0, {}),
+            _pruned("20", "**ResNet-20**", 20, 0, _INDEX),
             _pruned("l1-20", "Uniform L1", 20, 0, _L1),
-            _pruned("20-tuned", "**ResNet-20, 1,400 steps**, Kerf", 20, STEPS, {}),
+            _pruned("20-tuned", "**ResNet-20, 1,400 steps**", 20, STEPS, _INDEX),
             _pruned("l1-20-tuned", "Uniform L1", 20, STEPS, _L1),
         ],
     ),

@@ -7,25 +7,23 @@ from benchmarks.tables import PEAK, Column, Row, Table
 
 _LITERT = {"exports": "litert"}
 _QUANTIZE, _SPARSE = {"learner": "uniform-quant", **_LITERT}, {"learner": "weight-sparse"}
+_AUTO = {"learner": "auto", "ddpg_state": "index", **_LITERT}
 _PRUNE = {"learner": "channel-pruned", "keep_flops": 0.35, **_LITERT}
 _RUNS: dict[str, tuple[str, Record]] = {
     "distilbert-8": ("8 bits", _QUANTIZE),
     "peer-distilbert-stock": ("The stock converter, dynamic range", {}),
     "peer-distilbert-keras_int8": ("Keras's `quantize`, in memory", {}),
-    "distilbert-flops": ("`--keep_flops 0.35`", _PRUNE),
+    "distilbert-flops": ("`--keep_flops 0.35`", _PRUNE | {"ddpg_state": "index"}),
     "distilbert-magnitude": (
         "The same, uniformly by magnitude",
         _PRUNE | {"search": "uniform", "channel_criterion": "l1"},
     ),
-    "distilbert-auto": (
-        "`auto --max_bytes 20MB`",
-        {"learner": "auto", "max_bytes": "20MB", **_LITERT},
-    ),
+    "distilbert-auto": ("`auto --max_bytes 20MB`", _AUTO | {"max_bytes": "20MB"}),
     "gpt2-8": ("8 bits", _QUANTIZE),
     "gpt2-4": ("4 bits in groups of 64", _QUANTIZE | {"weight_bits": 4, "granularity": "bucket"}),
     "peer-gpt2-keras_gptq": ("Keras's GPTQ, the same groups, in memory", {}),
     "gpt2-sparse": ("50% sparse, as `serving/`", _SPARSE | {"sparsity": 0.5, "exports": "serving"}),
-    "minilm-auto": ("`auto --max_bytes 12MB`", {"learner": "auto", "max_bytes": "12MB", **_LITERT}),
+    "minilm-auto": ("`auto --max_bytes 12MB`", _AUTO | {"max_bytes": "12MB"}),
     "resnet18-4": ("4 bits", _QUANTIZE | {"weight_bits": 4}),
     "peer-resnet18-edge_quantizer": ("ai-edge-quantizer, 4 bits", {}),
     "resnet18-sparse": ("75% sparse", _SPARSE | {"sparsity": 0.75, **_LITERT}),

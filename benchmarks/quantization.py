@@ -43,21 +43,6 @@ TABLES = [
                 ["aware", 4, STEPS],
                 _RATES,
             ),
-            _kerf(
-                "mixed-3-tuned",
-                "**3 bits, 1,400 steps**, `mixed-quant`, as `model.kerf`",
-                "packed",
-                STEPS,
-                learner="mixed-quant",
-                average_bits=3,
-            ),
-            _peer(
-                "tfmot-3",
-                "tfmot, clustering, gzipped",
-                "tfmot_quantizing",
-                ["cluster", 3, STEPS],
-                _RATES,
-            ),
         ],
     )
 ]
