@@ -7,7 +7,6 @@ from benchmarks.subjects import STEPS, peer_figures, resnet
 from benchmarks.tables import ACCURACY, BYTES, SECONDS, Column, Row, Table
 
 _PACKED: Record = {"deploy": "packed", "exports": "packed", "max_bytes": 20_000}
-_LITERT: Record = {"deploy": "litert", "exports": "litert", "max_bytes": 45_000}
 _CHAINS: list[Record] = [
     {"learner": "weight-sparse,mixed-quant", "sparsity": 0.5},
     {"learner": "weight-sparse,mixed-quant", "sparsity": 0.7},
@@ -15,9 +14,9 @@ _CHAINS: list[Record] = [
 ]
 
 
-def _auto(size: Record, bench: Bench) -> Record:
-    flags = resnet(8, bench) | size | {"learner": "auto", "finetune_steps": 0}
-    return of_file(bench.over_seeds(f"auto-{size['deploy']}", flags), size["deploy"])
+def _auto(bench: Bench) -> Record:
+    flags = resnet(8, bench) | _PACKED | {"learner": "auto", "finetune_steps": 0}
+    return of_file(bench.over_seeds("auto-packed", flags), "packed")
 
 
 def _best_chain(bench: Bench) -> Record:
@@ -45,9 +44,8 @@ TABLES = [
         "ResNet-8",
         {"accuracy": ACCURACY, "bytes": BYTES, "seconds": SECONDS, "settings": Column("Settings")},
         [
-            Row("packed", "`auto`, a `model.kerf` of 20 KB", partial(_auto, _PACKED)),
+            Row("packed", "`auto`, a `model.kerf` of 20 KB", _auto),
             Row("chain", "Kerf's best chain, the same", _best_chain),
-            Row("litert", "`auto`, a `model.tflite` of 45 KB", partial(_auto, _LITERT)),
             Row(
                 "tfmot-50", "tfmot's chain, 50% sparse, 1,400 steps, gzipped", partial(_tfmot, 0.5)
             ),
