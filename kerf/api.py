@@ -30,7 +30,7 @@ def compress(model: Any = None, data: Any = None, **settings: Any) -> Result:
         KerfError: The input is bad. The message names the cause and the fix.
 
     Example:
-        >>> result = compress("mlp", "digits", sparsity=0.9, search="global", quiet=True)
+        >>> result = compress("mlp", "digits", sparsity=0.9, quiet=True)
         >>> round(result.report["after"]["sparsity"], 2)
         0.9
     """
