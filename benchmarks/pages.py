@@ -1,6 +1,5 @@
 """The docs' tables and the README's figures are written from the records."""
 
-import re
 from pathlib import Path
 
 from benchmarks.harness import ROOT
@@ -16,9 +15,9 @@ def current() -> dict[Path, str]:
     pages: dict[Path, str] = {}
     for page, name, text in blocks:
         path = ROOT / page
-        marks = rf"(?<=<!-- {re.escape(name)} -->\n).*?(?=<!-- end -->)"
-        before, after = re.split(marks, pages.get(path) or path.read_text("utf-8"), flags=re.DOTALL)
-        pages[path] = f"{before}{text}\n{after}"
+        start, end = f"<!-- {name} -->\n", "<!-- end -->"
+        before, rest = (pages.get(path) or path.read_text("utf-8")).split(start)
+        pages[path] = f"{before}{start}{text}\n{rest[rest.index(end) :]}"
     return pages
 
 
