@@ -7,13 +7,13 @@ from benchmarks.tables import PEAK, Column, Row, Table
 
 _LITERT = {"exports": "litert"}
 _QUANTIZE, _SPARSE = {"learner": "uniform-quant", **_LITERT}, {"learner": "weight-sparse"}
-_AUTO = {"learner": "auto", "ddpg_state": "index", **_LITERT}
+_AUTO = {"learner": "auto", **_LITERT}
 _PRUNE = {"learner": "channel-pruned", "keep_flops": 0.35, **_LITERT}
 _RUNS: dict[str, tuple[str, Record]] = {
     "distilbert-8": ("8 bits", _QUANTIZE),
     "peer-distilbert-stock": ("The stock converter, dynamic range", {}),
     "peer-distilbert-keras_int8": ("Keras's `quantize`, in memory", {}),
-    "distilbert-flops": ("`--keep_flops 0.35`", _PRUNE | {"ddpg_state": "index"}),
+    "distilbert-flops": ("`--keep_flops 0.35`", _PRUNE),
     "distilbert-magnitude": (
         "The same, uniformly by magnitude",
         _PRUNE | {"search": "uniform", "channel_criterion": "l1"},
