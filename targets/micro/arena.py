@@ -15,6 +15,7 @@ from ai_edge_litert import schema_py_generated as schema
 from kerf.core.memory import Dataflow, Op
 from kerf.targets.litert.integer.flatbuffer import File, Type, dtype_of
 from kerf.targets.micro import Micro
+from kerf.targets.micro.operators import split_concatenations
 
 _PLAN = "OfflineMemoryAllocation"
 _ALIGNMENT = 16
@@ -101,7 +102,7 @@ def _sliced(file: File, slices: Mapping[int, int]) -> File:
         )
         operators += [*parts, file.operator("CONCATENATION", inputs, operator.outputs, options)]
     graph.operators = operators
-    return file
+    return split_concatenations(file)
 
 
 def _slice(file: File, operator: Any, outputs: Any) -> Any:

@@ -48,7 +48,7 @@ def integer_file(net: Net, path: Path, quantized: Quantized, nibbles: bool) -> I
             "an input's features differ too much in size for one scale. Normalise them before the "
             "model" + (", or give --activation_bits 16" if dialect.activation_bits == 8 else "")
         )
-    content = written.file.finished()
+    content = operators.split_concatenations(written.file).finished()
     figures: FileReport = {
         "kernel_types": dict(written.kernel_types),
         "float_ops": written.float_ops(),

@@ -1,7 +1,9 @@
 """These tables say what TFLite Micro runs, and a model that needs more is refused by its layer."""
 
+import copy
 import re
 from collections.abc import Iterable
+from typing import Any
 
 from ai_edge_litert import schema_py_generated as schema
 
@@ -37,6 +39,8 @@ _ONLY_8_BITS = frozenset(
     }
 )
 _MOST_NAMED = 4
+_MOST_JOINED = 10
+"""TFLite Micro's CONCATENATION takes no more inputs than this."""
 
 
 def dialect(activation_bits: int, nibbles: bool) -> Dialect:
@@ -82,6 +86,30 @@ def adapted(file: File) -> File:
                 narrow = file.append(graph, schema.TensorT(inputs[1].shape, Type.INT32), places)
                 operator.inputs = [operator.inputs[0], narrow]
     return file
+
+
+def split_concatenations(file: File) -> File:
+    """Join too many tensors in steps. In an integer file, each step has the whole's scale."""
+    for graph in file.model.subgraphs:
+        operators = []
+        for operator in graph.operators:
+            while file.name(operator) == "CONCATENATION" and len(operator.inputs) > _MOST_JOINED:
+                count = min(_MOST_JOINED, len(operator.inputs) - _MOST_JOINED + 1)
+                operators.append(step := _first_joined(file, graph, operator, count))
+                operator.inputs = [*step.outputs, *operator.inputs[count:]]
+            operators.append(operator)
+        graph.operators = operators
+    return file
+
+
+def _first_joined(file: File, graph: Any, operator: Any, count: int) -> Any:
+    """Return the op that joins only the first of a concatenation's inputs."""
+    axis, inputs = operator.builtinOptions.axis, list(operator.inputs[:count])
+    result = copy.copy(graph.tensors[operator.outputs[0]])
+    result.shape, result.shapeSignature = list(result.shape), None
+    result.shape[axis] = sum(graph.tensors[tensor].shape[axis] for tensor in inputs)
+    outputs = [file.append(graph, result, None)]
+    return file.operator("CONCATENATION", inputs, outputs, schema.ConcatenationOptionsT(axis))
 
 
 def check_operators(file: File, net: Net) -> None:

@@ -166,6 +166,26 @@ def test_slices_of_an_int4_kernel_lower_the_arena_and_change_no_answer(tmp_path)
     assert min(arenas) < arenas[0] - 5000 and all((x == answers[0]).all() for x in answers)
 
 
+def test_a_kernel_is_cut_into_more_slices_than_one_concatenation_takes(tmp_path):
+    net, x = net_of(randomised(chain((3, 3, 64), layers.Conv2D(64, 3))), noise(40, 3, 3, 64))
+    file = integer_file(net, tmp_path / "model.tflite", rounded(net, 4, x), nibbles=True)
+    interpreter, inputs = Interpreter(), as_ports(File(file.content), x)
+    answers = []
+    for content in (file.content, list(arrangements(file.content))[-1]):
+        interpreter.least_arena(content)
+        answers.append(interpreter.run(inputs)[0])
+    assert op_names(File(content)).count("CONV_2D") > 10
+    np.testing.assert_array_equal(*answers)
+
+
+@pytest.mark.parametrize(("count", "axis", "steps"), [(10, -1, 1), (11, 1, 2), (23, -1, 3)])
+def test_a_layer_joins_more_tensors_than_one_concatenation_takes(tmp_path, count, axis, steps):
+    given = keras.Input((2, 4))
+    joined = layers.Concatenate(axis)([layers.Dense(3)(given) for _ in range(count)])
+    file, _, (error,) = written(keras.Model(given, joined), noise(60, 2, 4), tmp_path)
+    assert op_names(file).count("CONCATENATION") == steps and error < 0.05
+
+
 def test_the_memory_plan_holds_a_residual_net_to_three_maps(tmp_path):
     image = keras.Input((32, 32, 3))
     x = layers.Conv2D(8, 1)(image)
