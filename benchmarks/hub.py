@@ -58,8 +58,10 @@ def _compressed(name: str, bench: Bench) -> Record:
         "metric": _scale(name) * run.get("spearman", file["metric"]),
         "mb": file["bytes"] / 1e6,
     }
+    if "latency_ms" in file:
+        found["time"] = file["latency_ms"] / file["latency_ms_before"]
     if "run_gb" in run:
-        found |= {"time": file["latency_ms"] / file["latency_ms_before"], "peak_gb": run["run_gb"]}
+        found["peak_gb"] = run["run_gb"]
     return found | {"minutes": run["run_seconds"] / 60}
 
 

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -44,12 +45,12 @@ def _converter(model: Any, subject: Any, folder: str) -> Any:
     return tf.lite.TFLiteConverter.from_saved_model(folder, signature_keys=["serving_default"])
 
 
-def _file_metric(path: Path, subject: Any, split: str) -> float:
+def _predictor(path: Path, subject: Any) -> Callable[[Any], list[Any]]:
     from ai_edge_litert.interpreter import Interpreter
 
     from kerf.targets.litert.exporter import encoded
 
-    runner = Interpreter(str(path)).get_signature_runner()
+    runner = Interpreter(str(path), num_threads=1).get_signature_runner()
     ports = runner.get_input_details()
 
     def predict(inputs: Any) -> list[Any]:
@@ -57,7 +58,20 @@ def _file_metric(path: Path, subject: Any, split: str) -> float:
         given = {name: encoded(x, *ports[name]["quantization"]) for name, x in named}
         return [output.astype(np.float32) for output in runner(**given).values()]
 
-    return float(subject.evaluate(predict, getattr(subject.data, split)))
+    return predict
+
+
+def _file_metric(path: Path, subject: Any, split: str) -> float:
+    return float(subject.evaluate(_predictor(path, subject), getattr(subject.data, split)))
+
+
+def _times(original: Path, path: Path, subject: Any) -> Record:
+    """Time both files on the sample on which Kerf times its own."""
+    from kerf.targets.timing import time_alternately
+
+    inputs = subject.data.validation.take(slice(1)).inputs
+    calls = [partial(_predictor(each, subject), inputs) for each in (original, path)]
+    return dict(zip(("latency_ms_before", "latency_ms"), time_alternately(calls), strict=True))
 
 
 def _keras_metric(model: Any, subject: Any) -> float:
@@ -86,7 +100,8 @@ def stock(data: Path, out: Path) -> Record:
         path.write_bytes(converter.convert())
         seconds, converter.optimizations = time.perf_counter() - start, []
         (out / "float.tflite").write_bytes(converter.convert())
-    return _record(path, seconds, _file_metric(path, subject, "test"))
+    times = _times(out / "float.tflite", path, subject)
+    return _record(path, seconds, _file_metric(path, subject, "test"), **times)
 
 
 def keras_int8(data: Path, out: Path) -> Record:
@@ -133,8 +148,8 @@ def edge_quantizer(data: Path, out: Path) -> Record:
     return _record(best, seconds, _file_metric(best, subject, "test")) | {"choice": best.stem}
 
 
-def _record(path: Path, seconds: float, metric: float) -> Record:
-    file = {"path": path.name, "metric": metric, "bytes": path.stat().st_size}
+def _record(path: Path, seconds: float, metric: float, **times: float) -> Record:
+    file = {"path": path.name, "metric": metric, "bytes": path.stat().st_size, **times}
     return {"files": {"peer": file}, "run_seconds": seconds}
 
 
