@@ -66,6 +66,10 @@ class ChannelPruned(Learner):
         self._refits = self.options.channel_criterion != "l1"
         self._alone: dict[tuple[int, int], Score] = {}
 
+    @property
+    def has_new_levels(self) -> bool:
+        return self.coupling.trace.has_new_rules
+
     @cached_property
     def _channels(self) -> ChannelSpace:
         units, tiles = [*map(self._unit, self.coupling.groups)], not self.options.channel_multiple

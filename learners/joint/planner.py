@@ -119,7 +119,8 @@ class JointPlanner(Planner):
 
     @property
     def has_new_levels(self) -> bool:
-        return self.deployment.target.has_new_levels or self._blocks is not None
+        groups = self.channels is not None and self.channels.has_new_levels
+        return groups or self.deployment.target.has_new_levels or self._blocks is not None
 
     def stage_options(self) -> dict[str, Any]:
         return {"sparsity_pattern": self._pattern}

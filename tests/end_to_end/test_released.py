@@ -14,7 +14,7 @@ from kerf.config.settings import DEFAULTS
 from kerf.learners.scorer import Scorer
 from kerf.recovery import trainer
 from kerf.rl_agents.ddpg.agent import Agent
-from tests.helpers import ROOT, chain_for, same_weights
+from tests.helpers import ROOT, chain, chain_for, same_weights
 
 RELEASE = ROOT / "tests/stored/release-1"
 
@@ -116,5 +116,27 @@ def test_an_agent_for_fewer_units_is_set_aside_with_a_warning(original, digits, 
     agent["units"] = [name for name in units if not name.startswith("weight-sparse")]
     document = {"format": "kerf-agent", "version": 1, "agents": {"auto": agent}}
     (tmp_path / "agent.json").write_text(json.dumps(document))
-    chain = chain_for(original, digits, agent=str(tmp_path), **given)
-    assert "starts without it" in chain.execution.console.warnings[-1]
+    run = chain_for(original, digits, agent=str(tmp_path), **given)
+    assert "starts without it" in run.execution.console.warnings[-1]
+
+
+@pytest.mark.parametrize("learner", ["channel-pruned", "auto"])
+def test_an_agent_from_before_heads_could_go_is_set_aside(learner, digits, tmp_path):
+    model = chain(
+        (8, 8, 1),
+        keras.layers.Reshape((8, 8)),
+        keras.layers.EinsumDense("btd,dhk->bthk", (8, 4, 4), "relu", name="split"),
+        keras.layers.EinsumDense("bthk,hkd->btd", (8, 16), name="join"),
+        keras.layers.Flatten(),
+        keras.layers.Dense(24, "relu", name="wide"),
+        keras.layers.Dense(10, "softmax"),
+    )
+    budget = {"max_bytes": 9_000} if learner == "auto" else {"keep_flops": 0.8}
+    given = {"learner": learner, "search": "ddpg", **budget}
+    units = [unit.name for unit in chain_for(model, digits, **given).first.units]
+    agent = {"actor": [[[0]], [0]], "critic": [[[0]], [0]]}
+    agent["units"] = [name for name in units if not name.endswith("/heads")]
+    document = {"format": "kerf-agent", "version": 1, "agents": {learner: agent}}
+    (tmp_path / "agent.json").write_text(json.dumps(document))
+    run = chain_for(model, digits, agent=str(tmp_path), **given)
+    assert "starts without it" in run.execution.console.warnings[-1]
