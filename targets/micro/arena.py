@@ -118,8 +118,6 @@ def _slice(file: File, operator: Any, outputs: Any) -> Any:
         scales = scales[:1] if len(tensor.quantization.scale) == 1 else scales
         return file.add_tensor(graph, like, tensor.type, scales, values=values[outputs])
 
-    result = copy.copy(graph.tensors[operator.outputs[0]])
-    result.shape, result.shapeSignature = [*result.shape[:-1], len(outputs)], None
     part.inputs = [operator.inputs[0], *map(constant, operator.inputs[1:])]
-    part.outputs = [file.append(graph, result, None)]
+    part.outputs = [file.add_part(graph, operator.outputs[0], -1, len(outputs))]
     return part

@@ -1,6 +1,5 @@
 """These tables say what TFLite Micro runs, and a model that needs more is refused by its layer."""
 
-import copy
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -105,10 +104,8 @@ def split_concatenations(file: File) -> File:
 def _first_joined(file: File, graph: Any, operator: Any, count: int) -> Any:
     """Return the op that joins only the first of a concatenation's inputs."""
     axis, inputs = operator.builtinOptions.axis, list(operator.inputs[:count])
-    result = copy.copy(graph.tensors[operator.outputs[0]])
-    result.shape, result.shapeSignature = list(result.shape), None
-    result.shape[axis] = sum(graph.tensors[tensor].shape[axis] for tensor in inputs)
-    outputs = [file.append(graph, result, None)]
+    size = sum(graph.tensors[tensor].shape[axis] for tensor in inputs)
+    outputs = [file.add_part(graph, operator.outputs[0], axis, size)]
     return file.operator("CONCATENATION", inputs, outputs, schema.ConcatenationOptionsT(axis))
 
 

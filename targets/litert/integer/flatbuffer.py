@@ -1,5 +1,6 @@
 """A .tflite file is read, edited and written here."""
 
+import copy
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -126,6 +127,13 @@ class File:
             self.model.buffers.append(schema.BufferT(_stored(values, tensor.type)))
         graph.tensors.append(tensor)
         return len(graph.tensors) - 1
+
+    def add_part(self, graph: Any, whole: int, axis: int, size: int) -> int:
+        """Add a tensor of a fixed shape that is like `whole` but for its size along one axis."""
+        part = copy.copy(graph.tensors[whole])
+        part.shape, part.shapeSignature = list(part.shape), None
+        part.shape[axis] = size
+        return self.append(graph, part, None)
 
     def global_pool_to_mean(self, graph: Any, operator: Any) -> bool:
         """Make a global pool a MEAN, which has its own scale. The input's is too coarse."""
