@@ -3,6 +3,7 @@
 import importlib
 import json
 import shutil
+from fnmatch import fnmatch
 
 import keras
 import numpy as np
@@ -109,15 +110,21 @@ def test_a_killed_search_among_fewer_widths_resumes(original, digits, tmp_path):
     assert report["files"]["serving"]["metric"] > report["before"]["metric"] - 0.02
 
 
-def test_an_agent_for_fewer_units_is_set_aside_with_a_warning(original, digits, tmp_path):
-    given = {"learner": "auto", "deploy": "serving", "max_bytes": 20_000, "search": "ddpg"}
-    units = [unit.name for unit in chain_for(original, digits, **given).first.units]
+def warning_for_an_agent_without(unknown, model, data, folder, **given):
+    """The last warning of a run whose version 1 agent lacks the units that match `unknown`."""
+    given["search"] = "ddpg"
+    units = [unit.name for unit in chain_for(model, data, **given).first.units]
     agent = {"actor": [[[0]], [0]], "critic": [[[0]], [0]]}
-    agent["units"] = [name for name in units if not name.startswith("weight-sparse")]
-    document = {"format": "kerf-agent", "version": 1, "agents": {"auto": agent}}
-    (tmp_path / "agent.json").write_text(json.dumps(document))
-    run = chain_for(original, digits, agent=str(tmp_path), **given)
-    assert "starts without it" in run.execution.console.warnings[-1]
+    agent["units"] = [name for name in units if not fnmatch(name, unknown)]
+    document = {"format": "kerf-agent", "version": 1, "agents": {given["learner"]: agent}}
+    (folder / "agent.json").write_text(json.dumps(document))
+    return chain_for(model, data, agent=str(folder), **given).execution.console.warnings[-1]
+
+
+def test_an_agent_for_fewer_units_is_set_aside_with_a_warning(original, digits, tmp_path):
+    given = {"learner": "auto", "deploy": "serving", "max_bytes": 20_000}
+    warning = warning_for_an_agent_without("weight-sparse*", original, digits, tmp_path, **given)
+    assert "starts without it" in warning
 
 
 @pytest.mark.parametrize("learner", ["channel-pruned", "auto"])
@@ -132,11 +139,6 @@ def test_an_agent_from_before_heads_could_go_is_set_aside(learner, digits, tmp_p
         keras.layers.Dense(10, "softmax"),
     )
     budget = {"max_bytes": 9_000} if learner == "auto" else {"keep_flops": 0.8}
-    given = {"learner": learner, "search": "ddpg", **budget}
-    units = [unit.name for unit in chain_for(model, digits, **given).first.units]
-    agent = {"actor": [[[0]], [0]], "critic": [[[0]], [0]]}
-    agent["units"] = [name for name in units if not name.endswith("/heads")]
-    document = {"format": "kerf-agent", "version": 1, "agents": {learner: agent}}
-    (tmp_path / "agent.json").write_text(json.dumps(document))
-    run = chain_for(model, digits, agent=str(tmp_path), **given)
-    assert "starts without it" in run.execution.console.warnings[-1]
+    given = {"learner": learner, **budget}
+    warning = warning_for_an_agent_without("*/heads", model, digits, tmp_path, **given)
+    assert "starts without it" in warning
