@@ -6,4 +6,8 @@ class KerfError(Exception):
 
 
 class ExportError(KerfError):
-    """A format cannot hold this model, or its file does not behave like the model."""
+    """A format cannot hold this model."""
+
+
+class MismatchError(ExportError):
+    """A file loads and runs, but does not answer as the model does."""

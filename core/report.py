@@ -77,6 +77,13 @@ class ModelReport(MetricFigures, total=False):
     flops: int
 
 
+class PortReport(TypedDict):
+    name: str
+    side: str
+    low: float
+    high: float
+
+
 class FileReport(MetricFigures, total=False):
     skipped: str
     path: str
@@ -93,6 +100,8 @@ class FileReport(MetricFigures, total=False):
     resident_bytes: int
     kernel_types: dict[str, int]
     float_ops: list[dict[str, Any]]
+    activations: dict[str, int]
+    port_ranges: list[PortReport]
     oldest_runtime: str
     ram_bytes_before: int
     ram_bytes: int

@@ -98,7 +98,7 @@ def _scaled(
     """Turn each float input into x * scale + offset."""
     named = {port.name: column for port, column in zip(ports, columns, strict=True)}
     floats = {port.name: named[port.name] for port in ports if "float" in port.dtype}
-    scales = _by_input("--input_scale", options.input_scale, floats)
+    scales = _by_input("--input_scale", options.scale, floats)
     offsets = _by_input("--input_offset", options.input_offset, floats)
     for name, column in floats.items():
         scale, offset = scales.get(name, 1.0), offsets.get(name, 0.0)

@@ -11,5 +11,9 @@ class DataOptions:
     label_column: tuple[str, ...] = ()
     class_names: tuple[str, ...] = ()
     encoding: str | None = None
-    input_scale: float | tuple[float, ...] = 1.0
+    input_scale: float | tuple[float, ...] | None = None
     input_offset: float | tuple[float, ...] = 0.0
+
+    @property
+    def scale(self) -> float | tuple[float, ...]:
+        return 1.0 if self.input_scale is None else self.input_scale

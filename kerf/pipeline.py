@@ -18,7 +18,6 @@ from kerf.core.execution import Execution
 from kerf.core.plan import Plan
 from kerf.evaluation.subject import Subject
 from kerf.nets.untouched import global_state_kept
-from kerf.refit.outliers import without_outliers
 from kerf.rl_agents import experience
 from kerf.run.exports import Exports
 from kerf.run.folder import check_destination, claimed
@@ -42,7 +41,7 @@ def run(objects: UserObjects, settings: Settings, plan: Plan | None, console: Co
             with console.timed("load"):
                 completed, subject, execution = load_inputs(objects, settings, console)
                 inputs = digests(subject)
-                subject = without_padding(without_outliers(subject, console))
+                subject = without_padding(subject)
             if execution.devices.share(is_finished(settings)):
                 return finished_result(completed, subject, execution, inputs)
             if settings.output_dir:

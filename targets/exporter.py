@@ -21,6 +21,8 @@ class ExportNotes:
     notes: list[str] = field(default_factory=list)
     figures: FileReport = field(default_factory=lambda: FileReport())
     rounds_activations: bool = False
+    integers_demanded: bool = False
+    """The target or a flag rules out float activations, so a value output has a step's error."""
     int8_variant: bytes | None = None
     """The file is timed against this one, which has its 4-bit kernels stored at 8 bits."""
     budgeted_bytes: int | None = None

@@ -61,8 +61,9 @@ class Settings:
         many=True)
     encoding: str | None = option(
         None, INPUT, str, "the encoding of a .csv file, such as windows-1252", "Default: UTF-8.")
-    input_scale: float | tuple[float, ...] = option(
-        1.0, INPUT, float, "a factor for the input values, or one for each channel",
+    input_scale: float | tuple[float, ...] | None = option(
+        None, INPUT, float, "a factor for the input values, or one for each channel",
+        "Default: 1, unless the model shows that it was trained on another scale.",
         one_or_many=True)
     input_offset: float | tuple[float, ...] = option(
         0.0, INPUT, float, "a number added to the scaled input values, or one for each channel",
@@ -268,6 +269,8 @@ class Settings:
         "oneDNN's integer kernels; litert adds a model.tflite for --prefer_tflite_model.",
         choices=("portable", "low-memory", "x86", "litert"))
     tensorboard: bool = option(False, OUTPUT, bool, "write the curves for TensorBoard too")
+    include_samples: bool = option(
+        False, OUTPUT, bool, "show a sample of the data in report.html and test_vector.c")
     latency_batch: int = option(
         1, OUTPUT, int, "the batch size at which files are timed", within=_COUNT)
     latency_threads: int = option(

@@ -68,7 +68,7 @@ def _cache_path(settings: Settings, subject: Subject, steps: int) -> Path | None
     recipe: list[object] = [steps, settings.batch_size, settings.seed]
     recipe += [
         bool(settings.augment),
-        settings.input_scale,
+        settings.input_scale or 1.0,
         settings.input_offset,
         subject.precision,
     ]

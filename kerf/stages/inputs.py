@@ -141,7 +141,7 @@ def _bound(
     has_text = any(column.is_text for column in data.train.inputs.values())
     if takes.raw is Raw.PHOTOS:  # The preprocessor resizes photos that come as arrays.
         # It rounds whole pixels after resizing, so bytes stay bytes unless the user scales them.
-        scaled = (options.input_scale, options.input_offset) != (1.0, 0.0)
+        scaled = (options.scale, options.input_offset) != (1.0, 0.0)
         are_bytes = all(x.dtype == np.uint8 for x in data.train.inputs.values()) and not scaled
         any_size = Port(takes.inputs[0].name, (None, None, 3), "uint8" if are_bytes else "float32")
         data = preprocessed(
