@@ -1,5 +1,6 @@
 """Some work is done in a child process, which runs one function of Kerf's."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -11,6 +12,8 @@ from kerf.utils.text import gist
 
 _START = "import sys; sys.path[:] = sys.argv[1:]; from {0} import {1}; {1}()"
 """A script's folder, or the working one, would come first on the path and could shadow a module."""
+_NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+"""No child needs a GPU, and a second CUDA context would take memory from the run."""
 _LINES_SHOWN = 2
 """The cause is at the end of what a process printed, after TensorFlow's own chatter."""
 
@@ -23,7 +26,7 @@ class Child:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
-            env=environment,
+            env={**(os.environ if environment is None else environment), **_NO_GPU},
             start_new_session=True,  # Ctrl-C must not reach it: the run still exports.
         )
         self._read = 0

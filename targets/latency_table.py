@@ -17,6 +17,8 @@ from kerf.utils.files import atomic, cache_dir
 
 FORMAT = "kerf-latency"
 VERSION = 1
+_CACHE_VERSION = 2
+"""In the first, a SavedModel's kernels were timed on any device and any number of threads."""
 
 
 @dataclass
@@ -47,7 +49,8 @@ class LatencyTable:
     def cache_path(self) -> Path:
         key = f"{self.machine} {self.runtime} {self.batch} {self.threads}"
         digest = hashlib.sha256(key.encode()).hexdigest()[:16]
-        return cache_dir() / f"latency-v{VERSION}" / f"{self.runtime.split()[0]}-{digest}.json"
+        name = f"{self.runtime.split()[0]}-{digest}.json"
+        return cache_dir() / f"latency-v{_CACHE_VERSION}" / name
 
 
 def this_machine() -> str:

@@ -31,7 +31,7 @@ class Converter:
         """Start the process if need be. Called early, this lets it load beside other work."""
         if self._child is None or not self._child.is_running:
             self.stop()
-            quiet = {**os.environ, "TF_CPP_MIN_LOG_LEVEL": "3", "CUDA_VISIBLE_DEVICES": ""}
+            quiet = {**os.environ, "TF_CPP_MIN_LOG_LEVEL": "3"}
             self._child = Child(converter_process.__name__, "main", quiet)
         return self._child
 

@@ -24,8 +24,8 @@ from kerf.targets.serving.low_memory import HeldIntegers
 from kerf.targets.serving.publishing import REQUEST, sample_request
 from kerf.targets.serving.saved_model import write_saved_model
 from kerf.targets.serving.session import restored
-from kerf.targets.serving.stock_kernels import Runner, on_stock_kernels
 from kerf.targets.serving.storage import Stored, scaled
+from kerf.targets.serving.timing_process import TIMING, Runner
 from kerf.targets.serving.warm_up import write_warm_up
 from kerf.targets.serving.workloads import in_tensorflow
 from kerf.targets.serving.x86 import NARROWEST_CONVOLUTION, integer_products
@@ -59,13 +59,15 @@ class PortableExporter(Exporter):
         return write_saved_model(folder, trace(net), resources(net), stored), ExportNotes()
 
     def load(self, net: Net, path: Path, threads: int | None = None) -> Predict:
+        TIMING.prepare()
         return restored(path / _VERSION, *_names(net), threads)
 
     def runner(self, net: Net, path: Path, threads: int, inputs: Sequence[Array]) -> Runner:
-        return on_stock_kernels(_runner, inputs, path.absolute() / _VERSION, *_names(net), threads)
+        make = partial(_runner, inputs, path.absolute() / _VERSION, *_names(net))
+        return TIMING.runner(make, threads)
 
     def workload_runner(self, load: Workload, batch: int, threads: int) -> Runner:
-        return on_stock_kernels(in_tensorflow, load, batch, threads)
+        return TIMING.runner(partial(in_tensorflow, load, batch), threads)
 
 
 class LowMemoryExporter(PortableExporter):
@@ -127,7 +129,8 @@ class WithLiteRTExporter(PortableExporter):
         return replace(written, notes=notes, int8_variant=None, budgeted_bytes=None)
 
     def check_spare(self, net: Net, path: Path, inputs: Sequence[Array]) -> None:
-        compare(net, super().load(net, path)(inputs), inputs, rounds_activations=False)
+        outputs = restored(path / _VERSION, *_names(net), None)(inputs)
+        compare(net, outputs, inputs, rounds_activations=False)
 
     def load(self, net: Net, path: Path, threads: int | None = None) -> Predict:
         return self._litert.load(net, self._file(path), threads)

@@ -14,7 +14,8 @@ from kerf.utils.arrays import Array
 
 
 def session_config(threads: int | None) -> tf.compat.v1.ConfigProto:
-    config = tf.compat.v1.ConfigProto()
+    """Every file is checked and timed on the CPU, so that their figures can be compared."""
+    config = tf.compat.v1.ConfigProto(device_count={"GPU": 0})
     if threads:
         config.intra_op_parallelism_threads = threads
         config.inter_op_parallelism_threads = -1  # Run on the caller's thread.

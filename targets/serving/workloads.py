@@ -8,7 +8,7 @@ from kerf.core.quantized import FLOAT_BITS
 from kerf.core.workload import Workload
 from kerf.targets.serving import onednn_ops
 from kerf.targets.serving.session import session_config
-from kerf.targets.serving.stock_kernels import Runner
+from kerf.targets.serving.timing_process import Runner
 from kerf.targets.serving.x86 import NARROWEST_CONVOLUTION
 
 

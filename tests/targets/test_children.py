@@ -23,3 +23,14 @@ def test_a_converter_that_dies_shows_its_cause(tmp_path, monkeypatch, body, caus
     monkeypatch.setattr(converter, "Child", lambda _, *rest: Child("broken", *rest))
     with pytest.raises(ExportError, match=f"the converter failed, as its process ended .*{cause}"):
         converter.Converter().convert("source", tmp_path / "target", sparse=False)
+
+
+@pytest.mark.parametrize("environment", [None, {"CUDA_VISIBLE_DEVICES": "1"}])
+def test_no_child_sees_a_gpu(tmp_path, monkeypatch, environment):
+    body = "import os\ndef main():\n    print([os.environ['CUDA_VISIBLE_DEVICES']])"
+    (tmp_path / "telling.py").write_text(body)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    child = Child("telling", "main", environment)
+    assert child.answers.read().strip() == b"['']"
+    child.stop()
