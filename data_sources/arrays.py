@@ -1,13 +1,14 @@
 """This module checks the arrays under a .npz file's keys, and groups them into splits."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from kerf.core.column import Column
-from kerf.core.data import Samples
+from kerf.core.data import ModelPorts, Port, Samples
 from kerf.core.errors import KerfError
 from kerf.data_sources.splits import split_named
 from kerf.data_sources.streams import named_parts
@@ -17,7 +18,9 @@ from kerf.utils.text import gist
 _KEY = re.compile(r"([xy]|w|sample_weights?)[_ -]?([a-z]+)(?:[_/](.+))?", re.IGNORECASE)
 
 
-def checked_splits(arrays: Mapping[str, Any], console: Console) -> dict[str, Samples]:
+def checked_splits(
+    arrays: Mapping[str, Any], ports: ModelPorts, console: Console
+) -> dict[str, Samples]:
     """Return the samples of each split that the keys name. There is always `train`."""
     columns: dict[str, dict[str, dict[str, Column]]] = {}
     ignored = []
@@ -40,14 +43,41 @@ def checked_splits(arrays: Mapping[str, Any], console: Console) -> dict[str, Sam
         )
     if ignored:
         console.warn(f"These arrays of the data are not used: {', '.join(ignored)}.")
-    train = found["train"]
-    for split, samples in found.items():
-        if (set(samples.inputs), set(samples.labels)) != (set(train.inputs), set(train.labels)):
+    return {split: _mirrored(split, each, found["train"], ports) for split, each in found.items()}
+
+
+def _mirrored(split: str, samples: Samples, train: Samples, ports: ModelPorts) -> Samples:
+    """Give a split's arrays the names that the training split has for the same ports."""
+    inputs = _named_like(samples.inputs, train.inputs, ports.inputs)
+    labels = _named_like(samples.labels, train.labels, ports.outputs)
+    for letter, ours, theirs in (("x", inputs, train.inputs), ("y", labels, train.labels)):
+        if set(ours) != set(theirs):
             raise KerfError(
-                f"x_{split} and y_{split} don't mirror x_train and y_train. Give every split the "
-                "same inputs, and labels for all of them or for none."
+                f"x_{split} and y_{split} don't mirror x_train and y_train: {letter}_{split} has "
+                f"{_described(ours)}, and {letter}_train {_described(theirs)}. Give every split "
+                "the same inputs, and labels for all of them or for none."
             )
-    return found
+    return replace(samples, inputs=inputs, labels=labels)
+
+
+def _named_like(
+    columns: dict[str, Column], others: dict[str, Column], ports: Sequence[Port]
+) -> dict[str, Column]:
+    """Rename the columns only where their names or their places leave no doubt."""
+    if len(columns) != len(others) or set(columns) == set(others):
+        return columns
+    if len(columns) == 1 and {"", "0"} & {*columns, *others}:
+        return dict(zip(others, columns.values(), strict=True))
+    places = {key: at for at, port in enumerate(ports) for key in (str(at), port.alias, port.name)}
+    by_place = {places.get(name): column for name, column in columns.items()}
+    if None in by_place or set(by_place) != set(map(places.get, others)):
+        return columns
+    return {name: by_place[places[name]] for name in others}
+
+
+def _described(columns: dict[str, Column]) -> str:
+    names = gist(", ".join(columns)) if any(columns) else ""
+    return f"{len(columns)} array(s)" + (f" ({names})" if names else "")
 
 
 def _checked(value: Any, title: str, letter: str) -> Column:

@@ -2,11 +2,14 @@
 
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
-from kerf.core.data import ModelPorts
+import numpy as np
+
+from kerf.core.data import ModelPorts, Port
 from kerf.core.errors import KerfError
-from kerf.data_sources.features import ColumnOrders, Group, Header
+from kerf.data_sources.features import ColumnOrders, Group, Header, MissingColumnError
 from kerf.utils.arrays import Array
 from kerf.utils.console import Console
 
@@ -14,6 +17,21 @@ from kerf.utils.console import Console
 def is_frame(value: Any) -> bool:
     """Tell whether this is a DataFrame, without importing pandas where the user has not."""
     return "pandas" in sys.modules and isinstance(value, sys.modules["pandas"].DataFrame)
+
+
+def framed_like(value: Any, frame: Any, label_column: Sequence[str], ports: Sequence[Port]) -> Any:
+    """Give a matrix the columns of a DataFrame that is as wide, with or without its labels."""
+    if not isinstance(value, np.ndarray) or value.ndim != 2:
+        return value
+    columns = list(frame.columns)
+    if value.shape[1] < len(columns):
+        with suppress(MissingColumnError):
+            labels = _header(frame, {}).find_labels(label_column)
+            columns = [name for place, name in enumerate(columns) if place not in labels]
+    is_one_array = len(ports) < 2 and not (label_column and len(columns) == frame.shape[1])
+    if is_one_array or value.shape[1] != len(columns):
+        return value
+    return sys.modules["pandas"].DataFrame(value, columns=columns).infer_objects()
 
 
 def read_frame(

@@ -14,7 +14,7 @@ from kerf.data_sources import builtin
 from kerf.data_sources.arrays import checked_splits
 from kerf.data_sources.classes import listed_names, number_classes
 from kerf.data_sources.features import ColumnOrders
-from kerf.data_sources.frames import is_frame, read_frame, read_label_frame
+from kerf.data_sources.frames import framed_like, is_frame, read_frame, read_label_frame
 from kerf.data_sources.image_folders import has_images, read_images
 from kerf.data_sources.npz import read_npz
 from kerf.data_sources.options import DataOptions
@@ -53,11 +53,12 @@ def load_data(
             streamed.append(split)
         parts = value if _is_sample_tuple(value) and not _is_inputs(value, ports) else (value,)
         arrays |= {f"{letter}_{key}": part for letter, part in zip("xyw", parts, strict=False)}
+    _frame_plain_tables(arrays, options.label_column, ports)
     takes_labels = _expand_frames(arrays, options, ports, orders, console)
     if options.label_column and not (has_table or takes_labels):
         console.warn("--label_column has no effect: it is for a .csv file or a lone DataFrame.")
     _drop_unused_inputs(arrays, ports.inputs, console)
-    found = number_classes(checked_splits(arrays, console), class_names, console)
+    found = number_classes(checked_splits(arrays, ports, console), class_names, console)
     found |= {split: in_fixed_order(found[split]) for split in streamed}
     return make_splits(found["train"], found.get("val"), found.get("test"), console)
 
@@ -144,6 +145,23 @@ def _is_inputs(value: tuple[Any, ...], ports: ModelPorts) -> bool:
     return len(value) == len(ports.inputs) == 3 and hasattr(value[0], "dtype")
 
 
+def _frame_plain_tables(
+    arrays: dict[str, Any], label_column: Sequence[str], ports: ModelPorts
+) -> None:
+    """Read a plain matrix as a table where another split's DataFrame tells what its columns are."""
+    for letter, labels, side in (("x", label_column, ports.inputs), ("y", (), ports.outputs)):
+        keys = [key for key in arrays if str(key)[:1].lower() == letter and _split_of(key)]
+        keys.sort(key=lambda key: _split_of(key) != "train")
+        frame = next((arrays[key] for key in keys if is_frame(arrays[key])), None)
+        for key in keys if frame is not None else ():
+            arrays[key] = framed_like(arrays[key], frame, labels, side)
+
+
+def _split_of(key: Any) -> str | None:
+    """Return the split of a key such as x_train, and None for one that names a port too."""
+    return split_named(str(key)[1:].strip("_ -"))
+
+
 def _expand_frames(
     arrays: dict[str, Any],
     options: DataOptions,
@@ -155,7 +173,7 @@ def _expand_frames(
     takes_labels = False
     for key, frame in [(key, value) for key, value in arrays.items() if is_frame(value)]:
         letter, split = str(key)[0].lower(), str(key)[1:]
-        if split_named(split.strip("_ -")) is None:  # It is for one port, or is not used.
+        if _split_of(key) is None:  # It is for one port, or is not used.
             continue
         if letter != "x":
             arrays[key] = read_label_frame(frame, ports, orders)
