@@ -86,6 +86,8 @@ class Samples:
     from_training: bool = False
     """It is true of samples cut from the training ones, which the model may have learned."""
     lengths: Lengths | None = None
+    random_rows: Array | None = None
+    """Of a time series, these are the rows of a cut at random, which stored digests go by."""
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -4,7 +4,8 @@ import dataclasses
 import hashlib
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,16 @@ import numpy as np
 from kerf.core.column import as_bytes, rows_per_chunk
 from kerf.core.data import Data, Samples
 from kerf.core.errors import KerfError
+from kerf.data_sources.windows import Series, find_series
 from kerf.utils.arrays import Array, generator
 from kerf.utils.console import Console
 
 _MIN_SAMPLES = 8
 """With fewer, a split that is cut from the training samples could be left empty."""
 _NAMES = {"train": "train(ing)?", "val": "val(id|idation)?|dev", "test": "test(ing)?"}
+
+_Cut = Callable[[Samples, int, str], tuple[Array, Array]]
+"""Given a count and a purpose, it returns the positions to keep and those to hold out."""
 
 
 def split_named(word: str) -> str | None:
@@ -79,19 +84,47 @@ def make_splits(
         raise KerfError(
             f"x_train has {len(train)} samples, and Kerf needs at least {_MIN_SAMPLES}."
         )
+    at_random = _completed(train, validation, test, _cut_at_random)
+    if (validation is not None and test is not None) or (series := find_series(train)) is None:
+        return at_random
+    in_time = _completed(train, validation, test, partial(_cut_in_time, series, console))
+    pairs = zip(vars(in_time).values(), vars(at_random).values(), strict=True)
+    return Data(*(dataclasses.replace(own, random_rows=other.rows) for own, other in pairs))
+
+
+def _completed(train: Samples, validation: Samples | None, test: Samples | None, cut: _Cut) -> Data:
+    def split_off(samples: Samples, count: int, purpose: str) -> tuple[Samples, Samples]:
+        kept, held = (samples.select(np.sort(each)) for each in cut(samples, count, purpose))
+        return kept, dataclasses.replace(held, from_training=True)
+
     # The caps bound the time of an evaluation; 10,000 is the size of the MNIST and CIFAR tests.
     if test is None:
-        train, test = _cut(train, min(len(train) // 5, 10_000), "test")
+        train, test = split_off(train, min(len(train) // 5, 10_000), "test")
     if validation is None:
         count = max(len(train) // 10, min(len(train) // 4, 256))
-        train, validation = _cut(train, min(count, 2_000), "validation")
+        train, validation = split_off(train, min(count, 2_000), "validation")
     return Data(train, validation, test)
 
 
-def _cut(samples: Samples, count: int, purpose: str) -> tuple[Samples, Samples]:
+def _cut_at_random(samples: Samples, count: int, purpose: str) -> tuple[Array, Array]:
     order = generator(0, purpose).permutation(len(samples))
-    held = dataclasses.replace(samples.select(np.sort(order[:count])), from_training=True)
-    return samples.select(np.sort(order[count:])), held
+    return order[count:], order[:count]
+
+
+def _cut_in_time(
+    series: Series, console: Console, samples: Samples, count: int, purpose: str
+) -> tuple[Array, Array]:
+    """Hold out the latest windows, and leave out the earlier ones that share steps with them."""
+    held, distances = series.latest(samples.rows, count, generator(0, purpose))
+    rest = np.flatnonzero(~held)
+    kept = rest[distances[rest] >= series.length]
+    if len(kept) < (least := max(len(rest) // 4, min(len(rest), _MIN_SAMPLES))):
+        console.warn(
+            f"x_train is windows of a series that is too short to keep its {purpose} split apart "
+            "from the training windows, so they overlap. Give a longer series, or x_val and x_test."
+        )
+        kept = rest[np.argsort(-distances[rest], kind="stable")[:least]]
+    return kept, np.flatnonzero(held)
 
 
 def fingerprints(samples: Samples, with_labels: bool = False) -> Array:

@@ -109,6 +109,8 @@ def digests(subject: Subject) -> dict[str, str]:
     """These tell whether a resumed run has the same inputs. Some samples stand for the data."""
     samples = []
     for split in vars(subject.data).values():
+        if split.random_rows is not None:
+            split = dataclasses.replace(split, rows=split.random_rows)
         drawn = split.draw(256, 0, "digest")
         weights = [weight_fingerprints(drawn)] if split.weights else []
         samples.append((len(split), fingerprints(drawn, with_labels=True), *weights))
