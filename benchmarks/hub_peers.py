@@ -48,7 +48,7 @@ def _converter(model: Any, subject: Any, folder: str) -> Any:
 def _predictor(path: Path, subject: Any) -> Callable[[Any], list[Any]]:
     from ai_edge_litert.interpreter import Interpreter
 
-    from kerf.targets.litert.exporter import encoded
+    from kerf.targets.litert.running import encoded
 
     runner = Interpreter(str(path), num_threads=1).get_signature_runner()
     ports = runner.get_input_details()

@@ -6,7 +6,7 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 
 from kerf.core.data import Samples
-from kerf.targets.litert.exporter import encoded
+from kerf.targets.litert.running import encoded
 
 
 def accuracy_of(path: Path, samples: Samples) -> float:

@@ -25,17 +25,21 @@ _WHEELS = {
     },
 }
 _FOUR, _DYNAMIC = {"weight_bits": 4}, {"activation_scales": "dynamic"}
+_CALIBRATED = {"activation_scales": "calibrated"}
 _GROUPS = _FOUR | {"granularity": "bucket", "bucket_size": 32}
 _BLOCKS = {"learner": "weight-sparse,uniform-quant", "sparsity": 0.85, "sparsity_pattern": "16x1"}
 _TOKENS = {"skip_layers": "attention", "activation_bits": 32}
 _FORMS: dict[str, tuple[str, Record]] = {
     "A convolutional net, 8 bits": ("images", {}),
     "A convolutional net, 4 bits": ("images", _FOUR),
+    "Calibrated throughout, 8 bits": ("images", _CALIBRATED),
+    "Calibrated throughout, 4 bits": ("images", _CALIBRATED | _FOUR),
+    "Dynamic convolutions": ("signals", {}),
     "16-bit activations": ("images", {"activation_bits": 16}),
     "Float activations, 8 bits": ("images", {"activation_bits": 32}),
     "Float activations, 4 bits": ("images", _FOUR | {"activation_bits": 32}),
-    "Dense, a scale for each channel, 8 bits": ("dense", {}),
-    "Dense, a scale for each channel, 4 bits": ("dense", _FOUR),
+    "Dense, a scale for each channel, 8 bits": ("dense", _CALIBRATED),
+    "Dense, a scale for each channel, 4 bits": ("dense", _CALIBRATED | _FOUR),
     "Dense, blocks of zeros": ("dense", _BLOCKS),
     "Dynamic activations, 8 bits": ("dense", _DYNAMIC),
     "Dynamic activations, 4 bits": ("dense", _DYNAMIC | _FOUR),
@@ -98,10 +102,11 @@ def _model(kind: str) -> tuple[Any, Any]:
     keras.utils.set_random_seed(0)
     rng = np.random.default_rng(0)
     x: Any
-    if kind == "images":
+    if kind in ("images", "signals"):
         stack = [layers.Conv2D(64, 3, activation="relu") for _ in range(3)]
-        stack += [layers.GlobalAveragePooling2D(), layers.Dense(4)]
+        stack += [layers.GlobalAveragePooling2D(), layers.Dense(4, "softmax")]
         x = rng.normal(size=(200, 8, 8, 3)).astype(np.float32)
+        x = x.clip(-1, 1) if kind == "images" else x
     elif kind == "dense":
         stack = [layers.Dense(128, "relu"), layers.Dense(64)]
         x = rng.normal(size=(200, 256)).astype(np.float32)
@@ -111,9 +116,8 @@ def _model(kind: str) -> tuple[Any, Any]:
         stack = [layers.ReversibleEmbedding(100, 64), block]
         x = rng.integers(100, size=(200, 6), dtype=np.int32)
     model = keras.Sequential([keras.Input(x.shape[1:], dtype=x.dtype.name), *stack])
-    for weight in model.weights[
-        : {"images": 0, "dense": 4, "tokens": 1}[kind]
-    ]:  # One scale must not do for all.
+    # One scale must not do for all.
+    for weight in model.weights[: {"dense": 4, "tokens": 1}.get(kind, 0)]:
         axis = 0 if kind == "tokens" else -1
         factors = np.geomspace(1, 0.05, weight.shape[axis])
         weight.assign(weight * (factors[:, None] if axis == 0 else factors))

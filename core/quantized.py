@@ -1,13 +1,26 @@
 """A quantizer hands its weights to the exporters as integers and scales."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import numpy as np
 
 from kerf.utils.arrays import Array
 
 FLOAT_BITS = 32
+_Predict = Callable[[Sequence[Array]], list[Array]]
+
+
+class Tolerance(Protocol):
+    """This says how far a file's answers may be from those of the model that it holds."""
+
+    @property
+    def batches(self) -> Sequence[Sequence[Array]]:
+        """Return the inputs that they are compared on."""
+
+    def excess(self, predict: _Predict, reference: _Predict) -> float:
+        """Return the error as a multiple of what is allowed."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +50,14 @@ class Quantized:
     """These are the ranges of the 8-bit outputs that the model was trained with, by layer path."""
     calibration: Sequence[Sequence[Array]] = ()
     """These batches give the other tensors' ranges. Without any, activations are float."""
+    training: Callable[[], Iterable[Sequence[Array]]] | None = None
+    """It yields all of the training inputs, for the ranges that must cover them."""
+    unbounded: frozenset[int] = frozenset()
+    """The inputs at these places have no natural limits, as pixels have."""
+    demanded: bool = True
+    """The user or the target wants calibrated integers, even for what is unbounded."""
+    tolerance: Tolerance | None = None
+    """Activations are made finer until the file is within it."""
     regresses: bool = False
     """An output's value is the answer itself, so that clipping it would be an error."""
     dynamic: Mapping[str, Array] | None = None

@@ -1,5 +1,7 @@
 """The range of an 8-bit activation is calibrated from a histogram."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from kerf.utils.arrays import Array
@@ -8,6 +10,7 @@ LEVELS = 255
 _SHIFT = 19
 """Dropping this many bits of a float32 leaves 16 bins for each power of two."""
 _BINS = 1 << (32 - _SHIFT)
+_OFTEN = 0.02
 _SHRINKS = np.geomspace(1, 1 / 16, 41)  # A range may end at these shares of the extremes.
 
 
@@ -21,10 +24,13 @@ class Histogram:
 
     def add(self, values: Array) -> None:
         values = np.ascontiguousarray(values, np.float32).ravel()
-        if values.size:
-            self.low = float(np.minimum(self.low, values.min()))
-            self.high = float(np.maximum(self.high, values.max()))
-            self._counts += np.bincount(values.view(np.uint32) >> _SHIFT, minlength=_BINS)
+        self.extend(values)
+        self._counts += np.bincount(values.view(np.uint32) >> _SHIFT, minlength=_BINS)
+
+    def extend(self, values: Array) -> None:
+        """Take in the extremes of these values, without counting them."""
+        self.low = float(values.min(initial=self.low))
+        self.high = float(values.max(initial=self.high))
 
     @property
     def is_finite(self) -> bool:
@@ -43,6 +49,38 @@ class Histogram:
         errors = below[:, None] + above + rounded * np.square((highs.T - lows) / LEVELS) / 12
         low, high = np.unravel_index(np.argmin(errors), errors.shape)
         return float(lows[low, 0]), float(highs[high, 0])
+
+
+def is_bounded(batches: Sequence[Array]) -> bool:
+    """Tell whether an input has limits that later samples will keep to, as an image has.
+
+    That the columns of a table have kept to a range so far is no such promise.
+    """
+    first = batches[0]
+    if first.dtype.kind not in "fiu" or _are_pixels(batches, 1) or _are_pixels(batches, LEVELS):
+        return True
+    if first.ndim < 3:
+        return False
+    # Colours share their limits. Each of many features has its own.
+    widths = {x.shape[-1] for x in batches}
+    width = first.shape[-1] if len(widths) == 1 and (first.shape[-1] > 4 or first.ndim < 4) else 1
+    samples = [x.reshape(len(x), -1, width) for x in batches]
+    for end in (np.min, np.max):
+        extreme = end([end(x, axis=(0, 1)) for x in samples], axis=0)
+        # At a limit, values pile up within a sample. Windows that overlap only share a peak.
+        piled = np.concatenate([(x == extreme).sum(axis=1) > 1 for x in samples])
+        if not (piled.mean(axis=0) > _OFTEN).all():
+            return False
+    return True
+
+
+def _are_pixels(batches: Sequence[Array], scale: float) -> bool:
+    """Whole numbers up to 255 are pixels if they reach it, or have an image's axes."""
+    peak = scale * max(float(x.max(initial=0)) for x in batches)
+    if not (LEVELS / 4 if batches[0].ndim > 3 else LEVELS) - 1e-3 < peak < LEVELS + 1e-3:
+        return False
+    scaled = (x * np.float32(scale) for x in batches)
+    return all(x.min() >= 0 and np.abs(x - np.rint(x)).max() < 1e-3 for x in scaled)
 
 
 def affine(low: float, high: float) -> tuple[float, int]:

@@ -8,6 +8,7 @@ from typing import Any
 from kerf.core.constraint import ActivationRange, Constraint, Constraints
 from kerf.core.quantized import Quantized
 from kerf.core.report import LearnerFigures
+from kerf.evaluation.fidelity import Fidelity, calibrated
 from kerf.evaluation.subject import Subject
 from kerf.nets.net import Net
 from kerf.nets.tree import Hook
@@ -35,6 +36,8 @@ class Compressed:
     """This is as in `Quantized`. Training doesn't imitate it, as there is no range to learn."""
     activation_bits: int = 8
     """With 16, `activations` is empty, since training has nothing to learn from such rounding."""
+    integers_demanded: bool = False
+    """The flags ask for calibrated activations, which are otherwise chosen by measurement."""
 
     def all_constraints(self) -> list[Constraint]:
         on_weights = [constraint for chain in self.constraints.values() for constraint in chain]
@@ -54,10 +57,11 @@ class Compressed:
             if (form := constraint.integers(self.net.weights[path].numpy())) is not None
         }
         if self.activations is None:
-            return Quantized(weights, dynamic=self.dynamic)
+            tolerance = Fidelity(subject, False) if self.dynamic else None
+            return Quantized(weights, dynamic=self.dynamic, tolerance=tolerance)
         ranges = {path: limits.ends() for path, limits in self.activations.items()}
-        batches, regresses = subject.range_batches(), subject.task.regresses
-        return Quantized(weights, ranges, batches, regresses, activation_bits=self.activation_bits)
+        quantized = Quantized(weights, ranges, activation_bits=self.activation_bits)
+        return calibrated(quantized, subject, self.integers_demanded)
 
 
 def _rounded(limits: ActivationRange, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

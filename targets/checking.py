@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from kerf.core.errors import ExportError
+from kerf.core.errors import ExportError, MismatchError
 from kerf.core.quantized import Quantized
 from kerf.evaluation.task import Predict
 from kerf.nets.net import Net
@@ -18,7 +18,9 @@ from kerf.utils.arrays import Array
 from kerf.utils.text import gist
 
 _ROUNDED_TOLERANCE = 0.5
-"""With 8-bit activations this only catches a broken file; the metric judges a working one."""
+"""Without a `Tolerance`, this is all that a file with integer activations is held to."""
+_FAR_BEYOND = 5.0
+"""Activations are chosen to be within the tolerance. A file that errs this much more is wrong."""
 
 
 def write_checked(
@@ -41,13 +43,27 @@ def write_checked(
         if os.strerror(errno.ENOSPC) in str(error):  # No fault of the format's.
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from error
         raise ExportError(gist(error, 400)) from error
-    return predict, compare(net, outputs, inputs, notes.rounds_activations), notes
+    tolerance = quantized.tolerance if quantized and notes.rounds_activations else None
+    error_share = compare(net, outputs, inputs, notes.rounds_activations, judged=bool(tolerance))
+    if tolerance and not (excess := tolerance.excess(predict, net.predict)) <= _FAR_BEYOND:
+        raise MismatchError(
+            f"with integer activations it errs {excess:.0f} times as much as is allowed; a larger "
+            "--activation_bits rounds them less"
+        )
+    return predict, error_share, notes
 
 
 def compare(
-    net: Net, outputs: Sequence[Array], inputs: Sequence[Array], rounds_activations: bool
+    net: Net,
+    outputs: Sequence[Array],
+    inputs: Sequence[Array],
+    rounds_activations: bool,
+    judged: bool = False,
 ) -> float:
-    """Return the largest error of a file's outputs, or raise `ExportError` if it is too large."""
+    """Return the largest error of a file's outputs, or raise `MismatchError` if it is too large.
+
+    `judged` says that the caller has a better measure for rounded activations.
+    """
     # A GPU multiplies float32 with fewer bits than the files' runtimes do.
     coarse = bool(tf.config.list_logical_devices("GPU"))
     coarse |= any("16" in layer.compute_dtype for layer in net.layers.values())
@@ -60,13 +76,14 @@ def compare(
         got, wanted = got.astype(np.float64), wanted.astype(np.float64)
         error_share = float(np.abs(got - wanted).max() / (np.abs(wanted).max() + 1e-12))
         if rounds_activations:
-            if not np.linalg.norm(got - wanted) <= _ROUNDED_TOLERANCE * np.linalg.norm(wanted):
-                raise ExportError(
+            near = np.linalg.norm(got - wanted) <= _ROUNDED_TOLERANCE * np.linalg.norm(wanted)
+            if not (near or judged):
+                raise MismatchError(
                     f"with integer activations its output {port.name!r} is far from the model's; "
                     "a larger --activation_bits rounds them less"
                 )
         elif not error_share <= (5e-2 if coarse else 2e-3):
-            raise ExportError(
+            raise MismatchError(
                 f"its output {port.name!r} differs from the model's by {error_share:.1%}"
             )
         worst = max(worst, error_share)

@@ -16,6 +16,7 @@ from kerf.core.errors import ExportError, KerfError
 from kerf.core.execution import Execution
 from kerf.core.quantized import FLOAT_BITS, Quantized
 from kerf.core.workload import Workload
+from kerf.evaluation.fidelity import calibrated
 from kerf.evaluation.subject import Subject
 from kerf.nets.net import Net
 from kerf.targets.base import Target
@@ -30,6 +31,8 @@ from kerf.utils.files import size_on_disk
 
 _NOTHING = Workload(False, 1, 1, 1, 1)
 """Its time is that of the call alone, which a whole model pays only once."""
+_SHORT_PASS, _MOST_IN_A_SHORT_PASS = 2e10, 20_000
+"""These FLOPs and these samples each take about a second."""
 
 
 @dataclass(frozen=True)
@@ -64,20 +67,22 @@ class Deployment:
 
     def calibrated(self, target: Target, quantized: Quantized | None = None) -> Quantized:
         """Add the samples with which a target of only integers rounds what no learner has."""
-        quantized, subject = quantized or Quantized(), self._subject
+        is_original, subject = quantized is None, self._subject
+        quantized = quantized or Quantized()
         if not target.only_integers or quantized.calibration:
             return quantized
-        return replace(
-            quantized,
-            calibration=subject.range_batches(),
-            regresses=subject.task.regresses,
-            activation_bits=target.options.activation_bits or 8,
-        )
+        bits = target.options.activation_bits or 8
+        found = calibrated(replace(quantized, activation_bits=bits), subject, demanded=True)
+        return self._for_costs(found) if is_original else found
+
+    def _for_costs(self, quantized: Quantized) -> Quantized:
+        """Ranges seldom change a file's size or time, so these get no long pass over the data."""
+        samples = len(self._subject.data.train)
+        is_short = self._subject.affordable(_SHORT_PASS, 0, _MOST_IN_A_SHORT_PASS) >= samples
+        return quantized if is_short else replace(quantized, training=None)
 
     def trial(self, net: Net, quantized: Quantized | None = None) -> Trial:
-        quantized = self.calibrated(self.target, quantized)
-        if self.target.only_integers:  # The ranges change no op, so a few samples will do.
-            quantized = replace(quantized, calibration=quantized.calibration[:1])
+        quantized = self._for_costs(self.calibrated(self.target, quantized))
         with tempfile.TemporaryDirectory(prefix="kerf-") as folder:
             path = Path(folder) / self.target.filename
             try:
@@ -217,7 +222,7 @@ class Deployment:
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
         inputs = self._subject.data.validation.take(slice(2)).inputs
         try:
-            write_checked(target, net, folder, inputs, quantized)
+            write_checked(target, net, folder, inputs, quantized and self._for_costs(quantized))
         except ExportError as error:
             raise KerfError(
                 f"--keep_latency times {target.filename}, which can't be written: {error}. "

@@ -1,10 +1,11 @@
 """Dynamic activations are rounded a token at a time, by that token's own range.
 
 They need no calibration, but a few large inputs can take all of a token's levels. Validation
-samples show which layers must multiply those apart, and timings whether integers pay at all.
+samples show which layers must multiply those apart or stay float, and timings whether integers
+pay at all.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -12,9 +13,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from kerf.core.noise import Noise
 from kerf.core.quantized import FLOAT_BITS
 from kerf.core.ranges import LEVELS
 from kerf.evaluation.divergence import Comparison
+from kerf.evaluation.fidelity import Fidelity
 from kerf.evaluation.subject import Subject
 from kerf.learners.channel_pruned.costs import workload
 from kerf.nets.kernels import Kernel, watching
@@ -27,8 +30,6 @@ _MOST_OUTLIERS, _OUTLYING = 8, 4.0
 """Up to this many inputs go apart, if they are this many times the size of the next one."""
 _TOLERANCE = 0.003
 """Rounding the activations may add this divergence, which is about 0.3% of a perplexity."""
-_HOPELESS = 0.2
-"""If it still adds this much with every outlier apart, the activations stay float."""
 _TIMED_WEIGHTS = 250_000
 """A smaller kernel's time is mostly that of the call."""
 _BATCHES = 4
@@ -47,32 +48,59 @@ def integers_pay(subject: Subject, kernels: Sequence[Kernel], deployment: Deploy
     return integers <= 1.2 * floats
 
 
-def choose_outliers(
-    subject: Subject, net: Net, kernels: Sequence[Kernel]
-) -> dict[str, Array] | None:
-    """Return the inputs of each kernel that stay float, or None if all must."""
+def choose_outliers(subject: Subject, net: Net, kernels: Sequence[Kernel]) -> dict[str, Array]:
+    """Return the kernels that can round their inputs, each with the inputs that stay float."""
     candidates, gains = _candidates(subject, net, kernels)
     rounded = {k.path: tf.Variable(tf.ones(k.layout.shape[1]), trainable=False) for k in kernels}
     hooks = [(k.source, partial(_rounding, k, rounded[k.path])) for k in kernels]
     divergence = Comparison(subject, net, subject.score_samples, hooks)
     ranked = sorted((path for path in gains if len(candidates[path])), key=lambda p: -gains[p])
 
-    def with_apart(paths: Sequence[str]) -> float:
+    def assign(apart: Sequence[str], floats: Collection[str]) -> None:
         for path, mask in rounded.items():
-            apart = candidates[path][: None if path in paths else 0]
-            mask.assign(~np.isin(np.arange(mask.shape[0]), apart) * np.float32(1))
+            kept = np.isin(np.arange(mask.shape[0]), candidates[path] if path in apart else ())
+            mask.assign(~kept * np.float32(path not in floats))
+
+    def with_apart(paths: Sequence[str], floats: Collection[str] = ()) -> float:
+        assign(paths, floats)
         return divergence()
 
-    for mask in rounded.values():
-        mask.assign(tf.zeros_like(mask))
-    unrounded, best = divergence(), with_apart(ranked)
-    if not best - unrounded < _HOPELESS:
-        return None
     # Each layer with outliers apart takes four more ops, so as few as will do get them.
-    count, goal = 0, max(best, unrounded) + _TOLERANCE
+    count, goal = 0, max(with_apart(ranked), with_apart((), rounded)) + _TOLERANCE
     while count < len(ranked) and with_apart(ranked[:count]) > goal:
         count = max(2 * count, 1)
-    return {p: each if p in ranked[:count] else each[:0] for p, each in candidates.items()}
+    apart, floats, noisiest = ranked[:count], list[str](), list[str]()
+
+    def predict(inputs: Sequence[Array]) -> list[Array]:
+        with hooked(hooks):
+            return [np.asarray(output) for output in net(inputs)]
+
+    fidelity = Fidelity(subject, demanded=False)
+    assign(apart, floats)
+    while len(floats) < len(kernels) and fidelity.excess(predict, net.predict) > 1:
+        noisiest = noisiest or _noisiest(net, kernels, rounded, fidelity.batches[0])
+        assign(apart, floats := noisiest[: max(2 * len(floats), 1)])
+    kept = (path for path in candidates if path not in floats)
+    return {path: candidates[path][: None if path in apart else 0] for path in kept}
+
+
+def _noisiest(
+    net: Net, kernels: Sequence[Kernel], masks: Mapping[str, Any], inputs: Sequence[Array]
+) -> list[str]:
+    """Return the kernels' paths, first those whose outputs the rounding of their inputs spoils."""
+    noises = {kernel.path: Noise() for kernel in kernels}
+
+    def record(kernel: Kernel, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        exact, rounded = (
+            call(*args, **kwargs),
+            _rounding(kernel, masks[kernel.path], call, *args, **kwargs),
+        )
+        noises[kernel.path].add(np.asarray(rounded), np.asarray(exact))
+        return exact
+
+    with hooked((kernel.source, partial(record, kernel)) for kernel in kernels):
+        net(inputs)
+    return sorted(noises, key=lambda path: -max(noises[path].by_channel, noises[path].by_sample))
 
 
 def _candidates(

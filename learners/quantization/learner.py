@@ -12,6 +12,7 @@ from kerf.core.execution import decided_by_chief, resumable
 from kerf.core.quantized import FLOAT_BITS
 from kerf.core.report import LearnerFigures
 from kerf.core.space import Space, Unit
+from kerf.evaluation.fidelity import unbounded_inputs
 from kerf.evaluation.subject import Subject
 from kerf.learners.base import Levels
 from kerf.learners.kernel_learner import KernelLearner, Solver
@@ -94,6 +95,13 @@ class UniformQuant(KernelLearner):
     @property
     def _rounds(self) -> bool:
         return bool(self.options.activation_bits in (8, 16))
+
+    @cached_property
+    def _clips(self) -> bool:
+        """Only a classifier of bounded inputs may learn ranges that cut its activations off."""
+        if self.options.activation_bits == 16 or self.subject.task.regresses:
+            return False
+        return not unbounded_inputs(self.subject.range_batches())
 
     @cached_property
     def units(self) -> Sequence[Unit]:
@@ -218,8 +226,7 @@ class UniformQuant(KernelLearner):
         if not kernels or not (forced or integers_pay(self.source, kernels, self.deployment)):
             return None
         with self.execution.console.timed("calibrate"):
-            found = choose_outliers(self.source, compressed.net, kernels)
-        return dict(compressed.dynamic or {}) if found is None and forced else found
+            return choose_outliers(self.source, compressed.net, kernels) or None
 
     def _within_bytes(self, compressed: Compressed) -> Compressed:
         if not self._trims:
@@ -263,7 +270,7 @@ class UniformQuant(KernelLearner):
             dense = (k for k in kernels if k.source and k.kind in ("dense", "embedding"))
             dynamic = {k.path: np.zeros(0, int) for k in dense if k.layout.shape[0] == 1}
         elif self._rounds and fits:
-            activations = {} if wide else activation_ranges(self.subject, net, set(fits))
+            activations = activation_ranges(self.subject, net, set(fits)) if self._clips else {}
 
         def unround() -> None:
             # From the middle of its cell, a weight would need many steps to reach another level.
@@ -287,7 +294,8 @@ class UniformQuant(KernelLearner):
         )
         if self._shortens:
             shorten_floats(compressed)
-        return replace(compressed, activation_bits=16) if wide else compressed
+        demanded = self.options.activation_scales != "by-model"
+        return replace(compressed, activation_bits=16 if wide else 8, integers_demanded=demanded)
 
 
 class NonUniformQuant(UniformQuant):

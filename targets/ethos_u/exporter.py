@@ -40,7 +40,7 @@ class EthosUExporter(Exporter):
 
     def write(self, net: Net, path: Path, quantized: Quantized) -> ExportNotes:
         # Vela takes no int4 tensor, and its coder finds the few values that such a kernel has.
-        file = integer_file(net, path, quantized, nibbles=False)
+        file = integer_file(net, path, quantized, False, self.options.include_samples)
         compiled, least_ram = self._compiled(file.content)
         path.write_bytes(file.content)
         path.with_name(COMPILED).write_bytes(compiled.content)
@@ -66,7 +66,14 @@ class EthosUExporter(Exporter):
                 f"Vela leaves {on_cpu.total()} op(s) to the CPU, and counts neither their cycles "
                 f"nor their weights: {', '.join(on_cpu)}"
             )
-        return ExportNotes(notes, file.figures | figures, True, None, compiled.flash, least_ram)
+        return ExportNotes(
+            notes,
+            file.figures | figures,
+            rounds_activations=True,
+            integers_demanded=True,
+            budgeted_bytes=compiled.flash,
+            least_ram=least_ram,
+        )
 
     def _compiled(self, content: bytes) -> tuple[Compiled, int]:
         """Return the fastest schedule within --max_ram, and the least SRAM of any."""

@@ -25,6 +25,7 @@ class Microcontroller(Target):
         activation_bits: int | None = None
         max_bytes: int | None = None
         max_ram: int | None = None
+        include_samples: bool = False
 
     filename = "model.tflite"
     companions: tuple[str, ...] = (SOURCES,)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,8 +11,9 @@ from kerf.core.quantized import Quantized
 from kerf.evaluation.task import Predict
 from kerf.nets.net import Net
 from kerf.targets.exporter import Exporter, ExportNotes
-from kerf.targets.litert.exporter import cores, decoded, encoded
 from kerf.targets.litert.integer.flatbuffer import File, dtype_of
+from kerf.targets.litert.ports import affine_of
+from kerf.targets.litert.running import cores, decoded, encoded
 from kerf.targets.micro import SOURCES
 from kerf.targets.micro.arena import arrangements
 from kerf.targets.micro.integer_file import integer_file
@@ -37,7 +38,7 @@ class MicroExporter(Exporter):
         # Bytes are then free, and int4 kernels are the last thing that could be given up for RAM.
         may_widen = most and not self.options.max_bytes
         for nibbles in (True, False) if may_widen else (True,):
-            file = integer_file(net, path, quantized, nibbles)
+            file = integer_file(net, path, quantized, nibbles, self.options.include_samples)
             forms = [_Arranged(x, interpreter.least_arena(x)) for x in arrangements(file.content)]
             least = min(forms, key=lambda form: form.arena)
             if not most or least.arena <= most or "int4" not in file.figures["kernel_types"]:
@@ -52,7 +53,13 @@ class MicroExporter(Exporter):
         vector = (inputs, interpreter.run(inputs))
         write_sources(path.with_name(SOURCES), content, (arena, _MEASURED), *vector)
         figures = file.figures | {"ram_bytes": arena}
-        return ExportNotes(file.notes, figures, rounds_activations=True, least_ram=least.arena)
+        return ExportNotes(
+            file.notes,
+            figures,
+            rounds_activations=True,
+            integers_demanded=True,
+            least_ram=least.arena,
+        )
 
     def load(self, net: Net, path: Path, threads: int | None = None) -> Predict:
         content, interpreters = path.read_bytes(), list[Interpreter]()
@@ -67,7 +74,7 @@ class MicroExporter(Exporter):
             with ThreadPoolExecutor(count) as pool:
                 answers = zip(*pool.map(Interpreter.run, interpreters, parts), strict=True)
             pairs = zip(answers, graph.outputs, strict=True)
-            return [decoded(np.concatenate(x), *_affine(graph.tensors[t])) for x, t in pairs]
+            return [decoded(np.concatenate(x), *affine_of(graph.tensors[t])) for x, t in pairs]
 
         return predict
 
@@ -81,12 +88,6 @@ def as_ports(file: File, inputs: Sequence[Array]) -> list[Array]:
     tensors = (graph.tensors[index] for index in graph.inputs)
     pairs = zip(inputs, tensors, strict=True)
     return [
-        encoded(as_served(x), *_affine(t), dtype=dtype_of(t)).astype(dtype_of(t)) for x, t in pairs
+        encoded(as_served(x), *affine_of(t), dtype=dtype_of(t)).astype(dtype_of(t))
+        for x, t in pairs
     ]
-
-
-def _affine(tensor: Any) -> tuple[float, int]:
-    numbers = tensor.quantization
-    if not numbers or numbers.scale is None:
-        return 0.0, 0
-    return float(numbers.scale[0]), int(numbers.zeroPoint[0])

@@ -3,17 +3,20 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from kerf.core.quantized import Quantized
 from kerf.core.report import FileReport
 from kerf.nets.net import Net
 from kerf.targets.litert.converter import MissingOpsError
-from kerf.targets.litert.exporter import calibrated_one_by_one, float_notes, runtime_figures
+from kerf.targets.litert.exporter import float_notes, integer_figures
 from kerf.targets.litert.floats import write_floats
-from kerf.targets.litert.integer.calibration import calibrate
 from kerf.targets.litert.integer.flatbuffer import File
-from kerf.targets.litert.integer.rewrite import to_integers
+from kerf.targets.litert.integer.precision import choose_activations
+from kerf.targets.litert.integer.rewrite import FloatFile
+from kerf.targets.litert.ports import put_in_order
 from kerf.targets.micro import operators, recurrent, tracing
-from kerf.utils.arrays import Array
+from kerf.utils.arrays import Array, generator
 
 
 @dataclass(frozen=True)
@@ -22,46 +25,47 @@ class IntegerFile:
     notes: list[str]
     figures: FileReport
     sample: list[Array]
-    """This is one real sample's inputs, as the model takes them."""
+    """This is the test vector's inputs, as the model takes them."""
 
 
-def integer_file(net: Net, path: Path, quantized: Quantized, nibbles: bool) -> IntegerFile:
+def integer_file(
+    net: Net, path: Path, quantized: Quantized, nibbles: bool, real_sample: bool = False
+) -> IntegerFile:
     """`path` is where the converter may leave its float file."""
     operators.check_ports(net)
-    fused, quantized = set[int](), calibrated_one_by_one(quantized)
+    fused = set[int]()
     hooks = [*tracing.plain_hooks(net), *recurrent.fusing_hooks(net, fused)]
     try:
         write_floats(net, path, False, True, batch=1, hooks=[*hooks, *tracing.naming_hooks(net)])
     except MissingOpsError as error:
         raise operators.refusal(net, error.names, error.failure) from error
+    put_in_order(path, net)
     file = operators.adapted(File(path.read_bytes()))
     operators.check_operators(file, net)
     recurrent.without_cell_clip(file)
-    _ports_in_order(file, net)
-    floats = file.finished()
-    calibration = calibrate(floats, net, quantized)
+    graph = file.model.subgraphs[0]
+    for port, tensor in zip(
+        (*net.inputs, *net.outputs), (*graph.inputs, *graph.outputs), strict=True
+    ):
+        graph.tensors[tensor].name = port.name
+    floats = FloatFile(file.finished(), net, quantized)
     dialect = operators.dialect(quantized.activation_bits, nibbles)
-    written = to_integers(floats, net, quantized, calibration, dialect)
-    notes = [*recurrent.unrolled_notes(net, fused), *float_notes(written)]
-    if calibration.uneven:
+    calibration = choose_activations(floats, dialect)
+    written = floats.to_integers(calibration, dialect)
+    notes = [*recurrent.unrolled_notes(net, fused), *float_notes(written, True)]
+    if calibration.wide:
         notes.append(
-            "an input's features differ too much in size for one scale. Normalise them before the "
-            "model" + (", or give --activation_bits 16" if dialect.activation_bits == 8 else "")
+            f"its inputs and its first {written.activations().get('int16', 0)} layer(s) with "
+            "weights are int16, because 8 bits would change its answers"
         )
     content = operators.split_concatenations(written.file).finished()
-    figures: FileReport = {
-        "kernel_types": dict(written.kernel_types),
-        "float_ops": written.float_ops(),
-        **runtime_figures(written.file),
-    }
-    return IntegerFile(content, notes, figures, list(quantized.calibration[0]))
+    columns = [np.concatenate(column) for column in zip(*quantized.calibration, strict=True)]
+    sample = [values[:1] if real_sample else _made_up(values) for values in columns]
+    return IntegerFile(content, notes, integer_figures(written, net), sample)
 
 
-def _ports_in_order(file: File, net: Net) -> None:
-    """TFLite Micro reads no signature, so its ports are known by their places."""
-    (signature,), graph = file.model.signatureDefs, file.model.subgraphs[0]
-    for side, ports in (("inputs", net.inputs), ("outputs", net.outputs)):
-        places = {entry.name.decode(): entry.tensorIndex for entry in getattr(signature, side)}
-        setattr(graph, side, [places[port.name] for port in ports])
-        for port in ports:
-            graph.tensors[places[port.name]].name = port.name
+def _made_up(samples: Array) -> Array:
+    """Return a batch of one that is noise, with each value within those that its place takes."""
+    low, high = (end(samples, axis=0, keepdims=True).astype(float) for end in (np.min, np.max))
+    values = generator(0, "test vector").uniform(low, high)
+    return (values if samples.dtype.kind == "f" else np.rint(values)).astype(samples.dtype)

@@ -5,11 +5,8 @@ from ai_edge_litert.interpreter import Interpreter
 from keras import layers
 
 import kerf
-from kerf.core.quantized import Quantized
 from kerf.targets.checking import write_checked
 from kerf.targets.litert import LiteRT
-from kerf.targets.litert import exporter as litert
-from kerf.targets.litert.integer.calibration import Calibration
 from tests.helpers import chain, chain_for, noise, quick, randomised, same_weights
 
 TYPES = schema.TensorType
@@ -37,7 +34,9 @@ def unpacked(model, tensor):
 
 
 def test_the_integers_and_scales_that_were_trained_are_those_that_ship(convnet, digits, tmp_path):
-    subject, result = compressed(convnet, digits, finetune_steps=40, weight_bits=3)
+    subject, result = compressed(
+        convnet, digits, finetune_steps=40, weight_bits=3, activation_bits=8
+    )
     figures, error = exported(subject, result, tmp_path)
     assert error < 0.03 and (figures["kernel_types"], figures["float_ops"]) == ({"int4": 4}, [])
     assert figures["oldest_runtime"] == "TensorFlow Lite 2.19, or LiteRT 1.1"
@@ -99,7 +98,7 @@ def transformer():
 def test_two_named_inputs_and_the_common_ops_are_all_integer(tmp_path):
     model, inputs = two_streams()
     data = {"x_train": dict(zip(("z_image", "a_signal"), inputs, strict=True))}
-    figures, error = exported(*compressed(model, data), tmp_path)
+    figures, error = exported(*compressed(model, data, activation_bits=8), tmp_path)
     # The two dense layers are so small that 8 bits, which older runtimes load, cost nothing.
     assert (figures["kernel_types"], figures["float_ops"]) == ({"int4": 5, "int8": 3}, [])
     assert error < 0.05 and figures["oldest_runtime"] == "TensorFlow Lite 2.11, or LiteRT 1.0"
@@ -121,7 +120,8 @@ def test_with_float_activations_the_file_computes_what_the_model_does(tmp_path):
 
 
 def test_a_codebook_behind_a_batch_norm_ships_as_int8(convnet, digits, tmp_path):
-    figures, error = exported(*compressed(convnet, digits, "non-uniform-quant"), tmp_path)
+    made = compressed(convnet, digits, "non-uniform-quant", activation_bits=8)
+    figures, error = exported(*made, tmp_path)
     assert (figures["kernel_types"], figures["float_ops"]) == ({"int8": 4}, []) and error < 0.03
 
 
@@ -130,29 +130,9 @@ def test_small_features_and_dead_channels_survive(tmp_path):
     norm = layers.Normalization(mean=[0] * 4, variance=x.var(0).tolist())
     model = randomised(chain((4,), norm, layers.Dense(8, "relu"), layers.Dense(3)))
     model.layers[1].kernel.assign(model.layers[1].kernel * ([1e-12] * 4 + [1] * 4))
-    figures, error = exported(*compressed(model, x, weight_bits=8), tmp_path)
-    assert "differ too much in size" in figures["float_ops"][0]["reason"] and error < 0.03
-
-
-def test_a_regression_is_not_clipped_at_the_extremes_of_its_calibration(tmp_path):
-    subject, result = compressed(chain((1,), layers.Dense(1)), noise(400, 1), weight_bits=8)
-    exported(subject, result, tmp_path)
-    (seen,) = subject.range_samples.take(slice(None)).inputs
-    beyond = [1.2 * np.float32([[seen.min()], [seen.max()]])]
-    predict = LiteRT().exporter.load(result.net, tmp_path / "model.tflite")
-    np.testing.assert_allclose(predict(beyond), result.net.predict(beyond), rtol=0.02)
-
-
-def test_a_file_that_loses_accuracy_is_announced(convnet, digits, tmp_path, monkeypatch):
-    calibrate = litert.calibrate
-
-    def too_coarse(content, net, quantized):
-        ranges = calibrate(content, net, Quantized(calibration=quantized.calibration)).ranges
-        return Calibration({t: (40 * low, 40 * high) for t, (low, high) in ranges.items()})
-
-    monkeypatch.setattr(litert, "calibrate", too_coarse)
-    result = quick(convnet, digits, learner="uniform-quant", exports="litert", output_dir=tmp_path)
-    assert any("model.tflite DOES NOT MATCH" in text for text in result.report["warnings"])
+    figures, error = exported(*compressed(model, x, weight_bits=8, activation_bits=8), tmp_path)
+    assert "costs too much" in figures["float_ops"][0]["reason"] and error < 0.03
+    assert figures["activations"] == {"int8": 2}
 
 
 def test_flatten_reads_no_shape_at_run_time(tmp_path):

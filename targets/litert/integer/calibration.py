@@ -1,7 +1,7 @@
 """Calibration finds the range of every float tensor in a .tflite file's main graph."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -15,14 +15,15 @@ from kerf.nets.net import Net
 from kerf.nets.tree import hooked
 from kerf.targets.litert.integer import lstm
 from kerf.targets.litert.integer.flatbuffer import File, Type
+from kerf.targets.litert.integer.flow import Flow
 from kerf.targets.litert.integer.ops import LSTM
+from kerf.targets.litert.running import exposed, one_by_one
 from kerf.targets.signature import SIGNATURE, as_served
 from kerf.utils.arrays import Array
 
-_FEWEST_LEVELS = 8
-"""A feature that spans fewer of the 255 levels than this keeps less than three bits."""
-_HEADROOM = 1.3
-"""Later samples will exceed the extremes of a few hundred."""
+UNBOUNDED, LAST = "a calibrated range would clip its input", "it computes an output"
+_HEADROOM, _ROOM_PAST_ALL = 1.3, 1.1
+"""Later samples will exceed the extremes of a few hundred, and those of all by less."""
 _LOGITS_KEPT = 20_000
 """At most this many are kept from each batch, which bounds the memory for many classes."""
 
@@ -31,8 +32,12 @@ _LOGITS_KEPT = 20_000
 class Calibration:
     ranges: Mapping[int, tuple[float, float]]
     """The keys are tensors. One that holds infinities has no range."""
-    uneven: frozenset[int] = frozenset()
-    """These inputs have a feature so much smaller than the others that 8 bits would erase it."""
+    spared: Mapping[int, str] = field(default_factory=dict)
+    """No op rounds these tensors to their range, each for the reason given."""
+    exact: frozenset[int] = frozenset()
+    """The layers that make these spared tensors don't round their inputs dynamically either."""
+    wide: frozenset[int] = frozenset()
+    """These tensors have 16 bits in a file of 8."""
 
 
 def calibrate(content: bytes, net: Net, quantized: Quantized) -> Calibration:
@@ -52,7 +57,10 @@ def calibrate(content: bytes, net: Net, quantized: Quantized) -> Calibration:
     }
     fed: dict[int, list[Array]] = {tensor: [] for tensor in inputs}
     fingerprints: dict[int, Array] = {}
-    for read in _runs(content, net, quantized.calibration):
+    batches, first = quantized.calibration, graph.tensors[graph.inputs[0]]
+    if (first.shape if first.shapeSignature is None else first.shapeSignature)[0] == 1:
+        batches = [row for batch in batches for row in one_by_one(batch)]
+    for read in _runs(content, net, batches):
         for tensor, histogram in histograms.items():
             values = read(tensor)
             histogram.add(values)
@@ -63,26 +71,45 @@ def calibrate(content: bytes, net: Net, quantized: Quantized) -> Calibration:
             if tensor in logits:
                 rows = values.reshape(-1, values.shape[-1])
                 logits[tensor].append(rows[:: -(-rows.size // _LOGITS_KEPT)])
-    trained = _trained_ranges(net, quantized)
-    ranges = {}
+    flow, histograms = Flow(file), {t: each for t, each in histograms.items() if each.is_finite}
+    unclipped = dict.fromkeys(flow.last_stretch(), LAST)
+    unclipped |= dict.fromkeys(flow.unbounded(quantized.unbounded), UNBOUNDED)
+    spared = {} if quantized.demanded else unclipped
+    # Only a classifier gains from giving up a tensor's rare large values for finer steps.
+    clips = quantized.activation_bits == 8 and not quantized.regresses
+    covered = {t for t in histograms if t in fed or t in unclipped or not clips} - spared.keys()
+    covered -= logits.keys() - flow.unbounded(quantized.unbounded) if clips else set()
+    room = _HEADROOM
+    if quantized.training and (quantized.demanded or quantized.regresses):
+        watched = {t: histograms[t] for t in covered if t in flow.makers or t in fed}
+        _extend(watched, file, net, quantized.training())
+        room = _ROOM_PAST_ALL
+    trained, ranges = _trained_ranges(net, quantized, batches[0]), {}
     for tensor, histogram in histograms.items():
         whole = (histogram.low, histogram.high)
-        if not histogram.is_finite:
+        if not histogram.is_finite:  # A later training sample has overflowed it.
             continue
-        if quantized.activation_bits == 16:  # There are levels to spare, so nothing is clipped.
-            ranges[tensor] = (_HEADROOM * histogram.low, _HEADROOM * histogram.high)
-        elif tensor in fed:
-            ranges[tensor] = _input_range(fed[tensor], *whole)
-        elif tensor in graph.outputs:
-            room = _HEADROOM if quantized.regresses else 1.0
+        if tensor in fed and flow.inputs.index(tensor) not in quantized.unbounded:
+            ranges[tensor] = _input_range(fed[tensor], *whole, room)
+        elif tensor in covered or tensor in spared:
             ranges[tensor] = (room * histogram.low, room * histogram.high)
         elif tensor in logits:
             ranges[tensor] = _softmax_range(np.concatenate(logits[tensor]), *whole)
         else:
             same = (ends for sums, ends in trained if _is_same(sums, fingerprints[tensor]))
             ranges[tensor] = next(same, None) or histogram.best_range()
-    levels = 2**quantized.activation_bits - 1
-    return Calibration(ranges, frozenset(t for t in fed if _is_uneven(fed[t], levels)))
+    return Calibration(ranges, spared)
+
+
+def _extend(
+    histograms: Mapping[int, Histogram], file: File, net: Net, batches: Iterable[Sequence[Array]]
+) -> None:
+    """Let each tensor's histogram reach to its extremes on these batches. The file is used up."""
+    if histograms:
+        read = exposed(file, net, histograms)
+        for batch in batches:
+            for histogram, values in zip(histograms.values(), read(batch), strict=True):
+                histogram.extend(values)
 
 
 def _runs(
@@ -111,7 +138,10 @@ def _is_same(first: Array, second: Array) -> bool:
     return bool((np.abs(first - second) <= 1e-4 * first[[0, 1, 2, 1]] * [0, 1, 1, 1]).all())
 
 
-def _trained_ranges(net: Net, quantized: Quantized) -> list[tuple[Array, tuple[float, float]]]:
+def _trained_ranges(
+    net: Net, quantized: Quantized, batch: Sequence[Array]
+) -> list[tuple[Array, tuple[float, float]]]:
+    """Return each with the fingerprint of its tensor on this batch."""
     found = []
 
     def record(ends: tuple[float, float], call: Callable[..., Any], *args: Any, **kw: Any) -> Any:
@@ -121,27 +151,23 @@ def _trained_ranges(net: Net, quantized: Quantized) -> list[tuple[Array, tuple[f
 
     pairs = quantized.ranges.items()
     with hooked((net.layers[path], partial(record, ends)) for path, ends in pairs):
-        net(quantized.calibration[0])
+        net(batch)
     return found
 
 
-def _input_range(batches: Sequence[Array], low: float, high: float) -> tuple[float, float]:
+def _input_range(
+    batches: Sequence[Array], low: float, high: float, room: float
+) -> tuple[float, float]:
     """Whole numbers that fit, such as pixels, get a scale of 1 and lose nothing."""
     whole = high - low <= LEVELS and all(np.array_equal(x, np.rint(x)) for x in batches)
     if whole and high - low > LEVELS / 2:
         return low, low + LEVELS
     # An extreme that comes up more than once is a bound of the data.
     low, high = (
-        end if sum(np.count_nonzero(x == end) for x in batches) > 1 else _HEADROOM * end
+        end if sum(np.count_nonzero(x == end) for x in batches) > 1 else room * end
         for end in (low, high)
     )
     return low, high
-
-
-def _is_uneven(batches: Sequence[Array], levels: int) -> bool:
-    rows = np.concatenate([x.reshape(-1, x.shape[-1] if x.ndim > 1 else 1) for x in batches])
-    spans, whole = np.ptp(rows, axis=0), max(rows.max(), 0) - min(rows.min(), 0)
-    return bool(((spans > 0) & (spans * levels < _FEWEST_LEVELS * whole)).any())
 
 
 def _softmax_range(logits: Array, low: float, high: float) -> tuple[float, float]:

@@ -1,19 +1,31 @@
-"""A dense layer in dynamic-range int8 takes floats, and rounds each row by the row's own range.
+"""A layer in dynamic-range int8 takes floats, and rounds each row or image by its own range.
 
-It needs no calibration, and it is the only form that has a kernel for blocks of zeros.
+It needs no calibration and clips nothing, and only this form has a kernel for blocks of zeros.
 """
 
+import math
 from collections import Counter
 from typing import Any
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from kerf.targets.litert.integer import blocks
+from kerf.targets.litert.integer import blocks, grouped
 from kerf.targets.litert.integer.flatbuffer import File, Type
 from kerf.targets.litert.integer.weights import IntegerKernel
 
 BLOCKS = "int8 blocks"
+_FEWEST_INPUTS, _LEAST_WORK = 64, 2**15
+"""With fewer inputs to a sum, or fewer multiplications, floats are as fast, and are exact."""
+
+
+def pays(graph: Any, operator: Any, kernel: IntegerKernel, narrow: bool) -> bool:
+    """Tell whether a dense layer or a convolution can be dynamic, and would be faster so."""
+    source, result = (graph.tensors[side[0]].shape for side in (operator.inputs, operator.outputs))
+    values = kernel.values
+    if source[-1] != values.shape[-1] or (narrow and not grouped.takes_groups(values)):
+        return False
+    return values[0].size >= _FEWEST_INPUTS and values.size * math.prod(result[1:-1]) >= _LEAST_WORK
 
 
 class DynamicLayers:
@@ -39,6 +51,17 @@ class DynamicLayers:
         missing = self._graph.tensors[operator.inputs[1]].shape[1] - kernel.values.shape[1]
         bias = self._computed_bias(operator, len(kernel.values))
         return [bias, self._padding(operator, missing)] if missing else [bias]
+
+    def in_groups(self, operator: Any, kernel: IntegerKernel) -> list[Any]:
+        """Give a dense layer this 4-bit kernel, and return it with the ops that must follow."""
+        if (floats := operator.inputs[1]) not in self._stored:
+            scales = np.broadcast_to(kernel.scales[:, None], (len(kernel.values), 1))
+            rows = grouped.Grouped("", kernel.values, scales)
+            self._stored[floats] = grouped.add_groups(self._file, self._graph, rows)
+            self.kernel_types["int4"] += 1
+        operator.inputs[1] = self._stored[floats]
+        operator.builtinOptions.asymmetricQuantizeInputs = True
+        return [operator, *grouped.unfused(self._file, self._graph, operator)]
 
     def _computed_bias(self, operator: Any, outputs: int) -> Any:
         """Return an op that makes the bias, which keeps the layer from the XNNPACK delegate.

@@ -14,6 +14,11 @@ from kerf.utils.arrays import Array
 
 _LEAST_GROUP = 32
 """LiteRT's kernels take groups of 4-bit weights in multiples of this."""
+_FEWEST_ROWS = 4
+"""Its builtin kernel refuses groups in a layer with fewer outputs."""
+_ACTIVATIONS = {
+    number: name for name, number in vars(schema.ActivationFunctionType).items() if name.isupper()
+}
 
 
 class Grouped(NamedTuple):
@@ -39,8 +44,8 @@ class KnownKernels:
             )
             groups = form.scales.size // len(values) if form.scales.size > 1 else 1
             size = values.shape[1] // max(groups, 1)
-            takes_groups = fits_nibbles(values) and not size % _LEAST_GROUP
-            if groups == 1 or (groups > 1 and takes_groups):
+            divides = fits_nibbles(values) and not size % _LEAST_GROUP
+            if groups == 1 or (groups > 1 and divides):
                 found = Grouped(kernel.path, np.ascontiguousarray(values), scales[:, ::size].copy())
                 self._by_signs.setdefault(_signs(found.values), []).append(found)
 
@@ -58,11 +63,39 @@ class KnownKernels:
         return None
 
 
-def add_kernel(file: File, graph: Any, kernel: Grouped, narrow: bool) -> int:
-    """Add the tensor, with a scale for each row or with a tensor of float16 scales for groups."""
+def takes_groups(values: Array) -> bool:
+    """Tell whether each whole row of a 4-bit kernel can be one group.
+
+    A dynamic layer needs that. With a plain scale for each row, LiteRT's builtin kernel misreads
+    a weight of -8 up to release 2.3, and no op version keeps those releases from loading it.
+    """
+    return values.ndim == 2 and len(values) >= _FEWEST_ROWS and not values.shape[1] % _LEAST_GROUP
+
+
+def unfused(file: File, graph: Any, operator: Any) -> list[Any]:
+    """Return a dense layer's activation as an op. Up to LiteRT 2.3, groups skip a fused one."""
+    options, result = operator.builtinOptions, int(operator.outputs[0])
+    if not options.fusedActivationFunction:
+        return []
+    name = _ACTIVATIONS[options.fusedActivationFunction]
+    operator.outputs = [file.add_tensor(graph, graph.tensors[result], Type.FLOAT32, [])]
+    options.fusedActivationFunction = schema.ActivationFunctionType.NONE
+    return [file.operator(name, list(operator.outputs), [result])]
+
+
+def add_rows(file: File, graph: Any, kernel: Grouped, narrow: bool) -> int:
+    """Add the tensor, with a scale for each row."""
     like, kind = schema.TensorT(list(kernel.values.shape)), Type.INT4 if narrow else Type.INT8
-    if (groups := kernel.scales.shape[1]) == 1:
-        return file.add_tensor(graph, like, kind, kernel.scales[:, 0], values=kernel.values)
+    return file.add_tensor(graph, like, kind, kernel.scales[:, 0], values=kernel.values)
+
+
+def add_groups(file: File, graph: Any, kernel: Grouped) -> int:
+    """Add the tensor at 4 bits, with a tensor of float16 scales for its groups."""
+    like, kind, groups = (
+        schema.TensorT(list(kernel.values.shape)),
+        Type.INT4,
+        kernel.scales.shape[1],
+    )
     halves = schema.TensorT(list(kernel.scales.shape), Type.FLOAT16)
     scales = file.append(graph, halves, np.maximum(kernel.scales, np.finfo(np.float16).tiny))
     like.type, like.quantization = kind, schema.QuantizationParametersT()

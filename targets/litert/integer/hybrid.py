@@ -20,9 +20,6 @@ from kerf.utils.arrays import Array
 
 OUTLIERS = b"outliers"
 """A tensor of this name has the few columns that multiply outliers, and stays float."""
-_ACTIVATIONS = {
-    number: name for name, number in vars(schema.ActivationFunctionType).items() if name.isupper()
-}
 
 
 class Hybrids:
@@ -33,14 +30,16 @@ class Hybrids:
         self._dynamic, self._nibbles = quantized.dynamic or {}, nibbles
         self._sparse, self._stored = DynamicLayers(file, graph), dict[bytes, int]()
         self._types: Counter[str] = Counter()
+        self._found: dict[int, Grouped | None] = {}
+        self._products = {x.path for x in map(self._multiplied, graph.operators) if x}
 
     def rewrite(self) -> Counter[str]:
         """Rewrite the graph in place, and return the kernels that were added, by type."""
         operators = []
         for operator in self._graph.operators:
             operator.inputs, name = [*map(int, operator.inputs)], self._file.name(operator)
-            if name == "FULLY_CONNECTED" and self._dynamic:
-                operators += self._dense(operator)
+            if kernel := self._multiplied(operator):
+                operators += self._dense(operator, kernel)
                 continue
             if name == "GATHER" and not operator.builtinOptions.axis:
                 self._lookup(operator)
@@ -56,11 +55,8 @@ class Hybrids:
             operator.opcodeIndex = self._file.code("EMBEDDING_LOOKUP")
             operator.builtinOptionsType, operator.builtinOptions = 0, None
 
-    def _dense(self, operator: Any) -> list[Any]:
-        source, floats = operator.inputs[:2]
-        if (kernel := self._find(floats)) is None or kernel.path not in self._dynamic:
-            return [operator]
-        before, after = list[Any](), list[Any]()
+    def _dense(self, operator: Any, kernel: Grouped) -> list[Any]:
+        source, before, after = operator.inputs[0], list[Any](), list[Any]()
         whole_rows = self._graph.tensors[source].shape[-1] == kernel.values.shape[1]
         if len(outliers := self._dynamic[kernel.path]) and whole_rows:
             before, after = self._apart(operator, outliers)
@@ -69,17 +65,9 @@ class Hybrids:
             return [*before, *self._sparse.rewrite(operator, by_row), operator, *after]
         operator.inputs[1] = self._store(kernel)
         operator.builtinOptions.asymmetricQuantizeInputs = True
-        if kernel.scales.shape[1] > 1 and operator.builtinOptions.fusedActivationFunction:
-            after = [self._unfused(operator)]
+        if self._is_narrow(kernel):
+            after += grouped.unfused(self._file, self._graph, operator)
         return [*before, operator, *after]
-
-    def _unfused(self, operator: Any) -> Any:
-        """Return the op's activation by itself. Up to LiteRT 2.3, groups skip a fused one."""
-        file, graph, options = self._file, self._graph, operator.builtinOptions
-        name, result = _ACTIVATIONS[options.fusedActivationFunction], int(operator.outputs[0])
-        operator.outputs = [file.add_tensor(graph, graph.tensors[result], Type.FLOAT32, [])]
-        options.fusedActivationFunction = schema.ActivationFunctionType.NONE
-        return file.operator(name, list(operator.outputs), [result])
 
     def _apart(self, operator: Any, outliers: Array) -> tuple[list[Any], list[Any]]:
         """Return the ops that zero these inputs, and those that add their product back."""
@@ -116,15 +104,34 @@ class Hybrids:
         return [op("MUL", [source, mask], usual, schema.MulOptionsT())], after
 
     def _find(self, tensor: int) -> Grouped | None:
-        constant = self._file.constant(self._graph.tensors[tensor])
-        return None if constant is None else self._known.find(constant)
+        if tensor not in self._found:
+            constant = self._file.constant(self._graph.tensors[tensor])
+            self._found[tensor] = None if constant is None else self._known.find(constant)
+        return self._found[tensor]
+
+    def _is_narrow(self, kernel: Grouped) -> bool:
+        even = not kernel.values.shape[1] % 2  # A row must start at a whole byte.
+        in_groups = kernel.scales.shape[1] > 1
+        return in_groups or (self._nibbles and even and fits_nibbles(kernel.values))
+
+    def _multiplied(self, operator: Any) -> Grouped | None:
+        """Return the kernel of an op that is to be a dynamic dense layer."""
+        if self._file.name(operator) != "FULLY_CONNECTED" or not self._dynamic:
+            return None
+        kernel = self._find(int(operator.inputs[1]))
+        if kernel is None or kernel.path not in self._dynamic:
+            return None
+        by_row = IntegerKernel(kernel.values, kernel.scales[:, 0], 0)
+        fits = grouped.takes_groups(kernel.values) or self._sparse.takes(operator, by_row)
+        return kernel if fits or not self._is_narrow(kernel) else None
 
     def _store(self, kernel: Grouped) -> int:
         """A tied embedding is stored once for both of its ops."""
-        in_groups = kernel.scales.shape[1] > 1
-        even = not kernel.values.shape[1] % 2  # A row must start at a whole byte.
-        narrow = in_groups or (self._nibbles and even and fits_nibbles(kernel.values))
+        narrow, several = self._is_narrow(kernel), kernel.scales.shape[1] > 1
         if (key := kernel.path.encode() + kernel.scales.tobytes()) not in self._stored:
-            self._stored[key] = grouped.add_kernel(self._file, self._graph, kernel, narrow)
-            self._types["int4 groups" if in_groups else "int4" if narrow else "int8"] += 1
+            if several or (narrow and kernel.path in self._products):
+                self._stored[key] = grouped.add_groups(self._file, self._graph, kernel)
+            else:
+                self._stored[key] = grouped.add_rows(self._file, self._graph, kernel, narrow)
+            self._types["int4 groups" if several else "int4" if narrow else "int8"] += 1
         return self._stored[key]

@@ -44,6 +44,16 @@ ONLY_8_BITS = frozenset({
     "RELU_N1_TO_1", "SPACE_TO_DEPTH", "SUM", "TILE",
 })
 """They have no kernel for int16 activations."""
+
+BOUNDED = {
+    "ARG_MAX", "ARG_MIN", "BUCKETIZE", "COS", "EMBEDDING_LOOKUP", "HASHTABLE_FIND",
+    "L2_NORMALIZATION", "LOGISTIC", "ONE_HOT", "RELU6", "RELU_0_TO_1", "RELU_N1_TO_1", "SHAPE",
+    "SIGN", "SIN", "SOFTMAX", "TANH", "UNIDIRECTIONAL_SEQUENCE_LSTM",
+}
+"""Their output has limits, whatever their input."""
+
+PICKING = {"GATHER", "GATHER_ND"}
+"""Their output has values of their first input alone."""
 # fmt: on
 
 FIXED = {"SOFTMAX": (1 / 256, -128), "LOGISTIC": (1 / 256, -128), "TANH": (1 / 128, 0)}

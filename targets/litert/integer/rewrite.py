@@ -1,7 +1,8 @@
 """Each op of a graph gets its integer form, with conversions where float ops remain."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,8 @@ from kerf.nets.net import Net
 from kerf.targets.litert.integer import lstm, ops
 from kerf.targets.litert.integer.calibration import Calibration
 from kerf.targets.litert.integer.dialect import Affine, Dialect, to_levels
-from kerf.targets.litert.integer.dynamic import DynamicLayers
-from kerf.targets.litert.integer.flatbuffer import File, Type
+from kerf.targets.litert.integer.dynamic import DynamicLayers, pays
+from kerf.targets.litert.integer.flatbuffer import File, Type, dtype_of
 from kerf.targets.litert.integer.grouped import KnownKernels
 from kerf.targets.litert.integer.hybrid import OUTLIERS, Hybrids
 from kerf.targets.litert.integer.weights import (
@@ -37,34 +38,59 @@ class Rewritten:
     """This counts ops by their name and the reason."""
     dense_errors: list[float] = field(default_factory=list)
     """One scale would add this relative error to each dense kernel that has one per channel."""
+    forms: dict[int, int] = field(default_factory=dict)
+    """This gives the tensor that now stands for each calibrated one of the float file."""
+    rounded: set[int] = field(default_factory=set)
+    """These tensors of the float file have 8 bits of their own, or come from a dynamic layer."""
+
+    def activations(self) -> dict[str, int]:
+        """Count the layers with weights by the activations that they compute with."""
+        found: Counter[str] = Counter()
+        for graph in self.file.model.subgraphs:
+            for operator in graph.operators:
+                if product := ops.PRODUCTS.get(self.file.name(operator)):
+                    data, kernel = (graph.tensors[operator.inputs[x]] for x in (product.data, 1))
+                    is_dynamic = data.type == Type.FLOAT32 != kernel.type
+                    if kernel.name != OUTLIERS:
+                        found["dynamic" if is_dynamic else dtype_of(data).name] += 1
+        return dict(found)
 
     def float_ops(self) -> list[dict[str, Any]]:
         return [{"op": op, "count": n, "reason": why} for (op, why), n in self.left_float.items()]
 
 
-def to_integers(
-    content: bytes,
-    net: Net,
-    quantized: Quantized,
-    calibration: Calibration | None,
-    dialect: Dialect,
-) -> Rewritten:
-    result, matcher = Rewritten(file := File(content)), ScaleMatcher(quantized.weights.values())
-    looks_up = any(kernel.by_token for kernel in find_kernels(net)[0])
-    if (quantized.dynamic or looks_up) and not dialect.embedded:
-        known = KnownKernels(net, quantized)
-        for graph in file.model.subgraphs:
-            hybrids = Hybrids(file, graph, known, quantized, bool(dialect.nibbles))
-            result.kernel_types += hybrids.rewrite()
-    for index, graph in enumerate(file.model.subgraphs):
-        # The other graphs are the bodies of loops, whose tensors calibration can't see.
-        rewriter = _Rewriter(file, graph, matcher, None if index else calibration, dialect)
-        rewriter.run(dialect.integer_io and not index)
-        result.kernel_types += rewriter.kernel_types
-        result.dense_errors += rewriter.dense_errors.values()
-        for (name, reason), count in rewriter.left_float.items() if calibration else ():
-            result.left_float[name, "it is inside a loop" if index else reason] += count
-    return result
+class FloatFile:
+    """The converter's file can be given integers many times over, and finds its kernels once."""
+
+    def __init__(self, content: bytes, net: Net, quantized: Quantized) -> None:
+        self.content, self.net, self.quantized = content, net, quantized
+        self._matcher = ScaleMatcher(quantized.weights.values())
+
+    @cached_property
+    def _known(self) -> KnownKernels | None:
+        looks_up = any(kernel.by_token for kernel in find_kernels(self.net)[0])
+        hybrid = self.quantized.dynamic or looks_up
+        return KnownKernels(self.net, self.quantized) if hybrid else None
+
+    def to_integers(self, calibration: Calibration | None, dialect: Dialect) -> Rewritten:
+        result = Rewritten(file := File(self.content))
+        if not dialect.embedded and self._known:
+            for graph in file.model.subgraphs:
+                hybrids = Hybrids(file, graph, self._known, self.quantized, bool(dialect.nibbles))
+                result.kernel_types += hybrids.rewrite()
+        for index, graph in enumerate(file.model.subgraphs):
+            # The other graphs are the bodies of loops, whose tensors calibration can't see.
+            own = None if index else calibration
+            rewriter = _Rewriter(file, graph, self._matcher, own, dialect)
+            rewriter.run(dialect.integer_io and not index)
+            result.kernel_types += rewriter.kernel_types
+            result.dense_errors += rewriter.dense_errors.values()
+            for (name, reason), count in rewriter.left_float.items() if calibration else ():
+                result.left_float[name, "it is inside a loop" if index else reason] += count
+            if own:
+                result.forms = {tensor: rewriter.coarsest(tensor) for tensor in own.ranges}
+                result.rounded = rewriter.rounded
+        return result
 
 
 class _Rewriter:
@@ -80,32 +106,51 @@ class _Rewriter:
     ) -> None:
         """Without a calibration, only weights become integers."""
         self._file, self._graph, self._matcher = file, graph, matcher
-        self._calibration, self._dialect = calibration or Calibration({}), dialect
-        self._integers: dict[int, dict[Affine, int]] = {}
+        self._calibration, self._usual = calibration or Calibration({}), dialect
+        self._dialect = dialect
+        """This is the dialect of the op at hand, which may have more bits than the usual one."""
+        self._integers: dict[int, dict[tuple[int, Affine], int]] = {}
+        """A tensor's integer forms are kept by their bits, scale and zero point."""
         self._floats: dict[int, int] = {}
         self._kernels: dict[tuple[int, int], IntegerKernel | None] = {}
-        self._stored: dict[tuple[int, bytes], int] = {}
+        self._stored: dict[tuple[int, bytes, bool], int] = {}
         self._dynamic = DynamicLayers(file, graph) if calibration and not dialect.embedded else None
+        self._rounds = calibration is not None
         self._operators: list[Any] = []
         self.left_float: Counter[tuple[str, str]] = Counter()
         self.kernel_types: Counter[str] = Counter()
         self.dense_errors: dict[int, float] = {}
+        self.rounded: set[int] = set()
+
+    def coarsest(self, tensor: int) -> int:
+        """Return the form of a tensor that has lost the most."""
+        forms = self._integers.get(tensor)
+        return forms[max(forms, key=lambda form: form[1][0])] if forms else tensor
+
+    def _set_bits(self, tensors: list[int]) -> None:
+        wide = self._calibration.wide.intersection(tensors)
+        self._dialect = replace(self._usual, activation_bits=16) if wide else self._usual
 
     def run(self, integer_io: bool) -> None:
         graph, ranges = self._graph, self._calibration.ranges
         swapped = {}
         for tensor in map(int, graph.inputs):
             if integer_io and tensor in ranges:
+                self._set_bits([tensor])
                 swapped[tensor] = self._declare(tensor, self._affine(tensor))
             else:
                 self._floats[tensor] = tensor
         for operator in graph.operators:
             operator.inputs = [int(tensor) for tensor in operator.inputs]
             operator.outputs = [int(tensor) for tensor in operator.outputs]
-            self._convert(operator)
-            self._operators.append(operator)
+            self._set_bits(operator.outputs)
+            name = self._file.name(operator)
+            if name not in ("FULLY_CONNECTED", "CONV_2D") or not self._make_dynamic(name, operator):
+                self._convert(name, operator)
+                self._operators.append(operator)
         for tensor in map(int, graph.outputs):
             wanted = integer_io and tensor in ranges
+            self._set_bits([tensor])
             swapped[tensor] = self._as_integer(tensor) if wanted else self._as_float(tensor)
         for old, new in swapped.items():
             graph.tensors[new].name = graph.tensors[old].name
@@ -118,14 +163,11 @@ class _Rewriter:
                 for port in (*signature.inputs, *signature.outputs):
                     port.tensorIndex = swapped.get(port.tensorIndex, port.tensorIndex)
 
-    def _convert(self, operator: Any) -> None:
-        name = self._file.name(operator)
+    def _convert(self, name: str, operator: Any) -> None:
         floats = [t for t in operator.inputs if self._is_float(t)]
         reads = name in ops.READING and not self._dialect.lacks(name)
-        if reads and floats and floats[0] in self._integers:
+        if reads and floats and self._forms(floats[0]):
             operator.inputs[0] = self._as_integer(floats[0])
-            return
-        if name == "FULLY_CONNECTED" and self._make_dynamic(operator):
             return
         reason = self._obstacle(name, operator, floats)
         if reason is None:
@@ -138,19 +180,41 @@ class _Rewriter:
         if floats and name not in ops.READING:
             self.left_float[name, reason] += 1
 
-    def _make_dynamic(self, operator: Any) -> bool:
-        """Give a dense layer the dynamic-range form if that suits it, and say whether it did."""
-        kernel = self._kernel(operator.inputs[1], "FULLY_CONNECTED")
-        if self._dynamic is None or kernel is None or not self._dynamic.takes(operator, kernel):
+    def _make_dynamic(self, name: str, operator: Any) -> bool:
+        """Give a layer the dynamic-range form if that suits it, and say whether it did."""
+        dynamic, made = self._dynamic, list(operator.outputs)
+        kernel = self._kernel(operator.inputs[1], name)
+        if dynamic is None or kernel is None or made[0] in self._calibration.exact:
+            return False
+        sparse = name == "FULLY_CONNECTED" and dynamic.takes(operator, kernel)
+        narrow = self._usual.takes_nibbles(name) and fits_nibbles(kernel.values)
+        if not (sparse or (self._spared(operator) and pays(self._graph, operator, kernel, narrow))):
             return False
         operator.inputs[::2] = map(self._as_float, operator.inputs[::2])  # The data and the bias.
-        self._operators += self._dynamic.rewrite(operator, kernel)
-        self._floats.update({tensor: tensor for tensor in operator.outputs})
+        if sparse:
+            self._operators += [*dynamic.rewrite(operator, kernel), operator]
+        elif narrow:
+            self._operators += dynamic.in_groups(operator, kernel)
+        else:
+            operator.inputs[1] = self._store(operator.inputs[1], kernel, False)
+            if name == "FULLY_CONNECTED":
+                operator.builtinOptions.asymmetricQuantizeInputs = True
+            self._operators.append(operator)
+        self._floats.update({tensor: tensor for tensor in made})
+        self.rounded.update(made)
         return True
+
+    def _spared(self, operator: Any) -> str | None:
+        """Return the reason why one of the op's tensors must not be rounded to a fixed range."""
+        spared = self._calibration.spared
+        live = (t for t in (*operator.inputs, *operator.outputs) if self._is_float(t))
+        return next((spared[tensor] for tensor in live if tensor in spared), None)
 
     def _obstacle(self, name: str, operator: Any, floats: list[int]) -> str | None:
         """Return the reason why the op stays float, if it does."""
-        ranges, uneven = self._calibration.ranges, self._calibration.uneven
+        ranges = self._calibration.ranges
+        if reason := self._spared(operator):
+            return reason
         if name in ops.TOO_COARSE:
             return "8 bits are too coarse for it"
         if name not in (*ops.INTEGER, *ops.PRODUCTS, ops.LSTM) or self._dialect.lacks(name):
@@ -174,8 +238,6 @@ class _Rewriter:
             return None if self._kernel(operator.inputs[1], name) else "its kernel is float"
         if any(not np.abs(values).max() < _LARGEST_CONSTANT for values in constants):
             return "a constant is too large for 8 bits"
-        if any(t in uneven and t not in self._integers for t in live):
-            return "the input's features differ too much in size"
         # Going back to integers pays only at a product, and each change of type loses accuracy.
         if any(t not in self._integers and t not in self._graph.inputs for t in live):
             return FOLLOWS
@@ -200,10 +262,12 @@ class _Rewriter:
             forms = {tensor: self._as_integer(tensor, common) for tensor in floats}
             operator.inputs = [forms.get(tensor, tensor) for tensor in operator.inputs]
             if name in ops.MOVING or name in dialect.keep_their_scale:
-                wanted = next(iter(self._integers[floats[0]]))
+                wanted = self._forms(floats[0])[0]
             if name in ("ADD", "SUB") and dialect.activation_bits == 16:
                 operator.builtinOptions.potScaleInt16 = False
+        made = set(operator.outputs)
         operator.outputs = [self._declare(tensor, wanted) for tensor in operator.outputs]
+        self.rounded -= made if name in ops.MOVING else set()
 
     def _product(self, name: str, operator: Any) -> None:
         inputs, tensors, product = operator.inputs, self._graph.tensors, ops.PRODUCTS[name]
@@ -218,8 +282,6 @@ class _Rewriter:
             scales = input_scale * kernel.scales
             bias = np.rint(bias.astype(float) / scales)
             inputs[product.bias] = self._add(inputs[product.bias], kind, scales, values=bias)
-        if name == "FULLY_CONNECTED" and len(kernel.scales) > 1:
-            self.dense_errors[inputs[1]] = error_with_one_scale(kernel)
         inputs[1] = self._store(inputs[1], kernel, self._dialect.takes_nibbles(name))
 
     def _kernel(self, tensor: int, name: str) -> IntegerKernel | None:
@@ -231,14 +293,15 @@ class _Rewriter:
                 found = nearest(values, axis, False)
             if found and name == "FULLY_CONNECTED" and self._dialect.one_dense_scale:
                 found = self._matcher.whole(values, axis)
+            if found and name == "FULLY_CONNECTED" and len(found.scales) > 1 and self._rounds:
+                self.dense_errors[tensor] = error_with_one_scale(found)
             self._kernels[tensor, axis] = found
             self.kernel_types["float32"] += found is None
         return self._kernels.get((tensor, axis))
 
     def _store(self, tensor: int, kernel: IntegerKernel, may_pack: bool) -> int:
-        key = (tensor, kernel.scales.tobytes())
-        if key not in self._stored:
-            narrow = may_pack and fits_nibbles(kernel.values)
+        narrow = may_pack and fits_nibbles(kernel.values)
+        if (key := (tensor, kernel.scales.tobytes(), narrow)) not in self._stored:
             self.kernel_types["int4" if narrow else "int8"] += 1
             kind, (values, scales, axis) = Type.INT4 if narrow else Type.INT8, kernel
             self._stored[key] = self._add(tensor, kind, scales, 0, axis, values)
@@ -251,15 +314,20 @@ class _Rewriter:
         forms, values = self._integers.get(tensor, {}), self._constant(tensor)
         if values is not None:
             wanted = wanted or self._dialect.affine(min(values.min(), 0), max(values.max(), 0))
-        wanted = wanted or next(iter(forms), None) or self._affine(tensor)
-        if wanted in forms:
-            return forms[wanted]
+        wanted = wanted or next(iter(self._forms(tensor)), None) or self._affine(tensor)
+        if (key := (self._dialect.activation_bits, wanted)) in forms:
+            return forms[key]
         if values is not None:
             return self._declare(tensor, wanted, to_levels(values, *wanted, self._dialect.dtype))
         source = self._floats[tensor] if tensor in self._floats else next(iter(forms.values()))
         added = self._declare(tensor, wanted)
         self._operators.append(self._file.operator("QUANTIZE", [source], [added]))
         return added
+
+    def _forms(self, tensor: int) -> list[Affine]:
+        """Return those of a tensor's integer forms that the op at hand can take."""
+        bits = self._dialect.activation_bits
+        return [form for width, form in self._integers.get(tensor, ()) if width == bits]
 
     def _as_float(self, tensor: int, product: str | None = None) -> int:
         if tensor in self._floats or not self._is_float(tensor):
@@ -282,7 +350,9 @@ class _Rewriter:
 
     def _declare(self, tensor: int, form: Affine, values: Any = None) -> int:
         added = self._add(tensor, self._dialect.type, *form, values=values)
-        self._integers.setdefault(tensor, {})[form] = added
+        self._integers.setdefault(tensor, {})[self._dialect.activation_bits, form] = added
+        if self._dialect is self._usual:
+            self.rounded.update({tensor} & self._calibration.ranges.keys())
         return added
 
     def _add(self, like: int, *args: Any, **kwargs: Any) -> int:

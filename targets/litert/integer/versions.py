@@ -14,9 +14,6 @@ Type = schema.TensorType
 METADATA = "min_runtime_version"
 _LITERT = {(2, 18): "1.0", (2, 19): "1.1", (2, 21): "2.1", (2, 22): "2.3"}
 """These are the first releases of LiteRT that run what each TensorFlow Lite does."""
-_HYBRID_INT4 = (2, 23)
-"""Until LiteRT 2.4, the builtin kernel for int4 rows and float inputs misreads a weight of -8.
-No op version tells the two apart. XNNPACK, which takes the op by default, reads it rightly."""
 
 
 class Need(NamedTuple):
@@ -88,6 +85,8 @@ def needs(name: str, inputs: Sequence[Any], output: Any) -> list[Need]:
         found += [Need(6, (2, 18))] if inputs[0].type == Type.INT4 else []
     elif name in ("CONV_2D", "DEPTHWISE_CONV_2D") and inputs[1].type == Type.INT4:
         found.append(Need(7, (2, 11)))
+    elif name == "CONV_2D" and inputs[0].type == Type.FLOAT32 and inputs[1].type == Type.INT8:
+        found.append(Need(5, (2, 3)) if _has_many_scales(inputs[1]) else _USUAL)
     elif name == "EMBEDDING_LOOKUP" and inputs[1].type != Type.FLOAT32:
         found.append(Need(5, (2, 22)) if inputs[1].quantization.details else Need(4, (2, 18)))
     elif name == "FULLY_CONNECTED" and inputs[1].type in (Type.INT4, Type.INT8):
@@ -99,8 +98,6 @@ def _dense(data: Any, kernel: Any) -> list[Need]:
     hybrid, narrow = data.type == Type.FLOAT32, kernel.type == Type.INT4
     if kernel.quantization.details:
         return [Need(14, (2, 21))]  # Up to LiteRT 1.2, version 13 loads groups and ignores them.
-    if hybrid and narrow:
-        return [Need(12, _HYBRID_INT4)]
     found = [Need(9, (2, 3))] if hybrid else [Need(10, (2, 11))] * narrow
     # An older runtime takes the first channel's scale for all of them, and says nothing.
     return found + [Need(12, (2, 19) if narrow else (2, 17))] * _has_many_scales(kernel)
@@ -128,8 +125,6 @@ def runtime_entry(runtime: tuple[int, int]) -> bytes:
 
 def runtime_name(runtime: tuple[int, int]) -> str:
     """TensorFlow Lite went on as LiteRT, which has numbers of its own."""
-    if runtime == _HYBRID_INT4:
-        return "LiteRT 2.4, or 1.1 with its default XNNPACK delegate"
     later = [name for first, name in _LITERT.items() if runtime <= first]
     return f"TensorFlow Lite {runtime[0]}.{runtime[1]}" + (
         f", or LiteRT {later[0]}" if later else ""

@@ -3,6 +3,7 @@
 The converter transposes and reshapes kernels, and drops their names, so they are known by value.
 """
 
+import hashlib
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -63,9 +64,16 @@ class ScaleMatcher:
     def __init__(self, weights: Iterable[Integers]) -> None:
         self._scales = np.unique(np.concatenate([[], *(form.scales.ravel() for form in weights)]))
         self._scales = self._scales.astype(np.float32)
+        self._found: dict[tuple[object, ...], IntegerKernel | None] = {}
 
     def along(self, constant: Array, axis: int, rescaled: bool) -> IntegerKernel | None:
         """Match a scale to each channel. `rescaled` allows for a factor from the converter."""
+        content = hashlib.sha1(np.ascontiguousarray(constant).data, usedforsecurity=False).digest()
+        if (key := (content, constant.shape, axis, rescaled)) not in self._found:
+            self._found[key] = self._match(constant, axis, rescaled)
+        return self._found[key]
+
+    def _match(self, constant: Array, axis: int, rescaled: bool) -> IntegerKernel | None:
         rows = np.moveaxis(constant, axis, 0).reshape(constant.shape[axis], -1)
         scales = np.zeros(len(rows), np.float32)
         for index, row in enumerate(rows):

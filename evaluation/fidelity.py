@@ -1,0 +1,117 @@
+"""A file that rounds its activations may stray only so far from the model that it holds."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from kerf.core.noise import Noise
+from kerf.core.quantized import Quantized
+from kerf.core.ranges import is_bounded
+from kerf.evaluation.head import Form, Head, Kind
+from kerf.evaluation.subject import Subject
+from kerf.evaluation.task import SCORING_TEMPERATURE, Predict
+from kerf.evaluation.weighting import Weights
+from kerf.utils.arrays import Array
+
+_DIVERGENCE = 0.01
+"""Rounding may add this much to class scores. It is about 1% of a perplexity."""
+_OF_DAMAGE = 0.1
+"""If it is more, it may add this share of what compressing the weights has cost."""
+_VALUE_ERROR = 0.02**2
+"""This mean squared error in a value, as a share of its variance, is 2% of its spread."""
+_OF_OWN_ERROR = 0.01
+"""Nor may rounding add more than this share to a model's error on its labels."""
+_DEMANDED = (0.08**2, 0.05)
+"""Whoever asks for integers would keep them up to this error in values, and in class scores."""
+_HALF_STEP = 1 / 512
+"""An int8 output holds a probability no more exactly than this."""
+_FEWEST_SAMPLES = 32
+
+
+def calibrated(quantized: Quantized, subject: Subject, demanded: bool) -> Quantized:
+    """Add the samples from which an exporter finds the activations' ranges, and checks them."""
+
+    def training() -> Iterator[list[Array]]:
+        size = subject.profile.batch_size(64)
+        return (batch.inputs for batch in subject.data.train.batches(size))
+
+    batches = subject.range_batches()
+    return replace(
+        quantized,
+        calibration=batches,
+        training=training,
+        unbounded=unbounded_inputs(batches),
+        regresses=subject.task.regresses,
+        demanded=demanded,
+        tolerance=Fidelity(subject, demanded),
+    )
+
+
+def unbounded_inputs(batches: Sequence[Sequence[Array]]) -> frozenset[int]:
+    """Return the places of the inputs that later samples may take past any calibrated range."""
+    columns = enumerate(zip(*batches, strict=True))
+    return frozenset(place for place, column in columns if not is_bounded(column))
+
+
+class Fidelity:
+    """This is the `Tolerance` of a subject's outputs, on validation samples."""
+
+    def __init__(self, subject: Subject, demanded: bool) -> None:
+        self._subject, self._demanded = subject, demanded
+        self._heads = subject.task.heads
+        self._are_values = np.array([head.kind is Kind.VALUES for head in self._heads])
+
+    @cached_property
+    def batches(self) -> list[list[Array]]:
+        return [inputs for inputs, _ in self._samples]
+
+    def excess(self, predict: Predict, reference: Predict) -> float:
+        """Return the worst output's error as a multiple of what is allowed."""
+        errors, own = self._errors(predict, reference)
+        limits = _DEMANDED if self._demanded else (_VALUE_ERROR, _DIVERGENCE)
+        allowed = np.where(self._are_values, *limits)
+        most = np.inf if self._demanded else _OF_OWN_ERROR * own + 1e-9
+        if (errors > allowed).any():
+            teacher = self._subject.teacher.predict
+            damage = self._errors(reference, teacher)[0]
+            allowed = np.maximum(allowed, _OF_DAMAGE * damage)
+            # A classifier that was trained with its rounding may be the better for it.
+            added = np.maximum(self._errors(predict, teacher)[0] - damage, 0)
+            errors = np.where(self._are_values, errors, np.minimum(errors, added))
+        return float(np.nan_to_num(errors / np.minimum(allowed, most), nan=np.inf).max())
+
+    @cached_property
+    def _samples(self) -> list[tuple[list[Array], dict[int, Array]]]:
+        """Return each batch's inputs, and its labels by output."""
+        subject, validation = self._subject, self._subject.data.validation
+        count = len(subject.score_samples)
+        count = count if validation.lengths else max(count, _FEWEST_SAMPLES)
+        samples = validation.draw(count, subject.options.seed, "score")
+        batches = samples.batches(subject.profile.batch_size(16))
+        return [(batch.inputs, subject.task.by_output(batch.labels)) for batch in batches]
+
+    def _errors(self, predict: Predict, reference: Predict) -> tuple[Array, Array]:
+        """Return each output's error, and the reference's own where its labels are values."""
+        divergences, count = np.zeros(len(self._heads)), 0
+        added, own = ([Noise() for _ in self._heads] for _ in range(2))
+        for inputs, labels in self._samples:
+            count += len(inputs[0])
+            answers = zip(self._heads, predict(inputs), reference(inputs), strict=True)
+            for index, (head, got, wanted) in enumerate(answers):
+                if self._subject.net.outputs[index].is_text:
+                    continue
+                if head.kind is not Kind.VALUES:
+                    divergences[index] += len(inputs[0]) * self._divergence(head, got, wanted)
+                    continue
+                added[index].add(got, wanted)
+                if head.form is Form.DENSE and labels[index].shape == wanted.shape:
+                    own[index].add(labels[index], wanted)
+        errors = divergences / count + [noise.by_channel for noise in added]
+        return errors, np.nan_to_num([x.by_channel if x.rows else 1.0 for x in own], nan=1.0)
+
+    def _divergence(self, head: Head, got: Array, wanted: Array) -> float:
+        if self._demanded and head.kind in (Kind.PROBABILITIES, Kind.BINARY_PROBABILITIES):
+            got = got + np.clip(wanted - got, -_HALF_STEP, _HALF_STEP)
+        return float(head.divergence(got, wanted, Weights(), SCORING_TEMPERATURE, False))
