@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import NamedTuple
 
 from kerf.core.data import TEXT, TEXT_PAIR, Port
@@ -96,7 +97,8 @@ class Header:
         unnamed = [port for port in inputs if port not in named]
         if not unnamed:
             if rest:
-                console.warn(f"These columns of {self.title} are not used: {self._listed(rest)}.")
+                title = PurePath(self.title).name  # A warning goes into the report.
+                console.warn(f"These columns of {title} are not used: {self._listed(rest)}.")
             return groups
         port = unnamed[0]
         if len(unnamed) > 1 or (_width(port) == 1 != len(rest) and (named or port.is_text)):

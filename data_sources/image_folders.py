@@ -49,10 +49,12 @@ def read_images(
     shape, columns = _shape(next(_images(sources["train"][0])), inputs, deep), {}
     for split, folder in splits.items():
         if classes["train"] and not classes[split]:
-            console.warn(f"{folder} has no folder for each class, so it is not used.")
+            console.warn(f"{folder.name}/ has no folder for each class, so it is not used.")
             continue
-        if classes[split] and (loose := next(_images(folder, nested=False), None)):
-            console.warn(f"Images outside the classes' folders, such as {loose}, are not used.")
+        if classes[split] and (loose := len([*_images(folder, nested=False)])):
+            console.warn(
+                f"{loose} image(s) beside the classes' folders in {folder.name}/ are not used."
+            )
         images, labels = Spool(str(folder)), Spool(str(folder))
         pairs = ((path, c.name) for c in sources[split] for path in _images(c))
         for path, name in console.track(pairs, f"read {split}"):
@@ -89,7 +91,7 @@ def _splits(root: Path, console: Console) -> dict[str, Path]:
     if "train" not in splits:
         return {"train": root}
     if others := [folder.name for folder in folders if folder not in splits.values()]:
-        console.warn(f"These folders of {root} are not used: {', '.join(others)}.")
+        console.warn(f"These folders of {root.name}/ are not used: {', '.join(others)}.")
     return {split: _unwrapped(folder) for split, folder in splits.items()}
 
 
@@ -109,7 +111,11 @@ def _skipped(root: Path) -> str:
     counts = Counter(path.suffix.lower() or "with no suffix" for path in others)
     kinds = ", ".join(f"{count} {suffix}" for suffix, count in counts.most_common(5))
     advice = "Convert any images among them to PNG or JPEG."
-    return f"Kerf skipped {counts.total()} file(s) in {root}: {kinds}. {advice}" if counts else ""
+    return (
+        f"Kerf skipped {counts.total()} file(s) in {root.name}/: {kinds}. {advice}"
+        if counts
+        else ""
+    )
 
 
 def _is_stray(name: str) -> bool:

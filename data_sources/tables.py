@@ -54,7 +54,7 @@ def _features(sheet: Sheet, label_columns: list[int], console: Console) -> list[
     features = [column for column in sheet.columns if column not in label_columns]
     if sheet.header and features and re.fullmatch(r"|Unnamed: 0", sheet.name(features[0])):
         console.warn(
-            f"The first column of {sheet.path} has no name, so it is taken for row numbers."
+            f"The first column of {sheet.path.name} has no name, so it is taken for row numbers."
         )
         features.pop(0)
     if not features:

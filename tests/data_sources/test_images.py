@@ -79,4 +79,4 @@ def test_skipped_files_are_counted(tmp_path):
         loaded(tmp_path, GREY)
     fill(tmp_path, "ant", "bee")
     loaded(tmp_path, GREY, console := Console(quiet=True))
-    assert f"skipped 3 file(s) in {tmp_path}: 2 .avif, 1 .heic." in console.warnings[0]
+    assert f"skipped 3 file(s) in {tmp_path.name}/: 2 .avif, 1 .heic." in console.warnings[0]
