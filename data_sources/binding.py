@@ -26,7 +26,7 @@ def bind(data: Data, inputs: Sequence[Port], outputs: Sequence[Port], options: D
             _check_amounts(labels[port.name], port)
         return dataclasses.replace(
             samples,
-            inputs=_scaled(fitted, inputs, options),
+            inputs=scaled(fitted, inputs, options.scale, options.input_offset),
             labels=labels,
             weights=_weights(samples, labelled) if samples.weights else {},
         )
@@ -92,14 +92,17 @@ def _fitted(column: Column, port: Port) -> Column:
     return column.mapped(as_bytes if port.is_text else lambda x: x.astype(port.dtype, copy=False))
 
 
-def _scaled(
-    columns: Sequence[Column], ports: Sequence[Port], options: DataOptions
+def scaled(
+    columns: Sequence[Column],
+    ports: Sequence[Port],
+    input_scale: float | Sequence[float],
+    input_offset: float | Sequence[float],
 ) -> dict[str, Column]:
     """Turn each float input into x * scale + offset."""
     named = {port.name: column for port, column in zip(ports, columns, strict=True)}
     floats = {port.name: named[port.name] for port in ports if "float" in port.dtype}
-    scales = _by_input("--input_scale", options.scale, floats)
-    offsets = _by_input("--input_offset", options.input_offset, floats)
+    scales = _by_input("--input_scale", input_scale, floats)
+    offsets = _by_input("--input_offset", input_offset, floats)
     for name, column in floats.items():
         scale, offset = scales.get(name, 1.0), offsets.get(name, 0.0)
         if np.any(scale != 1) or np.any(offset != 0):

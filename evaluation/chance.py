@@ -30,13 +30,10 @@ def warn_near_chance(subject: Subject, console: Console) -> None:
             "the preset's name as --model, and Kerf loads its head too. Check --class_names also."
         )
         return
-    inputs = subject.score_samples.take(slice(32)).inputs
-    advice = "Check the text and --class_names"
-    for numbers in [values for values in inputs if values.dtype.kind not in "OSU"][:1]:
-        advice = (
-            f"Its input runs from {float(numbers.min()):g} to {float(numbers.max()):g}. Check "
-            "--input_scale, --input_offset and --class_names"
-        )
+    has_numbers = not all(port.is_text for port in subject.net.inputs)
+    advice = (
+        f"Check {'--input_scale, --input_offset' if has_numbers else 'the text'} and --class_names"
+    )
     console.warn(
         f"The original model {fault}, so the preprocessing is probably off. {advice} against how "
         "it was trained."

@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -12,6 +13,7 @@ import numpy as np
 from kerf.config import targets
 from kerf.config.checks import UserObjects
 from kerf.config.settings import Settings
+from kerf.core import checkpoint
 from kerf.core.column import Column
 from kerf.core.data import Data, ModelPorts, Port, Raw, Samples
 from kerf.core.devices import Devices
@@ -25,6 +27,7 @@ from kerf.data_sources.sequences import unpadded
 from kerf.data_sources.splits import fingerprints, weight_fingerprints
 from kerf.evaluation.chance import warn_near_chance
 from kerf.evaluation.inference import TaskOptions, infer_task
+from kerf.evaluation.scale_check import check_scaling
 from kerf.evaluation.subject import Subject, SubjectOptions
 from kerf.evaluation.task import Task
 from kerf.nets import builtin
@@ -34,6 +37,7 @@ from kerf.nets.net import Net
 from kerf.nets.ports import graph_ports
 from kerf.nets.tree import is_graph
 from kerf.recovery.fine_tuning import can_augment
+from kerf.run.resuming import is_finished
 from kerf.stages.models import opened_if_needed, own_model, wrapped
 from kerf.targets.deployment import Deployment, TimingOptions
 from kerf.targets.simulation import SimulatedDeployment
@@ -89,6 +93,8 @@ def load_inputs(
     if min(settings.batch_size, len(data.train)) < devices.replicas:
         raise KerfError(f"--batch_size must give each of the {devices.replicas} devices a sample.")
     if not is_builtin:
+        if preprocessor is None and _scale_is_open(settings):
+            check_scaling(subject)
         warn_near_chance(subject, console)
     return settings, subject, Execution(console, devices, given.clock)
 
@@ -116,6 +122,20 @@ def digests(subject: Subject) -> dict[str, str]:
         samples.append((len(split), fingerprints(drawn, with_labels=True), *weights))
     origin = subject.net.origin
     return {"model": (origin.net if origin else subject.net).digest(), "dataset": digest(samples)}
+
+
+def _scale_is_open(settings: Settings) -> bool:
+    """A run that is resumed has settled its scale, and timings don't depend on one."""
+    if (
+        settings.input_scale is not None
+        or np.any(settings.input_offset)
+        or settings.measure_latency
+    ):
+        return False
+    folder = Path(settings.output_dir or "").expanduser()
+    return not (
+        is_finished(settings) or (settings.resume and (folder / checkpoint.FOLDER).is_dir())
+    )
 
 
 def _known_ports(model: Any) -> ModelPorts:
