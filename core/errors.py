@@ -1,5 +1,7 @@
 """These are the errors that reach users."""
 
+from typing import Any
+
 
 class KerfError(Exception):
     """The user can put this right. The message names the cause and the fix."""
@@ -11,3 +13,6 @@ class ExportError(KerfError):
 
 class MismatchError(ExportError):
     """A file loads and runs, but does not answer as the model does."""
+
+    result: Any = None
+    """Where this ends a run, this is its `Result`, and its folder has the other files."""

@@ -66,11 +66,15 @@ class RecoveryReport(TypedDict, total=False):
 class MetricFigures(TypedDict, total=False):
     metric: float
     metrics: dict[str, float]
+    likeness: dict[str, dict[str, float]]
 
 
 class ModelReport(MetricFigures, total=False):
+    recall: dict[str, dict[str, float]]
+    in_memory: MetricFigures
     metric_with_8_bit_activations: float
     metrics_with_8_bit_activations: dict[str, float]
+    """Only a report of version 1 has these two."""
     parameters: int
     nonzero_kernel_weights: int
     sparsity: float
@@ -86,6 +90,7 @@ class PortReport(TypedDict):
 
 class FileReport(MetricFigures, total=False):
     skipped: str
+    mismatch: str
     path: str
     largest_output_error: float
     bytes_before: int
@@ -156,6 +161,7 @@ class Report(TypedDict):
     shortened: list[str]
     files: dict[str, FileReport]
     deploy: str
+    shipped: str | None
     unmet: dict[str, str]
     warnings: list[str]
     seconds: dict[str, float]

@@ -8,8 +8,9 @@ import tensorflow as tf
 
 from kerf.core.report import DropReport
 from kerf.evaluation.gauges import Gauge
-from kerf.evaluation.measurement import standard_error
+from kerf.evaluation.measurement import by_gauge, standard_error
 from kerf.evaluation.meters import Accuracy, Agreement
+from kerf.evaluation.recall import falls, recall_gauges
 from kerf.evaluation.subject import Subject
 from kerf.evaluation.task import SCORING_TEMPERATURE
 from kerf.nets.net import Net
@@ -47,12 +48,21 @@ class Drop(NamedTuple):
 
 
 def judge_drop(subject: Subject, net: Net, relative: bool = False) -> Drop:
-    """Return the drop with the highest bound, among the main metrics of the labelled outputs."""
+    """Return the drop with the highest bound, among main metrics and fallen rare classes."""
     net = net.with_model(net.model)  # `predict` keeps its first graph, which may lack a hook.
     samples, drops = subject.data.validation, []
     held = [gauge for gauge in subject.task.gauges if gauge.held]
-    before, after = (subject.measure(x.predict, samples, gauges=held) for x in (subject.net, net))
-    for gauge, old, new in zip(held, before, after, strict=True):
+    gauges = [*held, *recall_gauges(subject)]
+    measured = (subject.measure(x.predict, samples, gauges=gauges) for x in (subject.net, net))
+    before, after = (by_gauge(gauges, each) for each in measured)
+    for gauge, old_rows, new_rows in zip(gauges, before, after, strict=True):
+        if not gauge.held:
+            drops += [
+                Drop(100 * (fall.before - fall.after), 100 * fall.margin, False, fall.title, "")
+                for fall in falls(gauge, old_rows, new_rows)
+            ]
+            continue
+        (old,), (new,) = old_rows, new_rows
         lost = gauge.metric.drop(old, new, relative)
         margin = max(standard_error(lost), _one_answer(subject, gauge, lost))
         unit = gauge.metric.unit(old[0], relative)

@@ -14,7 +14,7 @@ PARTS = 20
 """This many tell a standard error to within about a sixth."""
 
 Measurement: TypeAlias = Array
-"""Each gauge has a row: its value, and then its value without each part of the samples in turn."""
+"""Each result has a row: its value, then its value without each part of the samples in turn."""
 
 
 def measure(
@@ -38,8 +38,12 @@ def measure(
     for gauge, history in zip(gauges, zip(*marks, strict=True), strict=True):
         parts = list(np.diff(history, axis=0)) if len(history) > 2 else []
         sums = [history[-1], *(history[-1] - part for part in parts)]
-        rows.append([gauge.meter.result(each) for each in sums])
-    return np.array(rows)
+        rows.append(np.stack([gauge.meter.results(each) for each in sums], axis=1))
+    return np.concatenate(rows)
+
+
+def by_gauge(gauges: Sequence[Gauge], measurement: Measurement) -> list[Measurement]:
+    return np.split(measurement, np.cumsum([gauge.meter.size for gauge in gauges])[:-1])
 
 
 def standard_error(row: Array, baseline: Array | float = 0.0) -> float:

@@ -36,6 +36,8 @@ class Answers(NamedTuple):
 class Meter(ABC):
     compares = False
     pools = False
+    size = 1
+    """It has this many results."""
 
     def __init__(self, head: Head) -> None:
         self.head = head
@@ -46,6 +48,9 @@ class Meter(ABC):
 
     def result(self, state: Array) -> float:
         return float(state[0] / state[1]) if state[1] > 0 else np.nan
+
+    def results(self, state: Array) -> Array:
+        return np.array([self.result(state)])
 
 
 class _Mean(Meter):

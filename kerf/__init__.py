@@ -21,7 +21,7 @@ if not (_HERE / "core").is_dir():
 
 if TYPE_CHECKING:
     from kerf.api import compress
-    from kerf.core.errors import KerfError
+    from kerf.core.errors import KerfError, MismatchError
     from kerf.learners.plugin import Learner
     from kerf.nets.channels.rules import register_layer
     from kerf.run.result import Result
@@ -32,10 +32,11 @@ _PUBLIC = {
     "KerfError": "kerf.core.errors",
     "Learner": "kerf.learners.plugin",
     "load": "kerf.targets.packed.exporter",
+    "MismatchError": "kerf.core.errors",
     "Result": "kerf.run.result",
     "register_layer": "kerf.nets.channels.rules",
 }
-__all__ = ["KerfError", "Learner", "Result", "compress", "load", "register_layer"]
+__all__ = ["KerfError", "Learner", "MismatchError", "Result", "compress", "load", "register_layer"]
 
 
 def __getattr__(name: str) -> Any:

@@ -5,10 +5,11 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from kerf.config.aliases import named_in
 from kerf.config.checks import UserObjects, resolve
 from kerf.config.settings import Settings
 from kerf.core.errors import KerfError
-from kerf.run.result import Result
+from kerf.run.result import Result, require_matching
 from kerf.utils.console import Console
 
 
@@ -28,6 +29,8 @@ def compress(model: Any = None, data: Any = None, **settings: Any) -> Result:
 
     Raises:
         KerfError: The input is bad. The message names the cause and the fix.
+        MismatchError: A file doesn't answer as the model does, so it is not written. The rest of
+            the run folder is, and the error's `result` is the run's.
 
     Example:
         >>> result = compress("mlp", "digits", sparsity=0.9, quiet=True)
@@ -55,12 +58,15 @@ def compress(model: Any = None, data: Any = None, **settings: Any) -> Result:
         if getattr(asked, name):
             raise KerfError(f"--{name} compresses nothing; run it from the command line.")
     console = Console(asked.quiet)
-    given = UserObjects(model, data, objects, strategy or _strategy_in_scope(asked), task)
+    strategy = strategy or _strategy_in_scope(asked)
+    given = UserObjects(model, data, objects, strategy, task, named=named_in(settings))
     checked, plan = resolve(asked, console, given)
 
     from kerf.pipeline import run  # TensorFlow takes seconds to load, so the checks come first.
 
-    return run(given, checked, plan, console)
+    result = run(given, checked, plan, console)
+    require_matching(result)
+    return result
 
 
 def _strategy_in_scope(settings: Settings) -> Any:

@@ -11,8 +11,11 @@ from contextlib import ExitStack
 
 import kerf
 from kerf.config import flags, targets
+from kerf.config.aliases import named_in
 from kerf.config.checks import UserObjects, is_chief, resolve
+from kerf.config.settings import Settings
 from kerf.core.errors import KerfError
+from kerf.core.report import Report
 from kerf.run import folder as run_folder
 from kerf.run.resuming import is_finished
 from kerf.utils import onednn
@@ -42,7 +45,8 @@ def main() -> None:
 
 def _run(arguments: list[str], stack: ExitStack) -> int:
     """Return the exit status."""
-    settings, given = flags.parse(arguments), UserObjects()
+    keywords = flags.read(arguments)
+    settings, given = Settings.from_keywords(keywords), UserObjects(named=named_in(keywords))
     console, writes = Console(settings.quiet), is_chief(settings, given)
     settings, plan = resolve(settings, console, given)
     compresses = not (settings.measure_latency or settings.inspect)
@@ -78,9 +82,18 @@ def _run(arguments: list[str], stack: ExitStack) -> int:
         )
     if not result.unmet:
         return 0
-    faults = printable(" ".join(result.unmet))
-    print(f"error: the budget is not met. {faults} That is the nearest result.", file=sys.stderr)
-    return 3
+    status, lead = _failure(result.report)
+    print(f"error: {lead}. {printable(' '.join(result.unmet))}", file=sys.stderr)
+    return status
+
+
+def _failure(report: Report) -> tuple[int, str]:
+    """Return the exit status of the gravest thing that is unmet, and its name."""
+    if any("mismatch" in file for file in report["files"].values()):
+        return 5, "a file answers wrongly"
+    if "max_drop" in report["unmet"]:
+        return 4, "the drop is too large"
+    return 3, "the budget is not met"
 
 
 def configure_process(verbose: bool) -> None:

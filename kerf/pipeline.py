@@ -20,11 +20,14 @@ from kerf.evaluation.subject import Subject
 from kerf.nets.untouched import global_state_kept
 from kerf.rl_agents import experience
 from kerf.run.exports import Exports
+from kerf.run.finished import finished_result
 from kerf.run.folder import check_destination, claimed
-from kerf.run.outcome import Outcome, check_room_for_preprocessor, finished_result
+from kerf.run.outcome import Outcome, check_room_for_preprocessor
 from kerf.run.report import describe_subject, make_report
 from kerf.run.result import Result
 from kerf.run.resuming import is_finished, open_checkpoint
+from kerf.run.scoring import Scored
+from kerf.run.task_digest import task_digest
 from kerf.stages.builtin_training import train_if_builtin
 from kerf.stages.chain import Chain
 from kerf.stages.drop_search import run_within_drop
@@ -40,7 +43,7 @@ def run(objects: UserObjects, settings: Settings, plan: Plan | None, console: Co
         with global_state_kept(), explained(), _own_folder(settings):
             with console.timed("load"):
                 completed, subject, execution = load_inputs(objects, settings, console)
-                inputs = digests(subject)
+                inputs = {**digests(subject), "task": task_digest(subject)}
                 subject = without_padding(subject)
             if execution.devices.share(is_finished(settings)):
                 return finished_result(completed, subject, execution, inputs)
@@ -75,7 +78,8 @@ def _compress(
         if settings.time_limit:
             clock.reserve = exports.expected_seconds()
         clock.has_result = True
-        compression = chain.run() if settings.max_drop is None else run_within_drop(chain)
+        searches_by_drop = chain.first.budgets.max_drop is not None
+        compression = run_within_drop(chain) if searches_by_drop else chain.run()
     points, plans = sweep(chain, settings.sweep_points) if settings.sweep and not plan else ([], {})
     texts = {
         path: each.to_json() for path, each in {"plan.json": compression.plan, **plans}.items()
@@ -90,11 +94,13 @@ def _compress(
 
     compressed = compression.compressed
     with console.timed("evaluate"):
+        scored = Scored(subject, compressed.net, execution)
         report = make_report(
-            subject, compressed, compression.stages, compression.recovery, deployment
+            subject, compressed, compression.stages, compression.recovery, deployment, scored
         )
-    report["digests"], report["sweep"] = inputs, points
-    result = Outcome(settings, compressed, compression.plan, report, texts, exports).finish()
+    report["digests"], report["sweep"] = {**inputs, "result": scored.digest}, points
+    outcome = Outcome(settings, compressed, compression.plan, report, texts, exports, scored)
+    result = outcome.finish()
     execution.devices.share(None)  # A worker that left early would look lost to the others.
     if (over := time.perf_counter() - clock.end) > 1:
         console.warn(

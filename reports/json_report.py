@@ -7,13 +7,18 @@ from typing import Any
 
 from kerf.core.plan import read_document
 from kerf.core.report import Report
+from kerf.reports.privacy import shareable
 
 FORMAT = "kerf-report"
-VERSION = 1
+VERSION = 2
+_NUMBERS = ("metric", "divergence", "drop", "reached", "gap", "agreement", "relative_deviation")
+"""Where a key starts with one of these, null stands for NaN."""
 
 
 def to_json(report: Report) -> str:
-    return json.dumps(_finite(report), indent=2, ensure_ascii=False, allow_nan=False) + "\n"
+    return (
+        json.dumps(_finite(shareable(report)), indent=2, ensure_ascii=False, allow_nan=False) + "\n"
+    )
 
 
 def read(path: Path) -> Report:
@@ -27,7 +32,7 @@ def _with_nan(entry: dict[str, Any]) -> dict[str, Any]:
             entry[key] = [math.nan if loss is None else loss for loss in value]
         elif key.startswith("metrics") and isinstance(value, dict):
             entry[key] = {title: math.nan if x is None else x for title, x in value.items()}
-        elif value is None and key.startswith(("metric", "divergence", "drop", "reached", "gap")):
+        elif value is None and key.startswith(_NUMBERS):
             entry[key] = math.nan
     return entry
 

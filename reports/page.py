@@ -10,12 +10,16 @@ from kerf.evaluation.metric import Metric
 from kerf.reports.charts import chart, curve, heat_map
 from kerf.reports.markup import Markup, tag
 from kerf.reports.metrics import main_title
+from kerf.reports.privacy import shareable
 from kerf.reports.summary import (
+    PORTS_NOTE,
     SWEEP_NOTE,
+    activations_note,
     budget_lines,
     figure_rows,
     headline_figures,
     method_note,
+    port_rows,
     row_title,
     sweep_rows,
     uncompressed_note,
@@ -35,6 +39,7 @@ class Maps(NamedTuple):
 
 
 def page(report: Report, maps: Sequence[Maps] = ()) -> str:
+    report = shareable(report)
     learners = ", ".join(stage["learner"] for stage in report["stages"])
     head = tag(
         "head",
@@ -57,6 +62,8 @@ def page(report: Report, maps: Sequence[Maps] = ()) -> str:
         tag("h2", "Before and after"),
         _table(["", "Before", "After", "Change"], figure_rows(report)),
         _note(method_note(report)),
+        _recall(report),
+        _activations(report),
         [_plan(stage) for stage in report["stages"]],
         _recovery(report["recovery"]),
         _skipped(report),
@@ -77,7 +84,7 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[object]], kind: str = 
 
 
 def _tiles(report: Report) -> Markup:
-    """Show the figures of one file, so that they belong together: the chosen target's."""
+    """Show the figures of one file, so that they belong together: the shipped one's."""
     rows = {title: cells for title, *cells in figure_rows(report)}
     name, written = main_title(report), written_files(report)
     titles = [name, "sparsity", "parameters", "FLOPs"]
@@ -91,6 +98,29 @@ def _tiles(report: Report) -> Markup:
         return tag("div", title, tag("b", after), tag("span", was, class_="soft"))
 
     return tag("div", map(tile, filter(rows.__contains__, titles)), class_="tiles")
+
+
+def _recall(report: Report) -> list[Markup]:
+    def row(name: str, old: float, new: float) -> list[str]:
+        return [name, f"{old:.2%}", f"{new:.2%}", f"{100 * (new - old):+.2f}"]
+
+    tables = [
+        _table(
+            [f"Class of {output}", "Before", "After", "Change"],
+            (row(name, old, report["after"]["recall"][output][name]) for name, old in each.items()),
+        )
+        for output, each in report["before"].get("recall", {}).items()
+    ]
+    return [tag("h2", "Recall by class"), *tables] if tables else []
+
+
+def _activations(report: Report) -> list[Markup]:
+    content = []
+    for file in written_files(report):
+        content += [_note(note)] if (note := activations_note(file)) else []
+        if rows := port_rows(file):
+            content += [_table(rows[0], rows[1:]), _note(PORTS_NOTE)]
+    return [tag("h2", "Activations"), *content] if content else []
 
 
 def _plan(stage: StageReport) -> list[Markup]:
@@ -160,6 +190,7 @@ def _skipped(report: Report) -> list[Markup]:
     rows = [pair for stage in report["stages"] for pair in stage["skipped"].items()]
     for name, file in report["files"].items():
         rows += [(f"The {name} export", file["skipped"])] if "skipped" in file else []
+        rows += [(f"The {name} export", file["mismatch"])] if "mismatch" in file else []
         for op in file.get("float_ops", ()):
             rows.append((f"{op['count']} {op['op']} in {file['path']}", f"float: {op['reason']}"))
     content = [_table(["What", "Why"], rows, "words")] if rows else []

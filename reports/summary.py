@@ -4,12 +4,14 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, cast
 
 from kerf.core.report import FileReport, MetricFigures, Report, StageReport, UnitReport
-from kerf.evaluation.metric import Metric
+from kerf.evaluation.metric import AGREEMENT, DEVIATION, Metric
 from kerf.reports.metrics import main_title, metrics_of, values_of
 from kerf.utils.text import printable, table
 
 SWEEP_NOTE = "These points had no fine-tuning. --plan applies one, and fine-tunes it."
+PORTS_NOTE = "A value beyond its port's range is clipped to it."
 _MOST_NAMED = 6
+_LIKENESS = {AGREEMENT: "agreement with the original", DEVIATION: "deviation from the original"}
 _FILE_FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
     "bytes": ("bytes", "{:,}".format),
     "flash_bytes": ("flash", "{:,}".format),
@@ -28,20 +30,28 @@ def summary(report: Report) -> str:
     parts += [printable(note)] if (note := uncompressed_note(report)) else []
     if report.get("sweep"):
         parts.append(f"{table(sweep_rows(report))}\n{SWEEP_NOTE}")
+    for file in written_files(report):
+        parts += [note] if (note := activations_note(file)) else []
+        parts += [f"{table(rows, left=2)}\n{PORTS_NOTE}"] if (rows := port_rows(file)) else []
     parts.append(table([["", "before", "after", "change"], *figure_rows(report)]))
     parts[-1] += f"\n{method_note(report)}"
     return "\n\n".join(parts)
 
 
 def written_files(report: Report) -> list[FileReport]:
-    """Return the files that were written, with that of the chosen target first."""
-    files = sorted(report["files"].items(), key=lambda item: item[0] != report.get("deploy"))
-    return [file for _, file in files if "skipped" not in file]
+    """Return the files that were written, with the shipped one first."""
+    files = sorted(report["files"].items(), key=lambda item: item[0] != _leading(report))
+    return [file for _, file in files if "path" in file]
+
+
+def _leading(report: Report) -> str:
+    """A report of version 1 names only the budgets' target, or none."""
+    return report.get("shipped") or report.get("deploy", "")
 
 
 def gain_line(report: Report) -> str:
-    """Say what the chosen target's file has gained. The first release's reports don't name one."""
-    file: dict[str, Any] = dict(report["files"].get(report.get("deploy", ""), {}))
+    """Say what the shipped file has gained."""
+    file: dict[str, Any] = dict(report["files"].get(_leading(report), {}))
     if "path" not in file:
         return ""
     shares = [
@@ -55,7 +65,7 @@ def gain_line(report: Report) -> str:
     )
     change = " to ".join(map(metrics_of(report)[title].text, (before, after)))
     return printable(
-        f"{file['path']}, for {report['deploy']}: {', '.join(shares)}; {title} from {change}."
+        f"{file['path']}, for {_leading(report)}: {', '.join(shares)}; {title} from {change}."
     )
 
 
@@ -130,6 +140,8 @@ def sweep_rows(report: Report) -> list[list[str]]:
 
 def method_note(report: Report) -> str:
     note, timing = f"Metrics are on {report['samples']['test']:,} test samples.", report["timing"]
+    if shipped := report.get("shipped"):
+        note += f" The first rows are measured on {report['files'][shipped]['path']}."
     if any("latency_ms" in file for file in report["files"].values()):
         note += (
             f" Latency is the median at batch {timing['batch']} on {timing['threads']} thread(s)."
@@ -165,7 +177,7 @@ def figure_rows(report: Report) -> list[list[str]]:
             ]
 
     count = "{:,}".format
-    rows = [*scored(after)]
+    rows = [*scored(after), *_likeness_rows(report)]
     if "metric_with_8_bit_activations" in after:
         each = after.get("metrics_with_8_bit_activations", {})
         rounded = MetricFigures(metric=after["metric_with_8_bit_activations"], metrics=each)
@@ -184,6 +196,31 @@ def figure_rows(report: Report) -> list[list[str]]:
             if key in file
         ]
     return rows
+
+
+def _likeness_rows(report: Report) -> Iterator[list[str]]:
+    """Yield how like the original each output is, unless one of its metrics says so already."""
+    likeness = report["after"].get("likeness", {})
+    for output, figures in likeness.items():
+        shown = {entry["name"] for entry in report["metrics"].values() if entry["output"] == output}
+        for metric in (x for x in _LIKENESS if x.name in figures.keys() - shown):
+            title = f"{output} " * (len(likeness) > 1) + _LIKENESS[metric]
+            yield [title, "", metric.text(figures[metric.name]), ""]
+
+
+def port_rows(file: FileReport) -> list[list[str]]:
+    """Return the range that each calibrated port takes, under a header, or no rows."""
+    rows = [
+        [port["name"], port["side"], f"{port['low']:.6g}", f"{port['high']:.6g}"]
+        for port in file.get("port_ranges", ())
+    ]
+    return [[f"{file['path']} port", "side", "lowest", "highest"], *rows] if rows else []
+
+
+def activations_note(file: FileReport) -> str:
+    counts = [f"{count} {kind}" for kind, count in file.get("activations", {}).items() if count]
+    lead = f"The activations of the weighted ops in {file['path']}"
+    return f"{lead}: {', '.join(counts)}." if counts else ""
 
 
 def _ratio(title: str, before: float, after: float, show: Callable[[float], str]) -> list[str]:

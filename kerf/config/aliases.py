@@ -19,6 +19,11 @@ FLAGS = {
 }
 
 
+def named_in(given: Mapping[str, Any]) -> frozenset[str]:
+    """Return the settings that these keywords give a value, be it the default one."""
+    return frozenset(FLAGS.get(name, name) for name, value in given.items() if value is not None)
+
+
 def translated(given: Mapping[str, Any]) -> dict[str, Any]:
     """Return the settings under Kerf's names."""
     values = {name: value for name, value in given.items() if name not in FLAGS}

@@ -8,7 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from kerf.config import targets
-from kerf.config.deploying import SIZES, check_activations, check_targets, with_deploy
+from kerf.config.deploying import (
+    GATE,
+    ON_THE_FILE,
+    check_activations,
+    check_targets,
+    check_timing,
+    with_deploy,
+)
+from kerf.config.paths import portable
 from kerf.config.settings import AGENT, BUDGET, DEFAULTS, OPTIONS, QUANTIZATION, SEARCH, Settings
 from kerf.core.budgets import Budgets
 from kerf.core.clock import Clock
@@ -18,10 +26,9 @@ from kerf.core.plan import Plan
 from kerf.core.quantized import FLOAT_BITS
 from kerf.core.user_code import is_function
 from kerf.learners.registry import DEFAULT, LEARNERS, Entry, find_chain, find_learner, takers
-from kerf.run.flagfile import portable
 from kerf.run.folder import check_destination, check_not_in_use
 from kerf.run.resuming import check_unchanged, resumed
-from kerf.targets.registry import ANY_WIDTH
+from kerf.targets.registry import ANY_WIDTH, TARGETS
 from kerf.utils.console import Console
 
 
@@ -36,6 +43,8 @@ class UserObjects:
     task: Mapping[str, Any] = field(default_factory=dict)
     """This has `loss`, `metric` and `class_weight`, where they are not given as text."""
     clock: Clock = field(default_factory=Clock)
+    named: frozenset[str] = frozenset()
+    """The user gave these settings, some perhaps with their default values."""
 
 
 def resolve(
@@ -46,10 +55,12 @@ def resolve(
         given.clock.end = console.started + settings.time_limit
     earlier = None
     if settings.resume:
-        settings, earlier = resumed(settings, given.model is not None)
+        settings, earlier = resumed(settings, given.named, given.model is not None)
     settings, plan = _completed(settings, console)
     if earlier is not None:
         check_unchanged(settings, earlier)
+    else:
+        check_timing(settings)
     if not is_chief(settings, given):
         return dataclasses.replace(settings, output_dir=None, serving_dir=None), plan
     if settings.output_dir:
@@ -58,6 +69,13 @@ def resolve(
             check_destination(folder, settings.overwrite, settings)
     check_targets(settings)
     return settings, plan
+
+
+def under_plan(settings: Settings, plan: Plan) -> Settings:
+    """Return a run's completed settings as they are with its own plan as --plan."""
+    learner = ",".join(stage.learner for stage in plan.stages)
+    options = {name: value for stage in plan.stages for name, value in stage.options.items()}
+    return _without_aims(dataclasses.replace(settings, learner=learner, **options), {})
 
 
 def is_chief(settings: Settings, given: UserObjects) -> bool:
@@ -80,7 +98,7 @@ def _completed(settings: Settings, console: Console) -> tuple[Settings, Plan | N
     name = settings.learner or DEFAULT
     chain = find_chain(name)
     budgets = [budget for entry in chain.values() for budget in entry.budgets]
-    _check_budgets(settings, name, [*budgets, *(SIZES if plan else ())])
+    _check_budgets(settings, name, [*budgets, *(ON_THE_FILE if plan else GATE)])
     last = list(chain.values())[-1]
     if settings.max_bytes and "max_bytes" not in last.budgets and plan is None:
         raise KerfError(
@@ -102,11 +120,7 @@ def _completed(settings: Settings, console: Console) -> tuple[Settings, Plan | N
     if "activation_bits" in own:
         settings = _for_quantizing(settings, last, idle)
     if plan is not None:
-        # A size still counts: it is judged on the file, which may be trimmed to it.
-        unused = [flag for flag in settings.changed(SEARCH, AGENT, BUDGET) if flag not in SIZES]
-        idle |= dict.fromkeys(unused, "--plan sets every level")
-        no_budgets = {budget: DEFAULTS[budget] for budget in budgets if budget not in SIZES}
-        settings = dataclasses.replace(settings, **no_budgets)
+        settings = _without_aims(settings, idle)
     else:
         idle |= _idle_search_flags(settings, name, chain)
     if settings.relative_drop and settings.max_drop is None:
@@ -122,13 +136,24 @@ def _completed(settings: Settings, console: Console) -> tuple[Settings, Plan | N
     return settings, plan
 
 
+def _without_aims(settings: Settings, idle: dict[str, str]) -> Settings:
+    """Keep only the budgets that a file is checked against, and add the rest to `idle`."""
+    unused = [flag for flag in settings.changed(SEARCH, AGENT, BUDGET) if flag not in ON_THE_FILE]
+    idle |= dict.fromkeys(unused, "--plan sets every level")
+    unwritten = targets.deployed(settings).name not in (settings.exports or TARGETS)
+    if settings.keep_latency and (settings.latency_table or unwritten):
+        idle["keep_latency"] = (
+            "--plan sets every level, and the file that it is for isn't timed here"
+        )
+    dropped = {flag: DEFAULTS[flag] for flag in settings.changed(BUDGET) if flag in idle}
+    return dataclasses.replace(settings, **dropped)
+
+
 def _check_budgets(settings: Settings, name: str, budgets: Sequence[str]) -> None:
     for budget in settings.changed(BUDGET):
         if budget not in budgets:
-            takes = (
-                " or ".join(f"--{other}" for other in budgets if other != "relative_drop")
-                or "no budget"
-            )
+            aims = dict.fromkeys(other for other in budgets if other not in GATE)
+            takes = " or ".join(f"--{other}" for other in aims) or "no budget"
             owners = " or ".join(takers(budget))
             raise KerfError(
                 f"--{budget} is a budget for {owners or 'a plug-in'}; {name} takes {takes}."
@@ -257,8 +282,4 @@ def _with_plan(settings: Settings, plan: Plan) -> Settings:
                 f"The plan was made with --{name} {value}, and this run has {given}. Leave the "
                 "flag out, or edit the plan."
             )
-    if settings.learner in delegates:  # Its plans are chains, whose stages take other budgets.
-        settings = dataclasses.replace(
-            settings, max_drop=None, relative_drop=False, keep_latency=None
-        )
     return dataclasses.replace(settings, **wanted)

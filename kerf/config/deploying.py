@@ -11,6 +11,9 @@ from kerf.targets.base import Target
 from kerf.targets.registry import TARGETS
 
 SIZES = ("max_bytes", "max_ram")
+GATE = ("max_drop", "relative_drop")
+"""Every learner takes these, as they only judge the result."""
+ON_THE_FILE = (*SIZES, "keep_latency", *GATE)
 """These budgets are judged on the file, so they hold under a saved plan too."""
 
 
@@ -34,6 +37,17 @@ def check_targets(settings: Settings) -> None:
             )
     for target in (*exported, deployed):
         target.check()
+
+
+def check_timing(settings: Settings) -> None:
+    if not (target := targets.deployed(settings)).only_integers:
+        return
+    for flag in ("latency_batch", "latency_threads"):
+        if (value := getattr(settings, flag)) != 1:
+            raise KerfError(
+                f"--deploy {target.name} runs one sample at a time on one core, so --{flag} is 1; "
+                f"got {value}. Leave the flag out."
+            )
 
 
 def check_activations(bits: int, used: Sequence[Target]) -> None:
@@ -61,7 +75,8 @@ def with_deploy(settings: Settings) -> Settings:
     if settings.max_ram and not target.arena:
         having = " or ".join(name for name, each in TARGETS.items() if each().arena)
         raise KerfError(f"--max_ram is for --deploy {having}; got --deploy {target.name}.")
-    judged = [name for name in (*SIZES, "max_drop") if getattr(settings, name) is not None]
+    judged = [name for name in SIZES if getattr(settings, name)]
+    judged += ["max_drop"] if targets.searches_by_drop(settings) else []
     if judged and target.name not in (settings.exports or TARGETS):
         raise KerfError(
             f"--{judged[0]} is for the {target.name} file, which --exports leaves out. Add it "

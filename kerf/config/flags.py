@@ -4,10 +4,11 @@ import re
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from absl import flags
 
-from kerf.config import aliases
+from kerf.config import aliases, paths
 from kerf.config.options import Option
 from kerf.config.settings import DEFAULTS, OPTIONS, Settings
 from kerf.core.errors import KerfError
@@ -15,6 +16,9 @@ from kerf.learners.registry import LEARNERS, takers
 from kerf.utils.files import open_text
 from kerf.utils.text import gist, suggestion
 
+HEADER = "# kerf-flags, version "
+VERSION = 3
+"""A run's own flagfile begins with these two."""
 _USAGE = """\
 Kerf compresses a Keras model to a budget, and writes files for TF-Serving and LiteRT.
 
@@ -28,6 +32,11 @@ A switch --x is turned off by --nox. --flagfile FILE reads flags from a file, on
 
 
 def parse(arguments: Sequence[str]) -> Settings:
+    return Settings.from_keywords(read(arguments))
+
+
+def read(arguments: Sequence[str]) -> dict[str, Any]:
+    """Return the flags that are given, as the keywords of `kerf.compress`."""
     # A registry of our own, so that no flag clashes with those of the user's program.
     values = flags.FlagValues()
     for name, spec in OPTIONS.items():
@@ -45,7 +54,7 @@ def parse(arguments: Sequence[str]) -> Settings:
         raise KerfError(f"{gist(error)}. See --help.") from error
     if extra:
         raise KerfError(f"{extra[0]!r} belongs to no flag. Write --name value; see --help.")
-    return Settings.from_keywords({name: values[name].value for name in values})
+    return {name: values[name].value for name in values if values[name].value is not None}
 
 
 def _expanded(arguments: Sequence[str], parents: tuple[Path, ...]) -> list[str]:
@@ -72,16 +81,33 @@ def _read_flagfile(path: Path) -> list[str]:
         raise KerfError(f"Can't read the flagfile {path}: {error.strerror}.") from error
     except UnicodeError as error:
         raise KerfError(f"The flagfile {path} is not UTF-8 text. Save it as UTF-8.") from error
-    arguments = []
+    version, arguments = _version(text, path), []
     for line in map(str.strip, text.splitlines()):
         if match := re.fullmatch(r"""(--?\w+)(?:\s*=\s*|\s+)(["']?)(.*)\2""", line):
-            arguments.append(f"{match[1]}={match[3]}")
+            name, value = match[1].lstrip("-"), match[3]
+            if version >= 3 and name in paths.NAMING_FILES and value:
+                found = paths.rebased(
+                    name, OPTIONS[name].convert(name, value), path.resolve().parent
+                )
+                value = OPTIONS[name].to_text(found)
+            arguments.append(f"{match[1]}={value}")
         elif line and not line.startswith(("#", "//")):
             arguments.append(line)
     if not arguments:
         raise KerfError(f"The flagfile {path} holds no flags. Write one to a line: --name=value.")
     # A run's own flags repeat it, and version 1 is from before the agent started trained.
-    return ["--ddpg_state=index"] * text.startswith("# kerf-flags, version 1.") + arguments
+    return ["--ddpg_state=index"] * (version == 1) + arguments
+
+
+def _version(text: str, path: Path) -> int:
+    """Return 0 for a flagfile that no run wrote."""
+    version = int(found[1]) if (found := re.match(rf"{HEADER}(\d+)", text)) else 0
+    if version > VERSION:
+        raise KerfError(
+            f"{path} has format version {version}, and this Kerf reads up to {VERSION}. "
+            "Upgrade Kerf."
+        )
+    return version
 
 
 def describe(name: str, spec: Option) -> str:

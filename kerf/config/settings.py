@@ -117,12 +117,13 @@ class Settings:
         within=_COUNT, parse=bytes_from_text)
     max_drop: float | None = option(
         None, BUDGET, float, "the most of the metric to give up, such as 1 point of accuracy",
-        "For {takers}. A metric such as a squared error is in its own units, unless "
-        "--relative_drop is on. Default: 1, if no other budget is given.", within=Range(0),
+        "A run that loses more fails, and {takers} searches by it. A metric such as a squared "
+        "error is in its own units, unless --relative_drop is on. Default: 1 with --serving_dir, "
+        "and for {takers} if no other budget is given.", within=Range(0),
         parse=lambda text: text.strip().removesuffix("%"))
     relative_drop: bool = option(
         False, BUDGET, bool, "count --max_drop in percent of the original's error",
-        "For {takers}, with a metric such as a squared error. It is on if no budget is given.")
+        "For a metric such as a squared error. It is on wherever --max_drop has its default.")
     keep_cost: float | None = option(
         None, BUDGET, float, "the share of a plug-in learner's own cost that may remain",
         "Default: 0.5.", within=_KEPT)
@@ -257,12 +258,13 @@ class Settings:
     deploy: str | None = option(
         None, OUTPUT, str, "the runtime whose file a budget is for",
         f"Default: {FOR_RAM} with --max_ram, or else {DEFAULT} for --max_bytes, --keep_latency and "
-        "--max_drop.", choices=DEPLOYABLE)
+        "a search by --max_drop.", choices=DEPLOYABLE)
     accelerator: str | None = option(
         None, OUTPUT, str, "the Ethos-U NPU to compile for", "Default: ethos-u55-128.",
         choices=ACCELERATORS)
     serving_dir: str | None = option(
-        None, OUTPUT, str, "a TF-Serving model directory, to add the next version to")
+        None, OUTPUT, str, "a TF-Serving model directory, to add the next version to",
+        "A model that fails --max_drop, which is 1 by default here, is not added.")
     serving_runtime: str = option(
         "portable", OUTPUT, str, "the form of the SavedModel",
         "portable runs on any server; low-memory keeps its weights compact in RAM too; x86 has "

@@ -20,9 +20,14 @@ def exported(settings: Settings) -> list[Target]:
 
 
 def for_a_file(settings: Settings) -> bool:
-    """Say whether a budget is on a file's size, RAM, time or metric."""
+    """Say whether the run aims at a file's size, RAM, time or metric. A gate aims at nothing."""
     sizes = settings.max_bytes or settings.max_ram
-    return bool(sizes or settings.keep_latency or settings.max_drop is not None)
+    return bool(sizes or settings.keep_latency or searches_by_drop(settings))
+
+
+def searches_by_drop(settings: Settings) -> bool:
+    entries = find_chain(settings.learner or DEFAULT_LEARNER).values()
+    return settings.max_drop is not None and any("max_drop" in e.budgets for e in entries)
 
 
 def implied(settings: Settings) -> str | None:

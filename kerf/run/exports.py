@@ -3,18 +3,23 @@
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Container, Sequence
+from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
 from typing import cast
 
 import numpy as np
 
-from kerf.core.errors import ExportError
+from kerf.core.errors import ExportError, MismatchError
 from kerf.core.quantized import FLOAT_BITS, Quantized
-from kerf.core.report import FileReport, MetricFigures
+from kerf.core.report import FileReport
+from kerf.evaluation.scores import Scores
 from kerf.evaluation.subject import Subject
+from kerf.evaluation.task import Predict
 from kerf.nets.net import Net
+from kerf.run.matching import mismatch
+from kerf.run.scoring import Scored
 from kerf.targets.base import Target
 from kerf.targets.checking import write_checked
 from kerf.targets.deployment import Deployment
@@ -64,14 +69,17 @@ class Exports:
         (milliseconds,) = time_alternately([partial(subject.net.predict, inputs)])
         test_pass = milliseconds / 1000 * len(subject.data.test) / len(inputs[0])
         files = len(self.targets) if self._tried else 0
-        passes = (3 + files) * (1 if subject.task.labelled else 2)
+        passes = 2 * (2 + files)  # The original may have to run beside each.
         return passes * test_pass + 1.1 * self._console.seconds.get("export", 0.0) + files + 1
 
-    def write(self, net: Net, quantized: Quantized, folder: Path) -> dict[str, FileReport]:
-        """Return the figures of each file, or the reason why it was skipped."""
+    def write(
+        self, net: Net, quantized: Quantized, folder: Path, scored: Scored
+    ) -> tuple[dict[str, FileReport], dict[str, Scores]]:
+        """Return each file's figures, or why it is not there, and the scores of those that are."""
         self.try_original()
         files: dict[str, FileReport] = {}
-        metrics = {}
+        tests: dict[Target, tuple[Future[Scores], bool]] = {}
+        scores: dict[str, Scores] = {}
         # Writing is mostly Python and the converter, so test passes run beside it.
         with self._console.timed("export"), in_background() as background:
             for target in self.targets:
@@ -79,32 +87,53 @@ class Exports:
                     files[target.name] = {"skipped": self._skipped[target.name]}
                     continue
                 try:
-                    files[target.name], evaluate = self._write(target, net, quantized, folder)
-                    metrics[target] = background.submit(evaluate)
+                    files[target.name], predict, demanded = self._write(
+                        target, net, quantized, folder
+                    )
+                    tests[target] = background.submit(scored.of, predict, target.filename), demanded
+                except MismatchError as error:
+                    files[target.name] = {"mismatch": str(error)}
                 except ExportError as error:
                     files[target.name] = {"skipped": self._give_up(target, error)}
-                    for path in (folder / name for name in (target.filename, *target.companions)):
-                        shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
-            for target, metric in metrics.items():
-                files[target.name] = {**files[target.name], **metric.result()}
-            for target in (each for each in metrics if each.timed):  # The machine is quiet now.
+            for target, (test, demanded) in tests.items():
+                if fault := mismatch(scored.model, test.result(), scored.samples, demanded):
+                    files[target.name] = {"mismatch": fault}
+                else:
+                    scores[target.name] = test.result()
+                    files[target.name] = {**files[target.name], **test.result().figures()}
+            written = [target for target in self.targets if target.name in scores]
+            for target in (each for each in self.targets if each not in written):
+                for path in (folder / name for name in (target.filename, *target.companions)):
+                    shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+            for target in (each for each in written if each.timed):  # The machine is quiet now.
                 files[target.name] |= self._time(target, folder) | self._load(target, folder)
         if _is_compressed(net, quantized, self.subject.net):
             deployed = self.deployment.target.name
             # Against the original at 8 bits, 8 bits can't be expected to gain.
-            for target in (each for each in metrics if not each.only_integers):
+            for target in (each for each in written if not each.only_integers):
                 if target.name == deployed or target.required_by or target.chosen_by:
                     self._judge_gain(target, files[target.name])
-        if not metrics:
+        if all("skipped" in file for file in files.values()):
             raise ExportError("No format can hold this model; the warnings above say why.")
-        return files
+        return files, scores
+
+    def deployed(self) -> list[Target]:
+        """Return the targets that the user's flags deploy to or publish, with --deploy's first."""
+        name = self.deployment.target.name if self.deployment.requested else None
+        asked = (x for x in self.targets if x.name == name or x.required_by or x.chosen_by)
+        return sorted(asked, key=lambda target: target.name != name)
+
+    def shipped(self, written: Container[str]) -> str | None:
+        """Return the written target whose file users are likeliest to ship."""
+        usual = self.deployment.target.name
+        others = sorted(self.targets, key=lambda target: (target.name != usual, not target.timed))
+        return next((x.name for x in (*self.deployed(), *others) if x.name in written), None)
 
     def _write(
         self, target: Target, net: Net, quantized: Quantized, folder: Path
-    ) -> tuple[FileReport, Callable[[], MetricFigures]]:
-        """Return the file's figures, and a function that measures its metrics."""
-        subject, name = self.subject, target.filename
-        quantized = self.deployment.calibrated(target, quantized)
+    ) -> tuple[FileReport, Predict, bool]:
+        """Return the file's figures, the file loaded again, and whether integers were demanded."""
+        name, quantized = target.filename, self.deployment.calibrated(target, quantized)
         predict, error, exported = write_checked(target, net, folder, self._inputs, quantized)
         for note in exported.notes:
             self._console.warn(f"{name}: {note}.")
@@ -121,12 +150,7 @@ class Exports:
         figures |= cast(FileReport, {f"{key}_before": x for key, x in before if key in _COMPARED})
         variant, content = self._originals / f"int8-{name}", exported.int8_variant
         variant.write_bytes(content) if content else variant.unlink(missing_ok=True)
-        evaluate = partial(subject.test_figures, predict, self._console, name)
-        remember, key = (
-            self.deployment.execution.checkpoint.remember,
-            ("metrics", target.name, net.digest()),
-        )
-        return figures | exported.figures, partial(remember, key, evaluate)
+        return figures | exported.figures, predict, exported.integers_demanded
 
     def _time(self, target: Target, folder: Path) -> FileReport:
         name = target.filename

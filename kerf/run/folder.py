@@ -6,7 +6,7 @@ import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -138,6 +138,12 @@ def staged(folder: Path) -> Iterator[Path]:
         raise KerfError(
             f"Can't write the run folder {folder}: {error.strerror or error}."
         ) from error
+
+
+def write_texts(folder: Path, texts: Mapping[str, str]) -> None:
+    for name, text in texts.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(text, "utf-8", "backslashreplace")
 
 
 def _move_in(draft: Path, folder: Path) -> None:

@@ -1,27 +1,26 @@
-"""The original and the compressed model are measured, and the run's figures gathered."""
+"""The run's figures are gathered into its report."""
 
 import math
 from collections.abc import Sequence
-from functools import partial
+from typing import cast
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 import kerf
-from kerf.core.execution import Execution
 from kerf.core.report import GaugeReport, ModelReport, RecoveryReport, Report, StageReport
-from kerf.evaluation.measurement import Measurement, standard_error
+from kerf.evaluation.measurement import standard_error
+from kerf.evaluation.scores import Scores
 from kerf.evaluation.subject import Subject
-from kerf.evaluation.task import Task
 from kerf.learners.base import Levels, Planner
 from kerf.nets.kernels import find_kernels, uncompressed_matrices
 from kerf.nets.net import Net
 from kerf.nets.profile import profile
-from kerf.nets.tree import hooked
 from kerf.recovery.compressed import Compressed
 from kerf.reports.json_report import FORMAT, VERSION
 from kerf.rl_agents.problem import Trial
+from kerf.run.scoring import Scored
 from kerf.targets.deployment import Deployment
 
 
@@ -68,18 +67,12 @@ def make_report(
     stages: list[StageReport],
     recovery: RecoveryReport,
     deployment: Deployment,
+    scored: Scored,
 ) -> Report:
+    """Until there are files, the model in memory gives the headline."""
     execution, timing, task = deployment.execution, deployment.options, subject.task
-    old = _measure(subject, subject.net, "original", execution)
-    new = _measure(subject, compressed.net, "compressed", execution)
-    after = _describe_model(subject, compressed.net, new)
-    if compressed.activations is not None and compressed.activation_bits == 8:
-        # A net of its own, since `predict` keeps the graph that it first traced.
-        rounding = compressed.net.with_model(compressed.net.model)
-        with hooked(compressed.hooks()):
-            rounded = subject.test_figures(rounding.predict, execution.console, "8-bit")
-        after["metric_with_8_bit_activations"] = rounded["metric"]
-        after["metrics_with_8_bit_activations"] = rounded["metrics"]
+    after = _describe_model(subject, compressed.net, scored.model)
+    after["in_memory"] = scored.model.figures()
     return {
         "format": FORMAT,
         "version": VERSION,
@@ -90,12 +83,12 @@ def make_report(
         },
         "model": subject.net.model.name,
         "metric": {"name": task.metric.name, "higher_is_better": task.metric.higher_is_better},
-        "metrics": _describe_metrics(task, old, new),
+        "metrics": _describe_metrics(scored.original, scored.model),
         "samples": {name: len(samples) for name, samples in vars(subject.data).items()},
         "precision": subject.precision,
         "devices": execution.devices.replicas,
         "timing": {"batch": timing.latency_batch, "threads": timing.latency_threads},
-        "before": _describe_model(subject, subject.net, old),
+        "before": _describe_model(subject, subject.net, scored.original),
         "after": after,
         "uncompressed": _uncompressed(compressed.net),
         "stages": stages,
@@ -103,6 +96,7 @@ def make_report(
         "shortened": execution.clock.shortened,
         "files": {},
         "deploy": deployment.target.name,
+        "shipped": None,
         "unmet": {},
         "digests": {},
         "sweep": [],
@@ -112,34 +106,37 @@ def make_report(
     }
 
 
-def _measure(subject: Subject, net: Net, label: str, execution: Execution) -> Measurement:
-    measure = partial(subject.measure, net.predict, subject.data.test, execution.console, label)
-    return execution.checkpoint.remember(("metrics", label, net.digest()), measure)
+def set_headline(report: Report, original: Scores, shipped: str | None, scores: Scores) -> None:
+    """Make `after`, and the sampling errors, those of this target's file."""
+    report["shipped"], report["metrics"] = shipped, _describe_metrics(original, scores)
+    report["after"] |= _describe_scores(scores)
 
 
-def _describe_metrics(task: Task, old: Measurement, new: Measurement) -> dict[str, GaugeReport]:
+def _describe_metrics(old: Scores, new: Scores) -> dict[str, GaugeReport]:
     return {
         gauge.title: {
             "name": gauge.metric.name,
             "higher_is_better": gauge.metric.higher_is_better,
-            "output": task.heads[gauge.output].name,
+            "output": gauge.meter.head.name,
             "held": gauge.held,
             "standard_error": standard_error(after),
             "standard_error_of_change": standard_error(after, before),
         }
-        for gauge, before, after in zip(task.gauges, old, new, strict=True)
+        for (gauge, before), (_, after) in zip(old.metrics, new.metrics, strict=True)
     }
 
 
-def _describe_model(subject: Subject, net: Net, measurement: Measurement) -> ModelReport:
+def _describe_scores(scores: Scores) -> ModelReport:
+    return cast(ModelReport, {**scores.figures(), "recall": scores.recall()})
+
+
+def _describe_model(subject: Subject, net: Net, scores: Scores) -> ModelReport:
     """The sparsity is that of all matrices, whether or not Kerf can compress them."""
     matrices = [*(kernel.variable for kernel in find_kernels(net)[0]), *uncompressed_matrices(net)]
     weights = sum(math.prod(matrix.shape) for matrix in matrices)
     nonzero = sum(int(np.count_nonzero(matrix.numpy())) for matrix in matrices)
-    figures = subject.task.figures(measurement)
     return {
-        "metric": figures["metric"],
-        "metrics": figures["metrics"],
+        **_describe_scores(scores),
         "parameters": int(net.model.count_params()),
         "nonzero_kernel_weights": nonzero,
         "sparsity": (weights - nonzero) / max(weights, 1),

@@ -2,25 +2,30 @@
 
 import dataclasses
 import json
+from collections.abc import Set
 from pathlib import Path
 from typing import Any
 
-from kerf.config import flags
+from kerf.config import flags, targets
+from kerf.config.deploying import GATE
+from kerf.config.paths import portable
 from kerf.config.settings import DEFAULTS, Settings
 from kerf.core import checkpoint
 from kerf.core.checkpoint import Checkpoint
 from kerf.core.errors import KerfError
 from kerf.core.plan import read_document
-from kerf.run.flagfile import flagfile, portable
+from kerf.run.flagfile import flagfile
 from kerf.utils.console import Console
 
 _FOR_THIS_START = ("output_dir", "overwrite", "resume", "time_limit", "strategy")
-_WRITTEN = ("exports", "serving_dir", "tensorboard")
+_WRITTEN = ("exports", "serving_dir", "tensorboard", "include_samples")
 _FREE = (*_FOR_THIS_START, *_WRITTEN, "quiet", "verbose")
 """None of these changes the plan or the weights that a whole run arrives at."""
 
 
-def resumed(settings: Settings, has_model: bool) -> tuple[Settings, Settings | None]:
+def resumed(
+    settings: Settings, named: Set[str], has_model: bool
+) -> tuple[Settings, Settings | None]:
     """Return the earlier run's settings under the given ones, and the earlier ones alone."""
     folder = Path(settings.output_dir).expanduser() if settings.output_dir else _latest()
     stored = folder / checkpoint.FOLDER / "flags.txt"
@@ -33,10 +38,13 @@ def resumed(settings: Settings, has_model: bool) -> tuple[Settings, Settings | N
     else:
         raise KerfError(f"There is no run to resume in {folder}. Give the whole command again.")
     earlier = flags.parse([f"--flagfile={stored}"])
+    named = {*named, *_FOR_THIS_START, *(["model"] if has_model else [])}
+    if "max_drop" not in named:  # A default --max_drop brings its own unit.
+        named.discard("relative_drop")
     given = {
         name: value
         for name, value in vars(settings).items()
-        if value != DEFAULTS[name] or name in _FOR_THIS_START or (name == "model" and has_model)
+        if value != DEFAULTS[name] or name in named
     }
     return dataclasses.replace(earlier, **{**given, "output_dir": str(folder)}), earlier
 
@@ -49,14 +57,16 @@ def _latest() -> Path:
 
 
 def check_unchanged(settings: Settings, earlier: Settings) -> None:
-    for name in _WRITTEN if is_finished(settings) else ():
+    checks: tuple[str, ...] = () if targets.searches_by_drop(settings) else GATE
+    checks += ("keep_latency",) if settings.plan else ()
+    for name in (*_WRITTEN, *checks) if is_finished(settings) else ():
         now, then = (portable(name, getattr(s, name)) for s in (settings, earlier))
         if now != then:
             raise KerfError(
                 f"The run in {settings.output_dir} has finished, so --{name} can't change what it "
                 f"wrote. Start another with --plan {settings.output_dir} and no --resume."
             )
-    for name in DEFAULTS.keys() - _FREE:
+    for name in DEFAULTS.keys() - {*_FREE, *checks}:
         now, then = (portable(name, getattr(s, name)) for s in (settings, earlier))
         # A file may have moved, as to another runtime. Its content is checked later.
         if now != then and name not in ("model", "dataset", "data_dir"):
@@ -75,10 +85,11 @@ def is_finished(settings: Settings) -> bool:
 
 
 def check_inputs(folder: Path, digests: dict[str, str], stored: dict[str, Any]) -> None:
-    """`digests` identify the model and the data."""
-    if changed := [name for name in digests if stored.get(name) != digests[name]]:
+    """`digests` identify the model, the data and the task. Earlier releases kept no task's."""
+    if changed := [name for name, now in digests.items() if stored.get(name, now) != now]:
+        what = "loss or metric" if changed[0] == "task" else changed[0]
         raise KerfError(
-            f"The run in {folder} had another {changed[0]}. Give the same, or start again with "
+            f"The run in {folder} had another {what}. Give the same, or start again with "
             "--overwrite and no --resume."
         )
 

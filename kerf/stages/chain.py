@@ -1,5 +1,6 @@
 """A chain takes a model through its learners, one after another, and through one recovery."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -24,6 +25,7 @@ from kerf.rl_agents.problem import Trial
 from kerf.run.report import describe_stage
 from kerf.stages.search import default_rollouts, search, search_options
 from kerf.targets.deployment import Deployment
+from kerf.utils.text import gist
 
 _BEFORE_ROUNDING = 0.75
 """This share of a chain's steps trains the pruned net while it is still float.
@@ -93,7 +95,10 @@ class Chain:
             return self.first.handed_on()
         owners = {flag: each for each, entry in self._entries.items() for flag in entry.budgets}
         own = {flag: getattr(self._settings, flag) for flag in owners if owners[flag] == name}
-        return Budgets(**own, levels_given=self._given[name] is not None)
+        if self._given[name] is None:
+            return Budgets(**own)
+        # Trimming can still keep a size. A time is only checked, on the file.
+        return replace(Budgets(**own), keep_latency=None, levels_given=True)
 
     def _planner(
         self, name: str, subject: Subject, budgets: Budgets, execution: Execution
@@ -132,7 +137,7 @@ class Chain:
         """Return the saved levels, the fixed ones, or a search's, with its trials."""
         if (levels := self._given[planner.name]) is not None:
             return levels, ()
-        if not self._entries[planner.name].searching(planner.budgets):
+        if budget is None and not self._entries[planner.name].searching(planner.budgets):
             return planner.fixed_levels(), ()
         experience, rollouts = (
             self._experience[planner.name],
@@ -185,6 +190,8 @@ class Chain:
                 learner = self._learner(name, self.subject.with_net(compressed.net), part)
             levels, trials = self.plan(learner) if levels is None else (levels, ())
             learner.check(levels if self._given.get(name) else {})
+            if self._given.get(name) is not None:
+                _note_unnamed(learner, levels, is_last=index == len(given) - 1)
             with console.timed("apply"):
                 compressed = _on_top_of(compressed, learner.apply(levels))
             _check_finite(name, self.subject.net, compressed.net)
@@ -217,6 +224,20 @@ class Chain:
         execution = learner.execution.section(section)
         with execution.console.timed("recover"):
             return recover(learner.source, compressed, steps, self._recovery, execution, *timing)
+
+
+def _note_unnamed(learner: Learner, levels: Levels, is_last: bool) -> None:
+    """Say which units a saved plan leaves out. Before the last stage, a later one may take them."""
+    unnamed = [unit for unit in learner.units if unit.name not in levels]
+    learner.skipped |= {unit.name: "the plan doesn't name it" for unit in unnamed}
+    if unnamed and is_last:
+        sizes = {id(w): math.prod(w.shape) for unit in unnamed for w in unit.variables}
+        share = sum(sizes.values()) / learner.subject.net.model.count_params()
+        names = gist(", ".join(unit.name for unit in unnamed), 120)
+        learner.execution.console.warn(
+            f"The plan doesn't name {names}, so {learner.name} leaves {share:.0%} of the model's "
+            "weights as they are. Add them to the plan, or leave --plan out to search again."
+        )
 
 
 def _check_finite(name: str, original: Net, net: Net) -> None:

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from copy import deepcopy
+from dataclasses import replace
 
 import keras
 import numpy as np
@@ -12,17 +12,17 @@ from keras import layers
 import kerf
 from kerf import cli
 from kerf.config.settings import Settings
-from kerf.core.budgets import Budgets
+from kerf.evaluation.drop import judge_drop
 from kerf.reports import json_report
-from kerf.run.verdicts import Verdicts
 from kerf.stages.builtin_training import _cache_path
-from kerf.utils.console import Console
 from tests.evaluation.tasks import echo, subject_with
-from tests.helpers import Mystery, chain, noise, quick
+from tests.helpers import Mystery, chain, noise, quick, subject_for
+
+PRUNING = {"sparsity": 0.6, "skip_layers": "kind"}
 
 
 @pytest.fixture(scope="module")
-def run(tmp_path_factory):
+def two_outputs():
     """The first output is a plain class. The second is a rare one, behind a layer of its own."""
     keras.utils.set_random_seed(0)
     start, x = keras.Input((8,)), noise(1500, 8)
@@ -33,32 +33,48 @@ def run(tmp_path_factory):
     model.get_layer("rare").kernel.assign(model.get_layer("rare").kernel * 3 / scores.std())
     model.get_layer("rare").bias.assign(-np.quantile(model(x)[1], [0.96]))
     kinds, rare = (np.asarray(each) for each in model(x))
+    return model, (x, [kinds.argmax(-1), rare > 0])
+
+
+@pytest.fixture(scope="module")
+def run(two_outputs, tmp_path_factory):
     folder = tmp_path_factory.mktemp("verdicts")
-    flags = {"sparsity": 0.6, "skip_layers": "kind", "exports": "keras", "output_dir": folder}
-    return quick(model, (x, [kinds.argmax(-1), rare > 0]), **flags), folder
+    return quick(*two_outputs, exports="keras", output_dir=folder, **PRUNING), folder
 
 
-def judged(report, **budgets):
-    console, report = Console(quiet=True), deepcopy(report)
-    Verdicts(report, Budgets(**budgets), console).judge_files("keras", False)
-    return report["unmet"], console.warnings
-
-
-def test_every_output_is_reported_and_held_to_the_budget(run):
+def test_every_output_is_reported(run):
     report = run[0].report
     titles = ["kind accuracy", "rare accuracy", "rare recall of class 1"]
     assert list(report["after"]["metrics"]) == titles
     assert report["files"]["keras"]["metrics"] == report["after"]["metrics"]
     assert all(f"model.keras {title}" in run[0].summary() for title in titles)
-    lost = 100 * (1 - report["after"]["metrics"]["rare accuracy"])
-    assert report["after"]["metric"] == 1 and lost > 1
-    assert "of rare accuracy" in judged(report, max_drop=lost - 0.1)[0]["max_drop"]
-    assert not judged(report, max_drop=lost + 0.1)[0]
+    assert report["after"]["metric"] == 1 > report["after"]["metrics"]["rare accuracy"]
     assert json_report.read(run[1] / "report.json")["metrics"] == report["metrics"]
 
 
-def test_a_rare_classs_loss_is_shown(run):
+def test_every_output_is_held_to_the_gate(run, two_outputs):
+    lost = 100 * (1 - run[0].report["after"]["metrics"]["rare accuracy"])
+    (fault,) = quick(*two_outputs, max_drop=lost - 0.1, **PRUNING).unmet
+    assert f"The model loses {lost:.3g} ±" in fault and "of rare accuracy" in fault
+
+
+def test_a_rare_classs_fall_is_shown_and_fails_a_gate_that_accuracy_passes(run, two_outputs):
+    after = run[0].report["after"]
     assert any("recall of class 1 falls from 100.0%" in x for x in run[0].report["warnings"])
+    assert after["recall"]["rare"]["1"] == after["metrics"]["rare recall of class 1"]
+    lost, fallen = (
+        100 * (1 - after["metrics"][f"rare {x}"]) for x in ("accuracy", "recall of class 1")
+    )
+    (fault,) = quick(*two_outputs, max_drop=lost + 0.1, **PRUNING).unmet
+    assert fault.startswith("The model takes the rare recall of class 1 from 100.0% to")
+    assert not quick(*two_outputs, max_drop=fallen + 0.1, **PRUNING).unmet
+
+
+def test_a_search_by_the_drop_sees_a_rare_class_fall(run, two_outputs):
+    subject = subject_for(*two_outputs)
+    subject = replace(subject, data=replace(subject.data, validation=subject.data.train))
+    drop = judge_drop(subject, subject.net.with_model(run[0].model))
+    assert drop.metric == "rare recall of class 1" and drop.value > 20
 
 
 def test_the_sparsity_counts_the_weights_that_were_not_compressed(run):
@@ -70,15 +86,7 @@ def test_the_sparsity_counts_the_weights_that_were_not_compressed(run):
     assert "mystery/table (64)" in result.summary() and "mystery/table (64)" in result._repr_html_()
 
 
-@pytest.mark.parametrize(("changed", "alarm"), [(1, False), (6, True), (np.nan, True)])
-def test_a_file_may_differ_from_its_model_by_the_sampling_error(run, changed, alarm):
-    report = deepcopy(run[0].report)
-    report["samples"]["test"] = 96
-    report["files"]["keras"]["metrics"] = {"kind accuracy": 1 - changed / 96}
-    assert any("DOES NOT MATCH" in warning for warning in judged(report)[1]) == alarm
-
-
-def test_the_default_drop_of_an_error_is_relative_and_a_miss_exits_with_3(
+def test_the_default_drop_of_an_error_is_relative_and_a_miss_exits_with_4(
     tmp_path, monkeypatch, capsys
 ):
     """Even 8 bits multiply so small an error, though they add next to nothing to it."""
@@ -94,8 +102,8 @@ def test_the_default_drop_of_an_error_is_relative_and_a_miss_exits_with_3(
         cli.main()
     report, errors = json.loads((tmp_path / "run/report.json").read_text()), capsys.readouterr().err
     growth = 100 * (report["files"]["packed"]["metric"] / report["before"]["metric"] - 1)
-    assert stop.value.code == 3 and "No size was shown to be within --max_drop 1" in errors
-    assert f"error: the budget is not met. model.kerf loses {growth:.3g}%" in errors
+    assert stop.value.code == 4 and "No size was shown to be within --max_drop 1" in errors
+    assert f"error: the drop is too large. model.kerf loses {growth:.3g}%" in errors
 
 
 def test_one_validation_sample_can_not_judge_a_drop():

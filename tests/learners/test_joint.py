@@ -3,6 +3,7 @@ import shlex
 
 import numpy as np
 import pytest
+from keras import layers
 
 import kerf
 from kerf.commands.inspect import inspection
@@ -10,7 +11,7 @@ from kerf.config import flags
 from kerf.config.checks import UserObjects, resolve
 from kerf.evaluation.drop import judge_drop
 from kerf.utils.console import Console
-from tests.helpers import ROOT, Subclassed, noise, quick, subject_for
+from tests.helpers import ROOT, Subclassed, chain, noise, quick, subject_for
 
 
 @pytest.mark.parametrize(
@@ -81,6 +82,14 @@ def test_a_sweep_saves_plans_that_give_its_points(convnet, digits, tmp_path):
     again = quick(convnet, digits, plan=first / points[2]["plan"], output_dir=second, **given)
     figures = again.report["files"]["packed"]
     assert (figures["bytes"], figures["metric"]) == (points[2]["bytes"], points[2]["metric"])
+
+
+def test_a_sweep_searches_at_every_point_for_a_learner_that_could_take_one_width():
+    model = chain((24,), *(layers.Dense(width, "tanh") for width in (24, 20, 16, 12)))
+    given = {"learner": "non-uniform-quant", "average_bits": 4, "activation_bits": 32}
+    points = quick(model, noise(200, 24), sweep=True, sweep_points=5, **given).report["sweep"]
+    sizes = [point["bytes"] for point in points]
+    assert len(sizes) == 5 and sizes == sorted(sizes, reverse=True) and sizes[0] > sizes[-1]
 
 
 def test_a_saved_agent_starts_a_search_at_another_budget(convnet, digits, tmp_path):

@@ -32,6 +32,7 @@ def run(tmp_path_factory):
     model, folder = chain((8, 8, 1), *stack), tmp_path_factory.mktemp("report")
     flags = {"search": "ddpg", "rollouts": 8, "finetune_steps": 10, "skip_layers": "kept"}
     flags |= {"channel_multiple": 1, "exports": "keras", "tensorboard": True, "output_dir": folder}
+    flags |= {"include_samples": True}
     return folder, quick(model, noise(200, 8, 8, 1), learner="channel-pruned", **flags)
 
 

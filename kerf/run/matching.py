@@ -1,0 +1,50 @@
+"""A file must score as the compressed model does, or it is not written."""
+
+import math
+
+from kerf.evaluation.gauges import Gauge
+from kerf.evaluation.head import Kind
+from kerf.evaluation.measurement import standard_error
+from kerf.evaluation.metric import DEVIATION
+from kerf.evaluation.scores import Scores
+
+_POINT = 0.01
+_ERROR_SHARE = 0.03
+"""A file may lose a point of a score, or add this share to an error, as runtimes round."""
+_CLOSE_CALLS = 2
+"""This many answers may turn on rounding alone, however few the samples are."""
+_UNNOTICED = 1e-4
+"""Noise of a hundredth of an output's spread is no mismatch, even if the model has next to no error
+for it to be a share of."""
+
+
+def mismatch(model: Scores, file: Scores, samples: int, integers_demanded: bool) -> str | None:
+    """Say how the file is worse than the model, if rounding and chance don't explain that.
+
+    An output of values that has no metric of its own is held to its deviation from the original.
+    """
+    judged = {gauge.output for gauge, _ in model.metrics}
+    pairs = zip(model.metrics + model.likeness, file.metrics + file.likeness, strict=True)
+    for (gauge, wanted), (_, got) in pairs:
+        held = gauge.held or (gauge.metric == DEVIATION and gauge.output not in judged)
+        if not held or not math.isfinite(wanted[0]):
+            continue
+        if gauge.meter.head.kind is Kind.VALUES:
+            noise = file.deviation(gauge.output) - model.deviation(gauge.output)
+            if integers_demanded or abs(noise) < _UNNOTICED:
+                continue
+        lost = (wanted[0] - got[0]) * (1 if gauge.metric.higher_is_better else -1)
+        if not lost <= _allowance(gauge, wanted[0], samples) + 2 * standard_error(got, wanted):
+            ours, theirs = map(gauge.metric.text, (got[0], wanted[0]))
+            return (
+                f"its {gauge.title} is {ours} on {samples:,} test samples, and the compressed "
+                f"model's is {theirs}"
+            )
+    return None
+
+
+def _allowance(gauge: Gauge, value: float, samples: int) -> float:
+    if gauge.metric.higher_is_better:
+        return max(_POINT * max(value, 1), _CLOSE_CALLS / samples)
+    in_own_units = gauge.meter.head.kind is Kind.VALUES and gauge.metric != DEVIATION
+    return max(_ERROR_SHARE * abs(value), 0.0 if in_own_units else _POINT)

@@ -1,0 +1,50 @@
+"""A loss or a metric may be any object, so a resumed run tells them apart by what they compute."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from kerf.evaluation.head import Head, Kind
+from kerf.evaluation.meters import RareRecall
+from kerf.evaluation.subject import Subject
+from kerf.utils.arrays import Array, generator
+from kerf.utils.bundles import digest
+
+
+def task_digest(subject: Subject) -> str:
+    """Names don't count, since Keras numbers its objects as they are made."""
+    first, second = _figures(subject), _figures(subject)
+    # A function that draws random numbers has no figure to know it by.
+    figures = [a if a == b else None for a, b in zip(first, second, strict=True)]
+    return digest(figures)
+
+
+def _figures(subject: Subject) -> list[str]:
+    """Return each metric and loss of made-up answers, to three digits, as processors differ."""
+    task, random = subject.task, generator(0, "task digest")
+    samples = subject.data.train.draw(subject.affordable(1e10, 2, 64), 0, "digest")
+
+    def made_up(inputs: Sequence[Array]) -> list[Array]:
+        pairs = zip(task.heads, subject.net.predict(inputs), strict=True)
+        return [_answers(head, random.standard_normal(x.shape, np.float32)) for head, x in pairs]
+
+    asked = [gauge for gauge in task.gauges if not isinstance(gauge.meter, RareRecall)]
+    figures = [f"{g.output} {g.metric.name}" for g in asked if g.meter.compares]
+    if labelled := [gauge for gauge in asked if not gauge.meter.compares]:
+        values = subject.measure(made_up, samples, gauges=labelled, parts=1)[:, 0]
+        figures += [f"{g.output} {x:.3g}" for g, x in zip(labelled, values, strict=True)]
+    batch = next(subject.batches(samples))
+    outputs = made_up(batch.inputs)
+    for (index, loss), labels in zip(task.losses.items(), batch.labels, strict=True):
+        value = loss(labels, tf.constant(outputs[index]), loss.weights(labels, None, None))
+        figures.append(f"{index} {float(value):.3g} {loss.share}")
+        by_class = task.heads[index].labels
+        if by_class and by_class.class_weights is not None:
+            figures.append(str(by_class.class_weights.tolist()))
+    return figures
+
+
+def _answers(head: Head, noise: Array) -> Array:
+    squash = {Kind.PROBABILITIES: tf.nn.softmax, Kind.BINARY_PROBABILITIES: tf.sigmoid}
+    return np.asarray(squash[head.kind](2 * noise)) if head.kind in squash else noise
