@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from kerf.config.settings import Settings
 from kerf.core.space import Score, Space, Unit, additive_cost
-from kerf.rl_agents.allocation import exact
+from kerf.rl_agents.allocation import exact, knapsack
 from kerf.rl_agents.baselines import starting_plans
 from kerf.rl_agents.problem import Problem
 from kerf.rl_agents.rl_helper import RLHelper, padded_shape
@@ -69,6 +69,21 @@ def test_allocation_finds_the_brute_force_optimum_on_any_rising_curves(seed):
 
     feasible = [c for c in itertools.product(range(6), repeat=4) if space.fits(c)]
     assert damage(exact(RLHelper(space), curves)) == pytest.approx(min(map(damage, feasible)))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_large_knapsack_is_solved_exactly_and_in_silence(seed, capfd):
+    rng = np.random.default_rng(seed)
+    prices = rng.integers(1, 40, (60, 1)) * np.arange(8, 0, -1)
+    damages, room = np.cumsum(rng.random((60, 8)) ** 3, axis=1), int(0.45 * prices[:, 0].sum())
+    least = np.zeros(room + 1)  # Whole prices allow a table of the least damage for each room.
+    for row in zip(prices, damages, strict=True):
+        options = [np.r_[[np.inf] * p, least[:-p] + d] for p, d in zip(*row, strict=True)]
+        least = np.min(options, axis=0)
+    chosen = (np.arange(60), knapsack(damages, prices, room))
+    assert prices[chosen].sum() <= room and damages[chosen].sum() == pytest.approx(least[-1])
+    assert knapsack(damages, prices, prices[:, -1].sum() - 1) is None
+    assert capfd.readouterr() == ("", "")
 
 
 def bowl(rollouts, **settings):
