@@ -30,7 +30,11 @@ class SearchOptions:
 
     @property
     def starts_trained(self) -> bool:
-        return self.search == "ddpg" and self.ddpg_state == PORTABLE
+        return starts_trained(self.search, self.ddpg_state)
+
+
+def starts_trained(search: str, ddpg_state: str) -> bool:
+    return search == "ddpg" and ddpg_state == PORTABLE
 
 
 class Trial(NamedTuple):

@@ -28,6 +28,7 @@ from kerf.recovery.hints import Hint, stage_ends
 from kerf.refit.elimination import without_rows
 from kerf.refit.statistics import Statistics
 from kerf.refit.walker import Effort, Fit, Walker, obeyed
+from kerf.rl_agents.problem import starts_trained
 from kerf.utils.arrays import Array
 
 _RATE_FACTOR = 0.7
@@ -40,6 +41,8 @@ class ChannelPruned(Learner):
         channel_criterion: str
         channel_multiple: int | None
         rollouts: int
+        search: str
+        ddpg_state: str
 
     level_name = "channels"
     for_integer_kernels = False
@@ -169,8 +172,11 @@ class ChannelPruned(Learner):
 
         The first overrates early errors, which compound in a roll-out but not under the refit in
         order. The second needs a pass for each level, so it is left out where there are many.
+        The trained agent takes such a mean itself, and so gets the plan's divergence alone.
         """
-        if not self._refits or 2 * self.space.harshest.sum() > self.options.rollouts:
+        options = self.options
+        too_many = 2 * self.space.harshest.sum() > options.rollouts
+        if not self._refits or too_many or starts_trained(options.search, options.ddpg_state):
             return super().divergence(choice, limit)
         cuts = [(unit, level) for unit, level in enumerate(self._channels.filled(choice)) if level]
         if len(cuts) == 1:

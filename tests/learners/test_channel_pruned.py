@@ -124,7 +124,7 @@ def test_a_shift_that_the_refit_would_undo_is_not_scored(convnet, digits):
 
 def test_the_score_blends_a_plan_with_its_groups_alone_where_levels_are_few(convnet, digits):
     plain, blended = (
-        learner_for(convnet, digits, search="ddpg", rollouts=count, channel_multiple=2)
+        learner_for(convnet, digits, search="random", rollouts=count, channel_multiple=2)
         for count in (2, 200)
     )
     together, *alone = (plain.divergence(plan).full for plan in ((1, 2), (1, 0), (0, 2)))
@@ -134,6 +134,13 @@ def test_the_score_blends_a_plan_with_its_groups_alone_where_levels_are_few(conv
     assert blended.divergence((1, 0)).full == pytest.approx(alone[0])
     assert blended.divergence((1, 2), 1.001 * score.subset) == score
     assert np.isnan(blended.divergence((1, 2), 0.999 * score.subset).full)
+
+
+def test_the_trained_agent_which_blends_by_itself_gets_the_plain_divergence(convnet, digits):
+    learner = learner_for(convnet, digits, search="ddpg", rollouts=200, channel_multiple=2)
+    score = learner.divergence((1, 2))
+    learner.load((1, 2))
+    assert score == learner.scorer.divergence()
 
 
 def test_roll_outs_neither_rebuild_nor_retrace(convnet, digits, monkeypatch):
