@@ -1,4 +1,4 @@
-"""One corrupt label, or the answer to one corrupt sample, must not set a scale or steer a run."""
+"""An extreme label, or the answer to an extreme sample, stays in the data but sets no scale."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,7 +8,7 @@ import numpy as np
 from kerf.core.column import rows_per_chunk
 from kerf.core.data import Data, Samples
 from kerf.core.errors import KerfError
-from kerf.evaluation.head import Head
+from kerf.evaluation.head import Form, Head, Kind
 from kerf.utils.arrays import Array
 
 _WILD = 10.0
@@ -45,21 +45,37 @@ def usual_outputs(output: Array) -> Array:
     return output[~wild] if wild.any() else output
 
 
-def without_wild_labels(head: Head, data: Data) -> tuple[Data, list[str]]:
-    """Return the data without them, except in the test split, and warnings that name their rows."""
-    splits, notes = {"train": data.train, "validation": data.validation}, []
-    marks = _wild_labels(head, list(splits.values()))
-    for (key, split), wild in zip(splits.items(), marks, strict=True):
-        if 0 < len(rows := np.sort(split.rows[wild])) < len(split):
-            more = f" and {len(rows) - _MOST_NAMED} more" if len(rows) > _MOST_NAMED else ""
-            origin = "training" if key == "train" or split.from_training else key
-            notes.append(
-                f"Row {', '.join(map(str, rows[:_MOST_NAMED]))}{more} of the {origin} data "
-                "(counting samples from 0) has a label far beyond the others, such as a code "
-                "for a missing one. Compression leaves it out; check that it is right."
-            )
-            data = replace(data, **{key: split.select(~wild)})
-    return data, notes
+def wild_label_notes(heads: Sequence[Head], data: Data) -> list[str]:
+    """Return warnings that name the rows whose labels may be codes for missing ones."""
+    splits, notes = {"training": data.train, "validation": data.validation}, []
+    for head in filter(_has_values, heads):
+        marks = _wild_labels(head, list(splits.values()))
+        for (name, split), wild in zip(splits.items(), marks, strict=True):
+            if 0 < len(rows := np.sort(split.rows[wild])) < len(split):
+                more = f" and {len(rows) - _MOST_NAMED} more" if len(rows) > _MOST_NAMED else ""
+                notes.append(
+                    f"Row {', '.join(map(str, rows[:_MOST_NAMED]))}{more} of the "
+                    f"{'training' if split.from_training else name} data (counting samples from "
+                    "0) has a label far beyond the others. It is used as it is, so check that it "
+                    "is no code for a missing one."
+                )
+    return notes
+
+
+def without_wild_labels(heads: Sequence[Head], data: Data) -> Data:
+    """Return the rows that a run folder's digest of the data is defined on."""
+    for head in filter(_has_values, heads):
+        splits = [data.train, data.validation]
+        train, validation = (
+            split if wild.all() else split.select(~wild)
+            for split, wild in zip(splits, _wild_labels(head, splits), strict=True)
+        )
+        data = replace(data, train=train, validation=validation)
+    return data
+
+
+def _has_values(head: Head) -> bool:
+    return head.kind is Kind.VALUES and head.form is Form.DENSE
 
 
 def _wild_labels(head: Head, splits: Sequence[Samples]) -> list[Array]:

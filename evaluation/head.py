@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -12,6 +12,8 @@ from kerf.utils.arrays import Array
 
 _ENOUGH_FOR_A_MEAN = 16
 """In a smaller batch, the mean error holds too much of each sample's own to be taken out."""
+_SURE_LOGIT = 30.0
+"""A rare class's logit may be this far from the usual ones, and be no more than a sure answer."""
 
 
 class Kind(Enum):
@@ -46,6 +48,33 @@ class Labels:
     """This is the rarest class and its share, if it is so rare that accuracy would hide it."""
 
 
+class Usual(NamedTuple):
+    """The teacher's outputs on a few samples lie from `low` to `high`."""
+
+    low: float
+    high: float
+    reach: float
+    """An answer further outside than this counts for no more than one at this distance."""
+
+    @classmethod
+    def of(cls, kind: Kind, output: Array) -> "Usual | None":
+        if kind in (Kind.PROBABILITIES, Kind.BINARY_PROBABILITIES):
+            return cls(0.0, 1.0, 1.0)
+        lows, highs = output.min(axis=0), output.max(axis=0)
+        reach = max(2 * float(np.max(highs - lows)), 0.0 if kind is Kind.VALUES else _SURE_LOGIT)
+        return cls(float(lows.min()), float(highs.max()), reach) if reach > 0 else None
+
+    def scales(self, teacher: Any) -> Any:
+        """Return a factor for each answer: 1 for most, and 0 for one that overflowed."""
+        teacher, axes = tf.cast(teacher, tf.float32), [-1] if len(teacher.shape) > 1 else []
+        low, high, total = (
+            reduce(teacher, axes, keepdims=True)
+            for reduce in (tf.reduce_min, tf.reduce_max, tf.reduce_sum)
+        )
+        outside = tf.maximum(tf.maximum(high - self.high, self.low - low), self.reach)
+        return tf.where(tf.math.is_nan(total), 0.0, self.reach / outside)
+
+
 @dataclass(frozen=True, eq=False)
 class Head:
     name: str
@@ -54,6 +83,7 @@ class Head:
     spread: float = 1.0
     """This is the variance of the teacher's output, which makes errors in values comparable."""
     labels: Labels | None = None
+    usual: Usual | None = None
 
     @property
     def picks_class(self) -> bool:
@@ -86,9 +116,13 @@ class Head:
     ) -> Any:
         """Return T^2 KL(teacher || output) (Hinton et al., 2015), or the squared error.
 
-        If `centred`, an error that the whole batch shares doesn't count.
+        If `centred`, an error that the whole batch shares doesn't count. The teacher's answer to
+        an extreme sample is scaled down, and ours with it, so that one sample can't decide.
         """
         ours, theirs = self.scores(output), self.scores(teacher)
+        if self.usual is not None:
+            scales = self.usual.scales(teacher)
+            ours, theirs = (tf.math.multiply_no_nan(z, scales) for z in (ours, theirs))
         if centred:
             enough = tf.cast(tf.shape(ours)[0] >= _ENOUGH_FOR_A_MEAN, tf.float32)
             axes, each = list(range(max(len(ours.shape) - 1, 1))), over(weights.combined, ours)

@@ -16,7 +16,7 @@ from kerf.core.user_code import objects_in
 from kerf.evaluation import labels as labelling
 from kerf.evaluation.choices import ALL, by_output, class_weights
 from kerf.evaluation.compiled import compiled_task
-from kerf.evaluation.corrupt import usual_outputs, without_wild_labels
+from kerf.evaluation.corrupt import usual_outputs, wild_label_notes
 from kerf.evaluation.gauges import LOSS, OWN_NAMES, Gauge, meter_for
 from kerf.evaluation.head import Form, Head, Kind
 from kerf.evaluation.losses import (
@@ -122,10 +122,7 @@ class _Inference:
         judged = [list(self._outputs).index(name) for name in self._judged]
         for index in judged:
             gauges += self._gauges(index, heads[index], losses.get(index), heads[judged[0]])
-        for head in heads:
-            if head.kind is Kind.VALUES and head.form is Form.DENSE:
-                self.data, notes = without_wild_labels(head, self.data)
-                self._notes += notes
+        self._notes += wild_label_notes(heads, self.data)
         return Task(tuple(heads), losses, _titled(gauges, heads), tuple(self._notes))
 
     def _loss(self, name: str) -> Loss:

@@ -11,7 +11,7 @@ import numpy as np
 from kerf.core.column import Column, Extent
 from kerf.core.data import Samples
 from kerf.core.errors import KerfError
-from kerf.evaluation.head import Form, Head, Kind, Labels
+from kerf.evaluation.head import Form, Head, Kind, Labels, Usual
 from kerf.evaluation.losses import stock_title
 from kerf.utils.arrays import Array
 from kerf.utils.text import gist
@@ -39,12 +39,12 @@ def unlabelled_head(name: str, output: Array, decides: bool) -> Head:
     if _sums_to_one(output):
         kind = Kind.PROBABILITIES
     elif not decides:
-        return Head(name, Kind.VALUES, output.shape[1:], _spread(output))
+        kind = Kind.VALUES
     elif output.min() >= 0 and output.max() <= 1:
         kind = Kind.BINARY_PROBABILITIES
     else:
         kind = Kind.LOGITS if output.ndim > 1 and output.shape[-1] > 1 else Kind.BINARY_LOGITS
-    return Head(name, kind, output.shape[1:], _spread(output[:8]))
+    return _head(name, kind, output, None)
 
 
 def labelled_head(name: str, output: Array, column: Column, loss: Any, ignored: int | None) -> Head:
@@ -68,7 +68,12 @@ def labelled_head(name: str, output: Array, column: Column, loss: Any, ignored: 
         labels = Labels(
             Form.DENSE, column.shape, whole and (low >= 0 or signs) and high <= 1, ignored
         )
-    return Head(name, kind, shape, _spread(output if kind is Kind.VALUES else output[:8]), labels)
+    return _head(name, kind, output, labels)
+
+
+def _head(name: str, kind: Kind, output: Array, labels: Labels | None) -> Head:
+    spread = _spread(output if kind is Kind.VALUES else output[:8])
+    return Head(name, kind, output.shape[1:], spread, labels, Usual.of(kind, output))
 
 
 def _squeezed(shape: Sequence[int]) -> list[int]:

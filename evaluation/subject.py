@@ -12,6 +12,7 @@ from kerf.core.data import Batch, Data, Port, Samples
 from kerf.core.errors import KerfError
 from kerf.core.report import MetricFigures
 from kerf.data_sources.augment import multiplied
+from kerf.evaluation.corrupt import without_wild_labels
 from kerf.evaluation.gauges import Gauge
 from kerf.evaluation.measurement import PARTS, Measurement, measure
 from kerf.evaluation.meters import KERAS_BATCH, Answers
@@ -20,7 +21,7 @@ from kerf.evaluation.weighting import mask_of
 from kerf.nets.kernels import Kernel, find_kernels
 from kerf.nets.net import Net
 from kerf.nets.profile import Profile, profile
-from kerf.nets.speedups import cpu_has_bfloat16
+from kerf.nets.speedups import cpu_has_bfloat16, sped_up
 from kerf.nets.tree import matches
 from kerf.utils.arrays import Array
 from kerf.utils.console import Console
@@ -49,6 +50,14 @@ class Subject:
     def with_net(self, net: Net) -> "Subject":
         return replace(self, net=net)
 
+    @property
+    def digested_data(self) -> Data:
+        """Return the rows that identify the data in a run folder, as its format defines them."""
+        ragged = all(port.shape[:1] == (None,) for port in self.net.outputs)
+        if ragged and self.data.train.lengths is not None:
+            return self.data
+        return without_wild_labels(self.task.heads, self.data)
+
     @cached_property
     def profile(self) -> Profile:
         return profile(self.net, self.data.train.take(slice(1)).inputs)
@@ -76,10 +85,28 @@ class Subject:
 
     @cached_property
     def precision(self) -> str:
+        if self.options.precision == "float16":
+            self._check_fits_float16()
         if self.options.precision != "auto":
             return self.options.precision
-        # In a tiny net the casts cost more than the arithmetic saves.
-        return "bfloat16" if self.profile.flops > 10_000_000 and cpu_has_bfloat16() else "float32"
+        flops, positions = self.profile.flops, self.profile.positions
+        spatial = (k for k in self.kernels if k.kind == "convolution")
+        convolving = sum(2 * k.size * positions.get(k.path, 0) for k in spatial)
+        # In a tiny net, or one of products alone, the casts cost more than the arithmetic saves.
+        pays = flops > 10_000_000 and 2 * convolving > flops
+        return "bfloat16" if pays and cpu_has_bfloat16() else "float32"
+
+    def _check_fits_float16(self) -> None:
+        """No loss scale helps a forward pass that overflows, and all plans would score alike."""
+        inputs = next(self.batches(self.score_samples)).inputs
+        with sped_up(self.net, "float16"):
+            outputs = self.net(inputs)
+        pairs = zip(outputs, self.net.predict(inputs), strict=True)
+        if any((np.isfinite(full) > np.isfinite(half)).any() for half, full in pairs):
+            raise KerfError(
+                "Values inside this model pass 65,504, the largest of float16. Give --precision "
+                "bfloat16 or float32."
+            )
 
     @cached_property
     def calibration_samples(self) -> Samples:

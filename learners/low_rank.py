@@ -97,13 +97,19 @@ class LowRank(KernelLearner):
         subject, tables = self.subject, [k for k in self.kernels if k.kind == "embedding"]
         counts = {kernel.path: np.zeros(kernel.variable.shape[0]) for kernel in tables}
 
-        def record(path: str, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            np.add.at(counts[path], np.asarray(first_input(args, kwargs), int).ravel(), 1)
+        def record(seen: list[Array], call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            seen.append(np.asarray(first_input(args, kwargs), int))
             return call(*args, **kwargs)
 
-        with hooked((subject.net.layers[k.layer_path], partial(record, k.path)) for k in tables):
-            for batch in subject.calibration_samples.batches(subject.profile.batch_size()):
-                subject.net(batch.inputs)
+        for batch in subject.batches(subject.calibration_samples):
+            real, net = self.calibration.padding.of(batch.inputs), subject.net
+            calls: dict[str, list[Array]] = {kernel.path: [] for kernel in tables}
+            with hooked((net.layers[k.layer_path], partial(record, calls[k.path])) for k in tables):
+                net(batch.inputs)
+            for path, seen in calls.items():
+                for call, tokens in enumerate(seen):
+                    mask = real(path, call)
+                    np.add.at(counts[path], (tokens if mask is None else tokens[mask]).ravel(), 1)
         # A tenth of the weight is spread evenly, for the tokens that so few samples lack.
         return {p: np.array([n / (n.mean() + 1e-30) + 0.1], np.float32) for p, n in counts.items()}
 

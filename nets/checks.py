@@ -40,7 +40,9 @@ def check_copy(original: Net, copy: Net, inputs: Sequence[Array]) -> None:
             "inference, so no plan can be compared with the original. Make it draw only when "
             "training is true; a VAE's sampling layer then passes on the mean."
         )
-    for port, theirs, ours in zip(copy.outputs, original(inputs), outputs, strict=True):
+    with keras.StatelessScope():  # This is the caller's own model.
+        wanted = original(inputs)
+    for port, theirs, ours in zip(copy.outputs, wanted, outputs, strict=True):
         if differ(theirs, ours):
             raise KerfError(
                 f"A copy of the model gives another {port.name!r} than the model itself, so a "

@@ -1,5 +1,6 @@
 """This module shows a model's graph as one flat list of steps, with nested models opened up."""
 
+import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from kerf.nets.batch_statistics import wired_training_holds
 from kerf.nets.internals import nodes_of
 from kerf.nets.tree import is_graph, join, path_of
 from kerf.utils.arrays import Array
@@ -30,6 +32,8 @@ class Step:
     node: Any
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
+    training: bool = False
+    """It runs as in training even at inference, since it or a model around it is wired so."""
 
     @property
     def operation(self) -> Any:
@@ -41,7 +45,14 @@ class Step:
 
     def run(self, values: Mapping[int, Any]) -> list[Any]:
         args, kwargs = self.arguments(values)
-        return keras.tree.flatten(self.operation(*args, **kwargs))
+        if "training" in kwargs or (self.training and _takes_training(self.operation)):
+            kwargs["training"] = self.training
+        with keras.StatelessScope():  # A walk only reads, whatever state a layer would update.
+            return keras.tree.flatten(self.operation(*args, **kwargs))
+
+
+def _takes_training(operation: Any) -> bool:
+    return "training" in inspect.signature(type(operation).call).parameters
 
 
 class Graph:
@@ -49,23 +60,26 @@ class Graph:
         self.steps: list[Step] = []
         self.inputs = tuple(range(len(model.inputs)))
         self._count = len(self.inputs)
-        self.outputs = self._open(model, self.inputs, "")
+        self.outputs = self._open(model, self.inputs, "", False)
         self.readers: dict[int, list[Step]] = {}
         for step in self.steps:
             for number in step.inputs:
                 self.readers.setdefault(number, []).append(step)
 
-    def _open(self, model: Any, inputs: Sequence[int], path: str) -> tuple[int, ...]:
+    def _open(self, model: Any, inputs: Sequence[int], path: str, outer: bool) -> tuple[int, ...]:
         numbers = dict(zip(map(id, model.inputs), inputs, strict=True))
         for node in nodes_of(model):
             given = tuple(numbers[id(tensor)] for tensor in node.input_tensors)
             name = join(path, path_of(node.operation))
+            wired = node.arguments.kwargs.get("training")
+            training = outer if wired is None else bool(wired) and wired_training_holds()
             if is_graph(node.operation):
-                made = self._open(node.operation, given[: len(node.operation.inputs)], name)
+                taken = given[: len(node.operation.inputs)]
+                made = self._open(node.operation, taken, name, training)
             else:
                 made = tuple(range(self._count, self._count + len(node.outputs)))
                 self._count += len(made)
-                self.steps.append(Step(name, node, given, made))
+                self.steps.append(Step(name, node, given, made, training))
             numbers.update(zip(map(id, node.outputs), made, strict=True))
         return tuple(numbers[id(tensor)] for tensor in model.outputs)
 

@@ -33,7 +33,7 @@ _ELEMENTWISE = (
     layers.PReLU,
 )
 
-Reader = Callable[[Array], tuple[Array, int]]
+Reader = Callable[..., tuple[Array, int]]
 """A reader turns a layer's input into unflattened rows, and says how many axes count them."""
 
 
@@ -72,6 +72,8 @@ class Kernel:
     reader: Reader | None = None
     bias: Any = None
     """This variable is added to the product. It is None unless it has a value for each output."""
+    reads_states: bool = False
+    """The rows are a recurrent layer's states, so the reader also takes the steps' mask."""
 
     @property
     def by_token(self) -> bool:
@@ -113,10 +115,13 @@ class Kernel:
             return None
         return keras.tree.flatten(args[0] if args else next(iter(kwargs.values())))[0]
 
-    def rows(self, x: Any, pick: Callable[[int], Array] = np.arange) -> Array:
+    def rows(
+        self, x: Any, pick: Callable[[int], Array] = np.arange, mask: Array | None = None
+    ) -> Array:
         """Return the rows for one input of `source`. `pick` takes their number and chooses some."""
         assert self.reader is not None
-        view, leading = self.reader(np.asarray(keras.ops.convert_to_numpy(x), np.float32))
+        x = np.asarray(keras.ops.convert_to_numpy(x), np.float32)
+        view, leading = self.reader(x, mask) if self.reads_states else self.reader(x)
         counts = view.shape[:leading]
         chosen = view[np.unravel_index(pick(math.prod(counts)), counts)]
         groups, inputs, _ = self.layout.shape
@@ -304,15 +309,18 @@ def _einsum(path: str, layer: Any) -> Kernel:
 
 
 def _recurrent(path: str, cell: Any, runner: Any) -> list[Kernel]:
-    def states(x: Array) -> tuple[Array, int]:
+    def states(x: Array, mask: Array | None) -> tuple[Array, int]:
         options = {"return_sequences": True, "return_state": False, "stateful": False}
+        steps = None if mask is None or mask.ndim != 2 else keras.ops.convert_to_tensor(mask)
         with overridden((runner, name, value) for name, value in options.items()):
-            return _last_axis(type(runner).call(runner, keras.ops.convert_to_tensor(x)).numpy())
+            found = type(runner).call(runner, keras.ops.convert_to_tensor(x), mask=steps).numpy()
+        return _last_axis(found[:, ::-1] if runner.go_backwards else found)
 
     def kernel(name: str, reader: Reader) -> Kernel:
         weight = getattr(cell, name)
         # The cells of a stack or of a ConvLSTM have inputs that no layer shows.
-        inputs = (runner, reader) if runner and isinstance(cell, _CELLS) else (None, None)
-        return Kernel(join(path, name), "recurrent", weight, _plain(weight), *inputs)
+        source, read = (runner, reader) if runner and isinstance(cell, _CELLS) else (None, None)
+        at, layout = join(path, name), _plain(weight)
+        return Kernel(at, "recurrent", weight, layout, source, read, reads_states=read is states)
 
     return [kernel("kernel", _last_axis), kernel("recurrent_kernel", states)]

@@ -26,10 +26,15 @@ def linear_step(net: Net, kernel: Kernel) -> Step | None:
 
 
 def following_norm(net: Net, step: Step) -> Step | None:
-    """Return the BatchNorm that reads this step's channels, if it alone does and reads no more."""
+    """Return the BatchNorm that reads this step's channels, if it alone does and reads no more.
+
+    One that goes by its batch's statistics is no linear step.
+    """
     assert net.graph is not None
     reader = net.graph.only_reader(step)
     if reader is None or not is_stock(reader.operation, layers.BatchNormalization):
+        return None
+    if reader.training and reader.operation.trainable:
         return None
     last = reader.operation.axis in (-1, len(step.node.outputs[0].shape) - 1)
     return reader if last and len(net.graph.calls(reader.operation)) == 1 else None

@@ -13,6 +13,7 @@ import tensorflow as tf
 from kerf.core.column import Column, as_bytes
 from kerf.core.data import Port, Samples
 from kerf.core.errors import KerfError
+from kerf.nets.batch_statistics import without_updates
 from kerf.nets.graph import Graph
 from kerf.nets.internals import functional_of
 from kerf.nets.ports import graph_ports, legal_name, ports
@@ -91,7 +92,10 @@ class Net:
 
     def __call__(self, inputs: Sequence[Any], training: bool = False) -> list[Any]:
         nested = keras.tree.map_structure(lambda i: tf.convert_to_tensor(inputs[i]), self.structure)
-        with overridden(self.legal_names):
+        with (
+            overridden(self.legal_names),
+            without_updates(() if training else self.layers.values()),
+        ):
             return keras.tree.flatten(self.model(nested, training=training))
 
     @cached_property

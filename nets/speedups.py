@@ -5,16 +5,23 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
+import keras
 import tensorflow as tf
 from keras import layers
 
 from kerf.nets.kernels import CONVOLUTIONS, is_stock
 from kerf.nets.net import Net
 from kerf.nets.strides import unit_strides
-from kerf.nets.tree import hooked, overridden
+from kerf.nets.tree import hooked, layers_by_path, overridden
 from kerf.utils.onednn import cpu_flags
 
 _FOLLOWERS = (layers.BatchNormalization, layers.ReLU, layers.Activation, layers.Add)
+_PRODUCTS = (
+    layers.Dense,
+    layers.EinsumDense,
+    layers.MultiHeadAttention,
+    layers.GroupQueryAttention,
+)
 
 
 def cpu_has_bfloat16() -> bool:
@@ -38,15 +45,19 @@ def is_plain_convolution(layer: Any) -> bool:
 
 @contextmanager
 def sped_up(net: Net, precision: str) -> Iterator[None]:
-    """Fuse BatchNorm, and run feature maps at this precision, while a graph is traced.
+    """Fuse BatchNorm, and run convolutions and products at this precision, while a graph is traced.
 
     Every gradient must be taken under this, since it also avoids one that crashes oneDNN.
     """
     norms = [x for x in net.layers.values() if is_stock(x, layers.BatchNormalization)]
+    products = [] if precision == "float32" else _lowered_products(net)
+    lowered = [] if precision == "float32" else _lowered_maps(net)
+    lowered += [part for layer in products for part in layers_by_path(layer).values()]
     with (
         overridden(net.legal_names),  # Once, since devices call the net from several threads.
         in_float32(net),
-        _with_policy([] if precision == "float32" else _lowered_layers(net), f"mixed_{precision}"),
+        _with_policy(lowered, f"mixed_{precision}"),
+        hooked((layer, _raised) for layer in products),
         unit_strides(net),
         hooked((norm, partial(_fused_batch_norm, norm)) for norm in norms),
     ):
@@ -83,7 +94,7 @@ def _with_policy(chosen: list[Any], policy: str) -> Iterator[None]:
             layer.dtype_policy = own
 
 
-def _lowered_layers(net: Net) -> list[Any]:
+def _lowered_maps(net: Net) -> list[Any]:
     """Return the convolutions and the cheap layers behind them. Keras casts back for the rest."""
     if net.graph is None:
         return []
@@ -103,6 +114,29 @@ def _lowered_layers(net: Net) -> list[Any]:
             lowered.append(layer)
             tensors.update(step.outputs)
     return lowered
+
+
+def _lowered_products(net: Net) -> list[Any]:
+    """Return the dense and attention layers, at any depth, but for those that make an output."""
+
+    def within(operation: Any) -> list[Any]:
+        parts = layers_by_path(operation).values() if isinstance(operation, layers.Layer) else ()
+        found = [layer for layer in parts if is_stock(layer, *_PRODUCTS)]
+        projections = {id(x) for each in found for path, x in layers_by_path(each).items() if path}
+        return [layer for layer in found if id(layer) not in projections]
+
+    last, feeding = within(net.model)[-1:] if net.graph is None else [], set[int]()
+    for step in reversed(net.graph.steps if net.graph else []):
+        own, feeds = within(step.operation), not feeding.isdisjoint(step.outputs)
+        last += [] if feeds else own[-1:]
+        if own or feeds or is_stock(step.operation, *CONVOLUTIONS):
+            feeding.update(step.inputs)
+    return [x for x in within(net.model) if x not in last and x.compute_dtype == "float32"]
+
+
+def _raised(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Give float32 back, since any code may read it, and sums and softmaxes need the precision."""
+    return keras.tree.map_structure(lambda x: tf.cast(x, tf.float32), call(*args, **kwargs))
 
 
 def _fused_batch_norm(

@@ -13,6 +13,10 @@ Hook = Callable[..., Any]
 """A hook is called as `hook(call, *args, **kwargs)`, in place of a layer's own `call`."""
 
 
+class Seen(BaseException):
+    """A hook raises it to end a pass early. Keras would rewrap an ordinary exception."""
+
+
 def is_graph(layer: Any) -> bool:
     """Tell whether this is a Functional or built Sequential model that computes just its graph."""
     own_call = getattr(type(layer).call, "__qualname__", "") if hasattr(layer, "call") else ""

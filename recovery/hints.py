@@ -13,12 +13,14 @@ import numpy as np
 import tensorflow as tf
 from keras import layers
 
+from kerf.evaluation.weighting import Weights, mask_of
 from kerf.nets.graph import Graph, Step
 from kerf.nets.net import Net
 from kerf.nets.tree import Hook, hooked
 from kerf.utils.arrays import Array
 
 _MOST = 4  # Most image models have about this many stages.
+_EXTREME = 100.0  # A sample with this many times the median's energy would set the scale alone.
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ class HintLoss:
         ]
         with hooked(self.hooks):
             teacher(inputs)
-        self._scales = {path: np.square(self._wanted(path)).mean() + 1e-12 for path in hints}
+        self._scales = {path: _energy(np.asarray(self._wanted(path))) + 1e-12 for path in hints}
 
     def _record(self, key: Any, call: Callable[..., Any], *args: Any, **kw: Any) -> Any:
         output = self._seen[get_ident(), key] = call(*args, **kw)
@@ -86,5 +88,12 @@ class HintLoss:
         total = 0.0
         for path, scale in self._scales.items():
             ours = tf.cast(pick(self._seen[get_ident(), (False, path)]), tf.float32)
-            total += tf.reduce_mean(tf.square(ours - self._wanted(path))) / scale
+            real = Weights().within(mask_of(self._seen[get_ident(), (True, path)]))
+            total += real.mean(tf.square(ours - self._wanted(path))) / scale
         return total / len(self._scales)
+
+
+def _energy(maps: Array) -> float:
+    """Return the mean square, without the samples that are extreme."""
+    each = np.square(maps.reshape(len(maps), -1), dtype=float).mean(axis=1)
+    return float(each[each <= _EXTREME * np.nanmedian(each)].mean() or np.nanmean(each))

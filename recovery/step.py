@@ -1,7 +1,7 @@
 """A training step is one graph, under constraints, with a teacher, on every device."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -16,6 +16,7 @@ from kerf.core.constraint import Constraints, Mask, constrained
 from kerf.core.devices import Devices
 from kerf.data_sources.augment import Augmentation
 from kerf.evaluation.subject import Subject
+from kerf.nets.batch_statistics import without_updates
 from kerf.nets.kernels import find_kernels
 from kerf.nets.net import Net
 from kerf.nets.speedups import sped_up
@@ -37,8 +38,8 @@ LABELS_LEAD = 0.15
 """With at most this share of the loss, the teacher sees only some samples of each batch."""
 _TAUGHT = 4
 """It then sees one in this many, since its pass over all would be a quarter of a step's time."""
-_LOSS_SCALE = 1024.0
-"""It keeps small gradients within float16's range."""
+_EXTREME = 100.0
+"""A batch with this many times the usual loss has an extreme sample, and counts as a usual one."""
 _RANDOM = (layers.Dropout, layers.GaussianDropout, layers.GaussianNoise, layers.AlphaDropout)
 
 
@@ -60,24 +61,26 @@ def traced_step(
 ) -> tuple[Any, list[Any]]:
     """Return the step, which gives its loss, and the optimizer's state.
 
-    The step takes its number, the rates' factor, the highest loss to learn from, and the batch's
-    inputs, labels and sample weights. It learns nothing from a batch whose loss is higher or whose
-    gradient is not finite, and gives NaN for it.
+    The step takes its number, the rates' factor, the usual loss, the loss scale, and the batch's
+    inputs, labels and sample weights. If the loss or a gradient is not finite, it changes no weight
+    and gives NaN.
     """
     task, net = subject.task, student.net
     weights, optimizer = _optimizer(subject, student, recipe)
     distill = recipe.distill if task.labelled else 1.0
     example = next(subject.data.train.shuffled(recipe.batch_size, 0))
     size = len(example.inputs[0])
-    scale = _LOSS_SCALE if subject.precision == "float16" else 1.0
     held = {id(net.weights[path]) for path in student.constraints}
     moving = [v for v in net.model.non_trainable_variables if id(v) not in held]
+    norms = [x for x in net.layers.values() if isinstance(x, layers.BatchNormalization)]
     teacher, hinted = subject.teacher, student.hints and distill
     hints = HintLoss(teacher, net, student.hints, example.inputs) if hinted else None
     every = _TAUGHT if distill <= LABELS_LEAD and size >= 2 * _TAUGHT * devices.replicas else 1
     regularised = [weight for weight in net.model.trainable_weights if weight.regularizer]
 
-    def learn(factor: Any, batch: Sequence[Sequence[Any]]) -> tuple[list[Any], list[Any]]:
+    def learn(
+        factor: Any, scale: Any, batch: Sequence[Sequence[Any]]
+    ) -> tuple[list[Any], list[Any]]:
         rows = devices.rows(size)
         batch = [[x[rows] for x in part] for part in batch] if devices.replicas > 1 else batch
         inputs, labels, sample_weights = batch
@@ -109,34 +112,42 @@ def traced_step(
             if penalties:
                 total = tf.add_n([tf.reduce_sum(tf.cast(x, tf.float32)) for x in penalties])
                 loss += max(1 - distill, _LEAST_PENALTY) * total / task.loss_unit
-            loss *= scale * share
-        return [loss, *tape.gradient(loss, weights)], list(map(scope.get_current_value, moving))
+            loss *= share
+            scaled = loss * scale
+        return [loss, *tape.gradient(scaled, weights)], list(map(scope.get_current_value, moving))
 
-    def step(number: Any, factor: Any, ceiling: Any, *batch: Sequence[Any]) -> Any:
-        (loss, *gradients), moved = devices.summed(partial(learn, factor, batch))
-        gradients = [None if g is None else tf.convert_to_tensor(g) for g in gradients]
-        if scale != 1:
-            gradients = [None if g is None else _unscaled(g) for g in gradients]
+    def step(number: Any, factor: Any, usual: Any, scale: Any, *batch: Sequence[Any]) -> Any:
+        (loss, *gradients), moved = devices.summed(partial(learn, factor, scale, batch))
+        damping = tf.where(loss > _EXTREME * usual, usual / loss, 1.0) / scale
+        gradients = [
+            g if g is None else tf.convert_to_tensor(g) * tf.cast(damping, g.dtype)
+            for g in gradients
+        ]
         squares = sum(tf.cast(tf.nn.l2_loss(g), tf.float32) for g in gradients if g is not None)
-        # A corrupt sample can overflow BatchNorm's variance and leave the loss finite.
+        # An extreme sample can overflow BatchNorm's variance and leave the loss finite.
         moments = sum(tf.reduce_sum(tf.cast(x, tf.float32)) for x in moved if x is not None)
-        sound = tf.math.is_finite(loss + squares + moments) & (loss / scale <= ceiling)
-        for variable, value in zip(moving, moved, strict=True):
-            if value is not None:
-                taken = sound | (not value.dtype.is_floating)  # Random seeds move on regardless.
-                variable.assign(tf.where(taken, value, variable.value))
-        gradients = [g if g is None else tf.where(sound, g, tf.cast(0, g.dtype)) for g in gradients]
-        optimizer.apply(gradients, number, factor)
-        obey(net, student.constraints)
-        return tf.where(sound, loss / scale, math.nan)
+        sound = tf.math.is_finite(loss + squares + moments)
+        updates = {id(v): x for v, x in zip(moving, moved, strict=True) if x is not None}
+        updates |= _steadied(norms, updates)
+        for variable in (each for each in moving if id(each) in updates):
+            value = updates[id(variable)]
+            taken = sound | (not value.dtype.is_floating)  # Random seeds move on regardless.
+            variable.assign(tf.where(taken, value, variable.value))
+
+        def update() -> Any:
+            optimizer.apply(gradients, number, factor)
+            obey(net, student.constraints)
+            return loss
+
+        return tf.cond(sound, update, lambda: tf.constant(math.nan))
 
     specs = subject.specs(example, size=len(example.inputs[0]))[:3]
     with ExitStack() as stack:
         for each in {id(net): net, id(teacher): teacher}.values():
             stack.enter_context(sped_up(each, subject.precision))
-        _prepare_layers(stack, net, devices, size)
+        _prepare_layers(stack, net, norms, devices, size)
         stack.enter_context(hooked([*student.hooks(), *(hints.hooks if hints else ())]))
-        scalars = [tf.TensorSpec(())] * 3
+        scalars = [tf.TensorSpec(())] * 4
         function = tf.function(step, autograph=False).get_concrete_function(*scalars, *specs)
     return function, optimizer.state()
 
@@ -150,12 +161,28 @@ def obey(net: Net, constraints: Constraints) -> None:
             weight.assign(weight.constraint(constrained(tf.convert_to_tensor(weight), masks)))
 
 
-def _unscaled(gradient: Any) -> Any:
-    return tf.where(tf.math.is_finite(gradient), gradient / _LOSS_SCALE, tf.zeros_like(gradient))
+def _steadied(norms: Sequence[Any], updates: Mapping[int, Any]) -> dict[int, Any]:
+    """Shorten an update that would more than double a BatchNorm's moving variance.
+
+    BatchNorm hides an extreme sample from the loss, and would remember it for a hundred steps.
+    """
+    found = {}
+    for norm in (x for x in norms if x.built and id(x.moving_variance) in updates):
+        before = tf.reduce_mean(norm.moving_variance.value) + norm.epsilon
+        growth = tf.reduce_mean(updates[id(norm.moving_variance)]) - before
+        share = before / tf.maximum(growth, before)
+        for old in (norm.moving_mean, norm.moving_variance):
+            found[id(old)] = (1 - share) * old.value + share * updates[id(old)]
+    return found
 
 
-def _prepare_layers(stack: ExitStack, net: Net, devices: Devices, size: int) -> None:
-    norms = [x for x in net.layers.values() if isinstance(x, layers.BatchNormalization)]
+def _prepare_layers(
+    stack: ExitStack, net: Net, norms: Sequence[Any], devices: Devices, size: int
+) -> None:
+    # One that goes by its batch at inference too has no use for moving statistics.
+    stack.enter_context(
+        without_updates(s.operation for s in (net.graph.steps if net.graph else ()) if s.training)
+    )
     # At the usual momentum of 0.99, BatchNorm would end a short run with stale statistics.
     stack.enter_context(overridden((x, "momentum", min(x.momentum, 0.9)) for x in norms))
     stack.enter_context(overridden((x, "synchronized", devices.replicas > 1) for x in norms))

@@ -18,8 +18,8 @@ from kerf.utils.arrays import generator
 
 _WARM_UP = 0.05
 """The rate rises over this share of the steps, while the optimizer's averages are still noisy."""
-_EXTREME = 100.0
-"""A batch with this many times the recent loss, and that of a guess, holds a corrupt sample."""
+_LOSS_SCALES = (1024.0, 32.0, 1.0, 1 / 32)
+"""The first keeps small gradients within float16's range. A batch that overflows takes the next."""
 _PATIENCE = 20
 """After this many batches in a row that can't be learned from, the fault is in the weights."""
 
@@ -29,7 +29,7 @@ def train(
 ) -> list[float]:
     """Train the net in place, project it onto its constraints, and return each step's loss.
 
-    The loss is NaN for a batch that was left out.
+    The loss is NaN for a batch whose loss or gradient was not finite.
     """
     net, constraints, seed = student.net, student.constraints, subject.options.seed
     _seed_random_layers(net, seed)
@@ -38,14 +38,16 @@ def train(
     run, optimizer_state = traced_step(subject, student, progress.recipe, execution.devices)
     progress.resume(optimizer_state)
     batches = subject.data.train.shuffled(recipe.batch_size, seed, len(progress.losses))
+    scales = _LOSS_SCALES if subject.precision == "float16" else (1.0,)
     for step, place in progress:
         advance(net, constraints, int(place), recipe.steps)
         inputs = (batch := next(batches)).inputs
         if recipe.augmentation != Augmentation():
             inputs = [recipe.augmentation(inputs[0], generator(seed, "augment", step))]
-        numbers = (step + 1.0, _schedule(place, recipe.steps), _ceiling(progress.losses))
+        numbers = (step + 1.0, _schedule(place, recipe.steps), _usual(progress.losses))
         parts = [list(map(tf.constant, part)) for part in (inputs, batch.labels, batch.weights)]
-        progress.losses.append(float(run(*map(tf.constant, numbers), *parts)))
+        tries = (float(run(*map(tf.constant, (*numbers, scale)), *parts)) for scale in scales)
+        progress.losses.append(next(filter(math.isfinite, tries), math.nan))
         if np.isnan(progress.losses[-_PATIENCE:]).sum() == _PATIENCE:
             execution.console.warn(
                 "Training diverged and was stopped. Try a lower --learning_rate."
@@ -54,8 +56,8 @@ def train(
     else:
         if skipped := int(np.isnan(progress.losses).sum()):
             execution.console.warn(
-                f"Training left out {skipped} of {len(progress.losses):,} batches, whose loss was "
-                "extreme or not finite. Look for extreme values in the data and its labels."
+                f"Training left out {skipped} of {len(progress.losses):,} batches, whose loss or "
+                "gradient overflowed. Look for extreme values in the data and its labels."
             )
     advance(net, constraints, recipe.steps, recipe.steps)
     obey(net, constraints)
@@ -63,9 +65,10 @@ def train(
     return progress.losses
 
 
-def _ceiling(losses: list[float]) -> float:
+def _usual(losses: list[float]) -> float:
+    """Return the recent loss, or that of a guess if it is more."""
     recent = [abs(loss) for loss in losses[-_PATIENCE:] if math.isfinite(loss)]
-    return _EXTREME * max(statistics.median(recent), 1.0) if recent else math.inf
+    return max(statistics.median_low(recent or [1.0]), 1.0)
 
 
 def project(net: Net, constraints: Constraints) -> None:

@@ -1,6 +1,6 @@
 """One kernel is refitted by regression from the student's inputs to the teacher's outputs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,14 +12,12 @@ from kerf.nets.kernels import Kernel, is_stock, watching
 from kerf.nets.linear import following_norm, following_sum, norm_gain, projecting_step
 from kerf.nets.net import Net
 from kerf.nets.profile import ATTENTION
-from kerf.nets.tree import hooked
+from kerf.nets.tree import Seen, hooked
 from kerf.refit.offsets import find_offset
-from kerf.refit.statistics import Moments, Statistics, block_product, row_picker
+from kerf.refit.padding import RealPositions
+from kerf.refit.rows import RowPicker
+from kerf.refit.statistics import Moments, Statistics, block_product
 from kerf.utils.arrays import Array
-
-
-class _Seen(BaseException):
-    """It ends a step early. Keras would rewrap an ordinary exception."""
 
 
 @dataclass(frozen=True)
@@ -42,9 +40,9 @@ class Site:
         def record(_: Kernel, x: Any) -> None:
             seen.append(x)
             if is_stock(self.step.operation, *ATTENTION):  # It calls each projection once.
-                raise _Seen
+                raise Seen
 
-        with hooked(watching([self.kernel], record)), suppress(_Seen):
+        with hooked(watching([self.kernel], record)), suppress(Seen):
             self.step.run(values)
         return seen
 
@@ -68,6 +66,7 @@ class Site:
 def regress(
     ours: Site,
     theirs: Site,
+    padding: Sequence[RealPositions],
     kept: Array | slice,
     importance: Array,
     compress: Callable[[Kernel, Array, Statistics], tuple[Array, Any]],
@@ -76,6 +75,8 @@ def regress(
     """Solve a ridge regression from our rows X to their outputs Y, around the matrix W so far.
 
     W* = W + H^-1 X^T (Y - X W) / n
+
+    `padding` has an entry for each batch of the walks.
 
     Returns the compressed matrix, the value of its offset, and what else `compress` gave.
     """
@@ -86,28 +87,25 @@ def regress(
     offset, original_offset = find_offset(ours.net, kernel), find_offset(theirs.net, theirs.kernel)
     moments = Moments(kernel.layout.shape[1], centred=offset is not None)
     shortcut = ours.shortcut()
-    choose = row_picker(kernel, 1 / len(ours.walk.values), rng)
-    picked: dict[int, Array] = {}
+    picker = RowPicker(kernel, 1 / len(padding), rng)
 
-    def pick(count: int) -> Array:
-        if count not in picked:
-            picked[count] = choose(count)
-        return picked[count]
+    def regression_rows(batch: int, x: Any, original_x: Any, real: Array | None) -> list[Array]:
+        rows, places, samples = picker.pick(x, real)
+        wanted = theirs.kernel.rows(original_x, lambda _: places, real) @ original
+        wanted = wanted.transpose(1, 0, 2).reshape(len(places), original[:, 0].size)[:, kept]
+        if shortcut is not None:
+            tensor, gain = shortcut
+            error = theirs.rows_of(tensor, batch, places)[:, kept]
+            error -= ours.rows_of(tensor, batch, places)
+            # The ridge keeps a channel that its BatchNorm mutes from blowing up.
+            wanted += error * gain / (gain**2 + 0.01 * np.mean(gain**2) + 1e-20)
+        wanted = wanted.reshape(len(places), groups, outputs).transpose(1, 0, 2)
+        return [rows, wanted - rows @ start, picker.scales(samples, rows, wanted)]
 
-    for batch in range(len(ours.walk.values)):
-        for x, original_x in zip(ours.inputs(batch), theirs.inputs(batch), strict=True):
-            picked.clear()
-            rows = kernel.rows(x, pick)
-            wanted = (theirs.kernel.rows(original_x, pick) @ original).transpose(1, 0, 2)
-            wanted = wanted.reshape(len(wanted), -1)[:, kept]
-            if shortcut is not None:
-                (tensor, gain), (places,) = shortcut, picked.values()
-                error = theirs.rows_of(tensor, batch, places)[:, kept]
-                error -= ours.rows_of(tensor, batch, places)
-                # The ridge keeps a channel that its BatchNorm mutes from blowing up.
-                wanted += error * gain / (gain**2 + 0.01 * np.mean(gain**2) + 1e-20)
-            wanted = wanted.reshape(-1, groups, outputs).transpose(1, 0, 2)
-            moments.add(rows, wanted - rows @ start)
+    with np.errstate(over="ignore", invalid="ignore"):  # A sample that overflows has no weight.
+        for batch, real in enumerate(padding):
+            for call, pair in enumerate(zip(ours.inputs(batch), theirs.inputs(batch), strict=True)):
+                moments.add(*regression_rows(batch, *pair, real(kernel.path, call)))
     if not moments.count:
         return None
     found = moments.statistics(importance.reshape(groups, outputs))

@@ -1,7 +1,7 @@
 """A closed-form refit needs only the Hessian of a layer's squared error, H = X^T X / n."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -10,7 +10,6 @@ import numpy as np
 import scipy.linalg
 
 from kerf.core.errors import KerfError
-from kerf.nets.kernels import Kernel
 from kerf.utils.arrays import Array
 
 _WIDE = 1024
@@ -115,48 +114,62 @@ def block_sizes(inputs: int) -> list[int]:
 
 
 class Moments:
-    """This sums X^T X, and X^T Y if there are targets, a batch of rows at a time."""
+    """This sums X^T X, and X^T Y if there are targets, a batch of rows at a time.
+
+    A row with a scale s has the weight s^2, as in weighted least squares.
+    """
 
     def __init__(self, inputs: int, centred: bool, only_diagonal: bool = False) -> None:
         self._centred, self._only_diagonal = centred, only_diagonal
         self._spans = spans_of([inputs] if only_diagonal else block_sizes(inputs))
-        self.count = 0
+        self.count = 0.0
         self._origin: Array | float = 0.0
         self._sums: list[Array] = []
-        self._waiting: list[tuple[Array, Array | None]] = []
+        self._waiting: list[list[Array]] = []
 
-    def add(self, rows: Array, targets: Array | None = None) -> None:
+    def add(self, rows: Array, targets: Array | None = None, scales: Array | None = None) -> None:
         """Adding up a wide product costs as much as many rows do, so few rows wait for more."""
-        self._waiting.append((rows, targets))
-        self.count += rows.shape[1]
+        scales = np.ones(rows.shape[1], np.float32) if scales is None else scales
+        parts = [scales[None, :, None], rows, *([] if targets is None else [targets])]
+        if not scales.any():
+            return
+        # A row that overflowed has the scale zero, and zero times infinity is not zero.
+        self._waiting.append(parts if scales.all() else [each[:, scales > 0] for each in parts])
+        self.count += float(np.square(scales).sum(dtype=float))
         width = rows.shape[2]
-        if width < _WIDE or sum(each.shape[1] for each, _ in self._waiting) >= width // 2:
+        if width < _WIDE or sum(each[0].size for each in self._waiting) >= width // 2:
             self._multiply()
 
+    @np.errstate(over="ignore", invalid="ignore")
     def _multiply(self) -> None:
         if not self._waiting:
             return
-        (rows, targets), *more = waiting = self._waiting
-        self._waiting = []
-        if more:
-            rows = np.concatenate([each for each, _ in waiting], axis=1)
-        if more and targets is not None:
-            targets = np.concatenate([each for _, each in waiting if each is not None], axis=1)
+        waiting, self._waiting = self._waiting, []
+        scales, rows, *targets = (
+            np.concatenate(each, axis=1) if len(each) > 1 else each[0]
+            for each in zip(*waiting, strict=True)
+        )
+
+        def summed(scaled: Array) -> Array:
+            return (scales.transpose(0, 2, 1) @ scaled)[:, 0]
+
         if self._centred and not self._sums:
             # Summing near the mean keeps float32 from cancelling.
-            self._origin = rows.mean(axis=1, keepdims=True)
+            self._origin = summed(rows * scales)[:, None] / np.square(scales).sum()
         rows = rows - self._origin
-        columns, parts = rows.transpose(0, 2, 1), [rows.sum(axis=1)]
+        rows *= scales
+        columns, parts = rows.transpose(0, 2, 1), [summed(rows)]
         if self._only_diagonal:
             parts.append(np.square(rows).sum(axis=1))
         else:
             parts += [columns[:, span] @ rows[:, :, span] for span in self._spans]
-        if targets is not None:
-            parts += [targets.sum(axis=1), columns @ targets]
+        for scaled in (each * scales for each in targets):
+            parts += [summed(scaled), columns @ scaled]
         for total, part in zip(self._sums, parts, strict=False):
             total += part
         self._sums = self._sums or parts
 
+    @np.errstate(over="ignore", invalid="ignore")  # An overflow gets an error of its own.
     def statistics(self, importance: Array) -> Statistics:
         self._multiply()
         shift, blocks = self._shift, []
@@ -189,12 +202,3 @@ class Moments:
     @property
     def _shift(self) -> Array:
         return self._sums[0] / np.float32(self.count) * self._centred
-
-
-def row_picker(kernel: Kernel, share: float, rng: np.random.Generator) -> Callable[[int], Array]:
-    """Return a function that chooses rows from a batch that is this share of the samples.
-
-    Neighbouring patches say much the same, so some dozens of rows for each input are enough.
-    """
-    wanted = math.ceil(share * np.clip(48 * kernel.layout.shape[1], 8192, 49152))
-    return lambda count: np.sort(rng.choice(count, min(wanted, count), replace=False))

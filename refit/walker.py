@@ -22,6 +22,7 @@ from kerf.nets.net import Net
 from kerf.nets.tree import layers_by_path
 from kerf.refit.calibration import Calibration, is_large
 from kerf.refit.offsets import find_offset
+from kerf.refit.padding import RealPositions
 from kerf.refit.regression import Site, regress
 from kerf.refit.statistics import Statistics
 from kerf.utils.arrays import Array, generator
@@ -55,13 +56,13 @@ class Walker:
     def refit(self, levels: Mapping[str, float], solve: Solve) -> tuple[Net, dict[str, Any]]:
         """Return a copy with these kernels compressed, and each one's details, both by path.
 
-        Where all statistics are at hand anyway, each kernel is also solved by itself, and the net
-        that ends closer to the teacher wins. That guards against too few calibration samples.
+        Unless the model is large, each kernel is also solved by itself, and the net that ends
+        closer to the teacher wins. That guards against too few calibration samples.
         """
-        if levels and not self._calibration.is_one_block:
+        if levels:
             _ = self._calibration.importances  # The copy can then take their gradients' memory.
         net = self._subject.net.copy()
-        both = self._calibration.is_one_block and not is_large(self._subject)
+        both = not is_large(self._subject)
         reached = {k.path for each in _kernels_by_step(net).values() for k in each} & set(levels)
         first = [path for path in levels if both or path not in reached]
         details = self._independently(net, first, levels, solve, self._calibration.__getitem__)
@@ -116,7 +117,7 @@ class Walker:
         subject, execution = self._subject, self._execution
         assert student.graph is not None and subject.net.graph is not None
         ours, theirs, held = Walk(student.graph, []), Walk(subject.net.graph, []), 0
-        counts = _sample_counts(subject)
+        counts, padding = _sample_counts(subject), list[RealPositions]()
         originals = {kernel.path: kernel for kernel in subject.kernels}
         by_step, importances = _kernels_by_step(student), self._calibration.importances
         pairs = list(zip(student.graph.steps, subject.net.graph.steps, strict=True))
@@ -137,6 +138,7 @@ class Walker:
                 ):
                     ours.join(batch.inputs, student.graph.steps[:index])
                     theirs.join(batch.inputs, subject.net.graph.steps[:index])
+                    padding.append(self._calibration.padding.of(batch.inputs))
                 held = counts[index]
             for kernel in (k for k in by_step.get(step, []) if k.path in paths):
                 kept = (columns or {}).get(kernel.path, slice(None))
@@ -144,6 +146,7 @@ class Walker:
                     regress,
                     Site(student, kernel, step, ours),
                     Site(subject.net, originals[kernel.path], original_step, theirs),
+                    padding,
                     kept,
                     importances[kernel.path].ravel()[kept],
                     partial(_obeying, solve, Effort.SEQUENTIAL),

@@ -167,7 +167,12 @@ def _verify(old: Any, new: Any) -> None:
 
     inputs = tf.nest.map_structure(sample, keras2_ends(old)[0])
     half = any("16" in layer.compute_dtype for layer in old.layers)
-    pairs = (tf.nest.flatten(model(inputs, training=False)) for model in (old, new))
+    # A BatchNorm that is wired with training=True updates its statistics in every pass.
+    states = [(weight, weight.numpy()) for weight in old.variables if not weight.trainable]
+    with keras.StatelessScope():
+        pairs = [tf.nest.flatten(model(inputs, training=False)) for model in (old, new)]
+    for weight, value in states:
+        weight.assign(value)
     for theirs, ours in zip(*pairs, strict=True):
         theirs, ours = np.asarray(theirs, np.float64), np.asarray(ours, np.float64)
         if np.abs(ours - theirs).max() > (5e-2 if half else 1e-3) * np.abs(theirs).max():

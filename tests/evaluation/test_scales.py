@@ -11,6 +11,7 @@ from kerf.evaluation import divergence
 from kerf.evaluation.corrupt import usual_outputs
 from kerf.evaluation.drop import judge_drop
 from kerf.evaluation.metric import Metric
+from kerf.evaluation.weighting import Weights
 from tests.evaluation.tasks import echo, figures, subject_with, task_of
 from tests.helpers import chain, noise
 
@@ -39,13 +40,27 @@ def test_the_answer_to_a_corrupt_sample_sets_no_scale(cell, width):
     assert task_of(echo(output), output).head.spread == pytest.approx(1, rel=0.3)
 
 
-def test_a_wild_label_is_named_and_kept_out_of_all_but_the_test():
+def test_a_wild_label_is_named_and_stays_in_the_data():
     output = noise(200, 1)
     subject = subject_with(
         echo(output), output, np.where(np.arange(200) == 42, -9999, output[:, 0])
     )
     assert subject.task.notes[0].startswith("Row 42 of the training data")
-    assert [42 in split.rows for split in vars(subject.data).values()] == [False, False, True]
+    assert all(42 in split.rows for split in vars(subject.data).values())
+    # Stored runs took their digest without it.
+    assert [42 in x.rows for x in vars(subject.digested_data).values()] == [False, False, True]
+
+
+@pytest.mark.parametrize("centred", [False, True])
+@pytest.mark.parametrize("cell", [-9999, 1e20, np.inf, np.nan])
+def test_one_extreme_answer_does_not_decide_the_divergence(cell, centred):
+    teacher = noise(256, 3)
+    head = task_of(echo(teacher), teacher).head
+    usual = float(head.divergence(1.1 * teacher, teacher, Weights(), 1.0, centred))
+    assert usual == pytest.approx(0.01 * np.square(teacher).mean() / head.spread, rel=0.02)
+    teacher[7, 1] = cell
+    found = float(head.divergence(1.1 * teacher, teacher, Weights(), 1.0, centred))
+    assert found == pytest.approx(usual, rel=0.2)
 
 
 def test_many_classes_take_memory_for_a_batch_alone():

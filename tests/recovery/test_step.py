@@ -1,11 +1,14 @@
 """Fine-tuning minimises what Keras's `fit` would."""
 
+from dataclasses import replace
+
 import keras
 import numpy as np
 import pytest
 from keras import layers, losses, regularizers
 
 from kerf.core.devices import Devices
+from kerf.core.errors import KerfError
 from kerf.core.execution import Execution
 from kerf.data_sources.augment import Augmentation
 from kerf.recovery.compressed import Compressed
@@ -51,10 +54,49 @@ def test_ctc_trains():
     assert curve[-1] < curve[0]
 
 
-def test_a_batch_with_a_corrupt_cell_teaches_nothing():
+def test_a_batch_that_overflows_teaches_nothing():
     x = noise(64, 4)
     x[5, 1] = 1e20
     model = chain((4,), layers.Dense(4), layers.BatchNormalization(), layers.Dense(1))
     _, net, warnings = trained(subject_with(model, x, noise(64, 1, seed=1)), 8, 16)
     assert max(np.abs(weight).max() for weight in net.model.get_weights()) < 10
     assert "left out 2 of 8 batches" in warnings[0]
+
+
+def test_a_batch_with_an_extreme_loss_is_learned_from_and_stalls_nothing():
+    x = noise(256, 4)
+    y, model = x.sum(axis=1, keepdims=True), chain((4,), layers.Dense(1))
+    x[5], y[5] = 1e4 * x[5], 1e4 * y[5]
+    curve, net, warnings = trained(subject_with(model, x, y), 160, 16, rate=0.1)
+    assert np.isfinite(curve).all() and max(curve) > 1e4 and not warnings
+    np.testing.assert_allclose(net.model.get_weights()[0], 1, atol=0.05)
+
+
+def test_batch_norm_does_not_remember_an_extreme_sample():
+    x = noise(256, 4)
+    x[5, 1] = -9999
+    model = chain((4,), layers.BatchNormalization(), layers.Dense(1))
+    net = trained(subject_with(model, x, noise(256, 1, seed=1)), 16, 16)[1]
+    assert net.model.layers[0].moving_variance.numpy().max() < 8
+
+
+def in_float16(model, x, y):
+    subject = subject_with(model, x, y)
+    return replace(subject, options=replace(subject.options, precision="float16"))
+
+
+def test_a_gradient_that_overflows_float16_is_taken_again_at_a_lower_scale():
+    model = chain((4,), layers.Dense(4, use_bias=False), layers.Dense(1, use_bias=False))
+    model.set_weights([1e-4 * noise(4, 4), noise(4, 1, seed=1)])
+    x, y = 5000 * noise(32, 4, seed=2), noise(32, 1, seed=3)
+    curve, half, warnings = trained(in_float16(model, x, y), 4, 32, rate=1e-5)
+    full = trained(subject_with(model, x, y), 4, 32, rate=1e-5)[1]
+    start, ours, wanted = (each.get_weights()[0] for each in (model, half.model, full.model))
+    assert np.isfinite(curve).all() and not warnings
+    assert np.linalg.norm(ours - wanted) < 0.1 * np.linalg.norm(wanted - start)
+
+
+def test_a_forward_pass_that_overflows_float16_is_refused():
+    model = chain((4,), layers.Dense(4), layers.Dense(1))
+    with pytest.raises(KerfError, match="--precision bfloat16"):
+        trained(in_float16(model, 1e6 * noise(32, 4), noise(32, 1)), 1, 32)

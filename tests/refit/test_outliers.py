@@ -4,8 +4,10 @@ import pytest
 from keras import layers
 
 import kerf
+from kerf.core.execution import Execution
 from kerf.refit import walker
-from tests.helpers import chain, noise, quick
+from kerf.refit.calibration import Calibration
+from tests.helpers import chain, noise, quick, subject_for
 
 
 @pytest.fixture(scope="module")
@@ -32,21 +34,21 @@ def splits(x, y, clean):
 
 
 @pytest.mark.parametrize(
-    ("learner", "value", "row", "named"),
+    ("learner", "value", "row"),
     [
-        ("weight-sparse", -9999, 417, "Row 417 of the training"),
-        ("uniform-quant", 1e20, 3, "Row 3 of the training"),
-        ("channel-pruned", -9999, 1005, "Row 5 of the validation"),
+        ("weight-sparse", -9999, 417),
+        ("uniform-quant", 1e20, 3),
+        ("channel-pruned", -9999, 1005),
     ],
 )
-def test_one_corrupt_cell_is_named_and_steers_nothing(table, learner, value, row, named):
+def test_one_corrupt_cell_stays_in_the_data_and_steers_nothing(table, learner, value, row):
     model, x, y = table
     corrupt = x.copy()
     corrupt[row, 1] = value
     given = {"learner": learner, "calibration_samples": 1000, "finetune_steps": 20}
     clean, ours = (quick(model, splits(each, y, x), **given).report for each in (x, corrupt))
-    assert [named in text for text in ours["warnings"] if text not in clean["warnings"]] == [True]
-    assert not any("Row" in text for text in clean["warnings"])
+    assert ours["samples"] == {"train": 1000, "validation": 200, "test": 300}
+    assert ours["warnings"] == clean["warnings"]
     assert ours["after"]["metric"] == pytest.approx(clean["after"]["metric"], abs=0.03)
 
 
@@ -62,9 +64,22 @@ def test_weights_that_are_not_finite_are_never_a_result(monkeypatch):
         quick(chain((4,), layers.Dense(8)), noise(200, 4))
 
 
-def test_a_corrupt_cell_is_named_in_data_without_labels():
-    x = noise(600, 4)
-    x[7, 1] = -9999
-    splits = {"train": x[:400], "val": x[400:500], "test": x[500:]}
-    (warning,) = quick(chain((4,), layers.Dense(8), layers.Dense(2)), splits).report["warnings"]
-    assert warning.startswith("Row 7 of the training data")
+@pytest.mark.parametrize("cell", [-9999, 1e20, -3e38])
+def test_one_corrupt_cell_does_not_spoil_the_refit_of_a_regression(cell):
+    keras.utils.set_random_seed(0)
+    model = chain((12,), layers.Dense(24, "relu"), layers.Dense(24, "relu"), layers.Dense(2))
+    x, errors = noise(900, 4) @ noise(4, 12, seed=1), []
+    for value in (0, cell):
+        x[[7, 650], 1] = value
+        data = {"train": x[:600], "val": x[600:750], "test": x[750:]}
+        result = quick(model, data, sparsity=0.6, calibration_samples=600)
+        errors.append(np.square(result.model(x[750:]) - model(x[750:])).mean())
+    assert errors[1] < 1.5 * errors[0]
+
+
+def test_the_large_rows_that_every_sample_has_keep_their_weight():
+    x = 0.001 * noise(200, 100, 2)
+    x[:, 0] = noise(200, 2, seed=1)
+    subject = subject_for(chain((100, 2), layers.Dense(2, name="only")), x)
+    found = Calibration(subject, Execution())["only/kernel"]
+    np.testing.assert_allclose(found.diagonal, 0.01, rtol=0.4)

@@ -37,6 +37,18 @@ def test_moments_summed_in_batches_are_those_of_all_rows(centred):
     np.testing.assert_allclose(diagonal.diagonal, found.diagonal, rtol=1e-4)
 
 
+def test_a_scaled_row_has_the_weight_of_its_scale_squared():
+    rows, targets = noise(1, 4, 3) + 2, noise(1, 4, 2, seed=1)
+    repeated, scaled = Moments(3, centred=True), Moments(3, centred=True)
+    repeated.add(rows[:, [0, 0, 0, 0, 1, 2]], targets[:, [0, 0, 0, 0, 1, 2]])
+    rows[:, 3] = np.inf
+    scaled.add(rows, targets, np.array([2, 1, 1, 0], np.float32))
+    ours, wanted = (each.statistics(np.ones((1, 2))) for each in (scaled, repeated))
+    np.testing.assert_allclose(ours.hessian[0], wanted.hessian[0], atol=1e-5)
+    np.testing.assert_allclose(ours.mean, wanted.mean, atol=1e-5)
+    np.testing.assert_allclose(scaled.targets()[1], repeated.targets()[1], atol=1e-5)
+
+
 def test_calibration_gives_the_covariance_even_far_from_zero():
     x = noise(400, 3) @ noise(3, 3, seed=1) + 1000
     subject = subject_for(chain((3,), layers.Dense(2, name="only")), x, calibration_samples=400)
@@ -55,14 +67,14 @@ def test_an_output_that_later_layers_ignore_has_the_least_importance():
 
 
 def test_calibration_by_blocks_gives_what_one_pass_does(monkeypatch):
-    model = chain((6,), *(layers.Dense(6, "tanh") for _ in range(3)))
-    subject = subject_for(model, noise(200, 6))
+    model = chain((100, 6), *(layers.Dense(6, "tanh") for _ in range(3)))
+    subject = subject_for(model, noise(200, 100, 6))  # That is more rows than are taken.
     whole = Calibration(subject, Execution())
     monkeypatch.setattr(calibration, "BLOCK_BYTES", 2 * 4 * 6 * 6)
     blocks = Calibration(subject, Execution())
-    assert whole.is_one_block and not blocks.is_one_block
-    for path in (kernel.path for kernel in subject.kernels):
-        np.testing.assert_allclose(blocks[path].hessian[0], whole[path].hessian[0], atol=1e-6)
+    for path in (kernel.path for kernel in reversed(subject.kernels)):
+        np.testing.assert_array_equal(blocks[path].hessian[0], whole[path].hessian[0])
+        np.testing.assert_array_equal(blocks[path].importance, whole[path].importance)
         np.testing.assert_allclose(blocks.diagonals[path].diagonal, whole[path].diagonal, rtol=1e-4)
 
 

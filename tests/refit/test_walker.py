@@ -10,7 +10,7 @@ from kerf.data_sources.augment import multiplied
 from kerf.refit import calibration, statistics, walker
 from kerf.refit.calibration import Calibration
 from kerf.refit.walker import Fit, Walker
-from tests.helpers import Subclassed, chain, noise, quick, randomised, subject_for
+from tests.helpers import Subclassed, chain, noise, quick, randomised, same_weights, subject_for
 
 
 def walked(model, x, changes):
@@ -72,8 +72,20 @@ def test_the_statistics_of_one_block_are_held_at_a_time(learner, monkeypatch, tm
 
     monkeypatch.setattr(calibration, "BLOCK_BYTES", 1)
     monkeypatch.setattr(statistics.Moments, "statistics", counted)
+    monkeypatch.setattr(calibration, "_LARGE_WORK", 0)
     assert quick(model, x, plan=tmp_path).report["after"]["metric"] < 1.2 * held
     assert max(alive) == 1
+
+
+@pytest.mark.parametrize("learner", ["weight-sparse", "low-rank", "mixed-quant", "channel-pruned"])
+def test_a_plan_gives_the_runs_weights_when_the_hessians_take_several_blocks(
+    learner, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(calibration, "BLOCK_BYTES", 1)
+    model = chain((12,), layers.Dense(16, "tanh"), layers.Dense(16, "tanh"), layers.Dense(8))
+    run = quick(model, x := noise(200, 12), learner=learner)
+    (tmp_path / "plan.json").write_text(run.plan.to_json())
+    assert same_weights(quick(model, x, plan=tmp_path).model, run.model)
 
 
 def test_a_model_with_no_graph_is_refitted_block_by_block(monkeypatch):

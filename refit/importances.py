@@ -1,0 +1,79 @@
+"""An importance says how much an error in one output of a kernel moves the model's outputs."""
+
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from kerf.core.data import Batch
+from kerf.evaluation.head import Head
+from kerf.evaluation.subject import Subject
+from kerf.evaluation.weighting import over
+from kerf.nets.speedups import sped_up
+from kerf.utils.arrays import Array, generator
+
+_BATCHES = 8
+"""Importances only weigh outputs against each other, so 256 samples are precise enough."""
+_HEAVIEST = 4.0
+"""A batch with an extreme sample counts for at most this many of the median one."""
+_VOCABULARY = 2048
+"""An output of more classes is taken for a vocabulary, nearly all of which is unlikely."""
+
+
+def importances(subject: Subject) -> dict[str, Array]:
+    """Estimate the output side of a Kronecker-factored Gauss-Newton matrix, with a mean of 1.
+
+    For a random projection of the model's outputs, E[gradient^2] of a weight is close to
+    H_ii * importance_j, so a sum over the inputs i leaves the importance.
+    """
+    kernels = [kernel for kernel in subject.kernels if kernel.source is not None]
+    weights = [kernel.variable.value for kernel in kernels]
+    size, rng = subject.profile.batch_size(32), generator(subject.options.seed, "importances")
+    samples = subject.calibration_samples.select(slice(_BATCHES * size))
+    squares: dict[str, list[Array]] = {kernel.path: [] for kernel in kernels}
+    with sped_up(subject.net, "float32"):
+        for batch in islice(samples.batches(size), _BATCHES):
+            with tf.GradientTape(watch_accessed_variables=False) as tape:
+                tape.watch(weights)
+                total = projection(subject, batch, rng)
+            gradients = tape.gradient(total, weights, unconnected_gradients="zero")
+            for kernel in kernels:
+                matrix = kernel.to_matrix(tf.convert_to_tensor(gradients.pop(0)).numpy())
+                squares[kernel.path].append(np.einsum("gio,gio->go", matrix, matrix, dtype=float))
+    return {path: _pooled(np.array(each)) for path, each in squares.items()}
+
+
+def _pooled(squares: Array) -> Array:
+    squares = np.where(np.isfinite(squares), squares, 0)
+    sizes = squares.mean(axis=(1, 2))
+    limit = _HEAVIEST * np.quantile(sizes[sizes > 0], 0.5, method="lower") if sizes.any() else 1.0
+    total = np.tensordot(limit / np.maximum(sizes, limit), squares, 1)
+    # The floor protects outputs that these few samples happened not to use.
+    return (total / (total.mean() + 1e-30) + 0.05).astype(np.float32)
+
+
+def projection(subject: Subject, batch: Batch, rng: np.random.Generator) -> Any:
+    """Run the net, and return a random projection of those of its answers that count."""
+    task, outputs = subject.task, subject.net(batch.inputs)
+    given = ([*map(tf.constant, part)] for part in (batch.labels, batch.weights))
+    total = tf.constant(0.0)
+    for head, output, counts in zip(
+        task.heads, outputs, task.weights(outputs, *given), strict=True
+    ):
+        terms = _terms(head, head.scores(output), rng)
+        total += tf.reduce_sum(terms * tf.sign(over(counts.combined, terms)))
+    return total
+
+
+def _terms(head: Head, scores: Any, rng: np.random.Generator) -> Any:
+    if head.picks_class and head.width > _VOCABULARY:
+        # With tokens drawn from the model itself, the squared gradient is the Fisher information.
+        logits = tf.reshape(scores, (-1, head.width))
+        drawn = tf.random.stateless_categorical(logits, 1, rng.integers(2**31, size=2))[:, 0]
+        losses = tf.nn.sparse_softmax_cross_entropy_with_logits(drawn, logits)
+        return tf.reshape(losses, scores.shape[:-1])
+    signs = rng.choice([-1.0, 1.0], tuple(scores.shape))
+    if head.picks_class:
+        signs -= signs.mean(axis=-1, keepdims=True)
+    return scores * signs
