@@ -168,7 +168,7 @@ def _verify(old: Any, new: Any) -> None:
     inputs = tf.nest.map_structure(sample, keras2_ends(old)[0])
     half = any("16" in layer.compute_dtype for layer in old.layers)
     # A BatchNorm that is wired with training=True updates its statistics in every pass.
-    states = [(weight, weight.numpy()) for weight in old.variables if not weight.trainable]
+    states = [(x, x.numpy()) for x in old.non_trainable_weights if isinstance(x, tf.Variable)]
     with keras.StatelessScope():
         pairs = [tf.nest.flatten(model(inputs, training=False)) for model in (old, new)]
     for weight, value in states:

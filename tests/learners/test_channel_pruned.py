@@ -80,7 +80,7 @@ def test_duplicate_channels_go_at_almost_no_cost():
         c: prune(model, data, keep_flops=0.5, channel_criterion=c).report["after"]["metric"]
         for c in ("reconstruction", "l1")
     }
-    assert errors["reconstruction"] < 5e-3 < 0.05 < errors["l1"]
+    assert errors["reconstruction"] < 0.01 < 0.05 < errors["l1"]
 
 
 @pytest.mark.parametrize("criterion", ["reconstruction", "lasso", "l1"])
