@@ -2,12 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 from kerf.core.workload import FastBlocks
 from kerf.targets.base import Target
 from kerf.targets.litert.converter import CONVERTER
 from kerf.utils.arrays import Array
+
+if TYPE_CHECKING:
+    from kerf.targets.exporter import Exporter
+
+VOCABULARIES = "vocabularies.json"
 
 
 class LiteRT(Target):
@@ -16,6 +22,7 @@ class LiteRT(Target):
         integer_io: bool = False
 
     name, filename = "litert", "model.tflite"
+    companions = (VOCABULARIES,)
     channel_bytes = 12.0  # The bias has a scale of its own.
     integer_kernels = timed = True
     # At 70% the sparse kernel about matches the dense one on one row, and is under 4 bits a weight.
@@ -24,6 +31,12 @@ class LiteRT(Target):
         "For fewer bytes, quantize. For less time, remove channels with channel-pruned, quantize "
         "to 8 bits, or prune dense layers with --sparsity_pattern 16x1 before quantizing."
     )
+
+    @cached_property
+    def exporter(self) -> "Exporter":
+        from kerf.targets.litert.id_exporter import IdExporter  # It loads TensorFlow.
+
+        return IdExporter(self.options)
 
     @property
     def needs_ranges(self) -> str | None:

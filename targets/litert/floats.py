@@ -16,6 +16,7 @@ from kerf.nets.speedups import in_float32
 from kerf.nets.tree import Hook, overridden
 from kerf.targets.litert.converter import CONVERTER, MissingOpsError
 from kerf.targets.litert.lean import lean_ops
+from kerf.targets.litert.lookups import builtin_lookups
 from kerf.targets.signature import SIGNATURE, resources, trace
 from kerf.utils.text import gist
 
@@ -40,11 +41,11 @@ def write_floats(
             f"at most {_LARGEST_FILE / 1e9:.2f}"
         )
     CONVERTER.start()
-    with _unrolled(net), in_float32(net), lean_ops(net, calibrated):
+    with _unrolled(net), in_float32(net), lean_ops(net, calibrated), builtin_lookups(net):
         function = trace(net, batch=batch, hooks=hooks)
     # Only what inference reads. Tracking the Keras model would store every weight twice.
     module = tf.Module()
-    module.parts = [*function.variables, *resources(net)]
+    module.parts = [*function.variables, *_used_resources(net, function)]
     with tempfile.TemporaryDirectory() as folder:
         tf.saved_model.save(module, folder, {SIGNATURE: function})
         notes = []
@@ -59,6 +60,12 @@ def write_floats(
                 notes.append(f"it is dense, because the sparse encoding failed: {gist(error)}")
         CONVERTER.convert(folder, path, sparse=False)
     return notes
+
+
+def _used_resources(net: Net, function: Any) -> list[Any]:
+    """The converter would try to keep a table that nothing reads."""
+    read = {id(tensor) for tensor in function.captured_inputs}
+    return [x for x in resources(net) if not hasattr(x, "export") or id(x.resource_handle) in read]
 
 
 def _unrolled(net: Net) -> AbstractContextManager[None]:

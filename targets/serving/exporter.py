@@ -19,6 +19,7 @@ from kerf.nets.speedups import in_float32
 from kerf.targets.checking import compare
 from kerf.targets.exporter import Exporter, ExportNotes
 from kerf.targets.litert import LiteRT
+from kerf.targets.litert.token_ids import text_layers
 from kerf.targets.serving import onednn_ops, tflite
 from kerf.targets.serving.low_memory import HeldIntegers
 from kerf.targets.serving.publishing import REQUEST, sample_request
@@ -116,6 +117,11 @@ class WithLiteRTExporter(PortableExporter):
         self._litert = LiteRT().exporter
 
     def write(self, net: Net, path: Path, quantized: Quantized) -> ExportNotes:
+        if paths := list(text_layers(net)):
+            raise ExportError(
+                f"a server would send raw values, and LiteRT has no ops for {paths[0]!r}. Choose "
+                "--serving_runtime portable"
+            )
         tflite.check_ports(net)
         own, file = super().write(net, path, quantized), self._file(path)
         written = self._litert.write(net, file, quantized)

@@ -1,6 +1,7 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import layers
 
 from kerf.targets.checking import write_checked
@@ -31,10 +32,15 @@ def test_tables_of_text_reach_the_file(tmp_path, integer):
     assert write_checked(LiteRT(), net, tmp_path, x, quantized)[1] < (0.05 if integer else 1e-5)
 
 
+class Lowered(layers.Layer):
+    def call(self, text):
+        return tf.strings.lower(text)
+
+
 def test_a_model_that_litert_has_no_ops_for_is_still_served(tmp_path):
-    words = layers.TextVectorization(vocabulary=["good", "bad"], output_mode="count")
-    model = chain((), words, layers.Dense(2), dtype="string")
-    text = np.array(["good good", "bad", "so good"] * 14)
+    words = layers.StringLookup(vocabulary=["good", "bad"], output_mode="one_hot")
+    model = chain((1,), Lowered(), words, layers.Dense(2), dtype="string")
+    text = np.array(["Good", "bad", "so"] * 14)
     result = quick(model, text, sparsity=0.5, output_dir=tmp_path)
     files = result.report["files"]
     assert "LiteRT has no builtin op for" in files["litert"]["skipped"]
