@@ -59,10 +59,6 @@ class Serving(Target):
         return best_layout(integers().astype(np.int8), kernel.size).size + beside
 
     @property
-    def needs_ranges(self) -> str | None:
-        return self.chosen_by if self.options.serving_runtime == "x86" else None
-
-    @property
     def required_by(self) -> str | None:
         return "serving_dir" if self.options.serving_dir else None
 

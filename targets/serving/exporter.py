@@ -30,6 +30,7 @@ from kerf.targets.serving.timing_process import TIMING, Runner
 from kerf.targets.serving.warm_up import write_warm_up
 from kerf.targets.serving.workloads import in_tensorflow
 from kerf.targets.serving.x86 import NARROWEST_CONVOLUTION, integer_products
+from kerf.targets.serving.x86_choice import too_coarse
 from kerf.targets.signature import SIGNATURE, resources, served, trace
 from kerf.utils.arrays import Array
 
@@ -90,11 +91,13 @@ class X86Exporter(PortableExporter):
                 "this build of TensorFlow lacks oneDNN's integer kernels. Run Kerf on x86 Linux, "
                 "or choose --serving_runtime portable"
             )
-        if not quantized.calibration:
+        if not (quantized.calibration or (quantized.dynamic and quantized.tolerance)):
             note = "it has no integer kernels, which need a quantizer and --activation_bits 8"
             return super()._write(net, folder, quantized)[0], ExportNotes([note])
         with in_float32(net):
-            products, uneven = integer_products(net, quantized.weights, quantized.calibration[0])
+            products = integer_products(net, quantized.weights)
+            uneven = too_coarse(net, products, quantized)
+            products = {path: each for path, each in products.items() if path not in uneven}
             function = trace(net, hooks=[(each.layer, each) for each in products.values()])
         kinds = dict.fromkeys(product.check for product in products.values())
         checks = [partial(onednn_ops.check, *kind) for kind in kinds]

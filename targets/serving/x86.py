@@ -4,7 +4,7 @@ With x = step counts + low and W = integers scales, a layer gives
 x W = (counts integers) step scales + low sum(W). Only the first product is large.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -18,14 +18,11 @@ from kerf.nets.kernels import Kernel, find_kernels, is_stock
 from kerf.nets.net import Net
 from kerf.nets.portable import with_leading_axes
 from kerf.nets.speedups import is_plain_convolution
-from kerf.nets.tree import hooked
 from kerf.targets.serving import onednn_ops
 from kerf.utils.arrays import Array
 
 NARROWEST_CONVOLUTION = 128
 """With fewer input or output channels, rounding the maps costs what the kernel saves."""
-_LARGEST_ERROR = 0.1
-"""Seven bits usually cost a layer 2% of its output. More means a few inputs dwarf the others."""
 
 
 class IntegerProduct:
@@ -67,7 +64,7 @@ class IntegerProduct:
         """Return the values that the integer kernel takes these inputs for."""
         values = inputs if self._is_map else self._rows(inputs)
         counts, step, low = onednn_ops.rounded(values, range(1, len(values.shape)))
-        return tf.reshape(tf.cast(counts, tf.float32) * step + low, inputs.shape)
+        return tf.reshape(tf.cast(counts, tf.float32) * step + low, tf.shape(inputs))
 
     def _product(self, multiply: onednn_ops.Multiply, values: Any) -> Any:
         counts, step, low = onednn_ops.rounded(values, range(1, len(values.shape)))
@@ -92,10 +89,8 @@ class IntegerProduct:
         return tf.pad(maps, [[0, 0], *sides, [0, 0]])
 
 
-def integer_products(
-    net: Net, weights: Mapping[str, Integers], sample: Sequence[Array]
-) -> tuple[dict[str, IntegerProduct], list[str]]:
-    """Return the products by kernel path, and the kernels that this sample shows need floats."""
+def integer_products(net: Net, weights: Mapping[str, Integers]) -> dict[str, IntegerProduct]:
+    """Return, by kernel path, a product for each layer that oneDNN has an integer kernel for."""
     products = {}
     for kernel in find_kernels(net)[0]:
         if (form := weights.get(kernel.path)) and _has_integer_kernel(kernel):
@@ -103,22 +98,7 @@ def integer_products(
             if (scales == scales[0]).all():
                 (integers,) = kernel.to_matrix(form.values)
                 products[kernel.path] = IntegerProduct(kernel, integers, scales[0].copy())
-    uneven = []
-
-    def tried(path: str, call: Callable[..., Any], inputs: Any, **options: Any) -> Any:
-        outputs = call(inputs, **options)
-        if (
-            not isinstance(inputs, tf.Tensor)
-            or not tf.executing_eagerly()
-            or np.linalg.norm(call(products[path].with_rounding(inputs), **options) - outputs)
-            > _LARGEST_ERROR * np.linalg.norm(outputs)
-        ):
-            uneven.append(path)
-        return outputs
-
-    with hooked((product.layer, partial(tried, path)) for path, product in products.items()):
-        net(sample)
-    return {p: x for p, x in products.items() if p not in uneven}, list(dict.fromkeys(uneven))
+    return products
 
 
 def _has_integer_kernel(kernel: Kernel) -> bool:

@@ -117,6 +117,27 @@ def test_x86_leaves_a_layer_float_if_one_input_dwarfs_the_others(tmp_path):
 
 
 @needs_onednn
+def test_x86_answers_as_the_model_does_on_rare_large_amounts_and_beyond_them(tmp_path):
+    x = noise(2000, 6)
+    x[:3, 0] = 300, 900, 2000
+    model = chain((6,), layers.Dense(32, "relu", name="raw"), layers.Dense(1))
+    model.layers[0].kernel.assign(noise(6, 32) * np.float32([[0.002], *[[1]] * 5]))
+    data = {
+        "train": (x, np.asarray(model(x))),
+        "val": (x[3:99] + 1, np.asarray(model(x[3:99] + 1))),
+    }
+    data["test"] = (x[3:99] - 1, np.asarray(model(x[3:99] - 1)))
+    flags = {"serving_runtime": "x86", "exports": "serving", "output_dir": tmp_path}
+    result = quick(model, data, learner="uniform-quant", **flags)
+    assert any("raw/kernel stays float" in each for each in result.report["warnings"])
+    probe, served = np.concatenate([x[:20], 50 * x[:20]]), Served(tmp_path / "serving/1")
+    (got,) = served(dict.fromkeys(served.signature.inputs, probe)).values()
+    for rows in (slice(20), slice(20, 40)):
+        wanted = np.asarray(result.model(probe[rows]))
+        np.testing.assert_allclose(got[rows], wanted, atol=0.03 * wanted.std())
+
+
+@needs_onednn
 @pytest.mark.parametrize("taps", [1, 9])
 def test_an_integer_kernel_can_be_timed_by_itself(taps):
     assert np.isfinite(in_tensorflow(Workload(False, 4, taps, 128, 128, bits=8), 2, 1)())
