@@ -57,7 +57,7 @@ class SortedTable:
 
 
 def _looked_up(layer: Any, call: Callable[..., Any], inputs: Any) -> Any:
-    changes = []
+    changes: list[tuple[Any, str, Any]] = []
     if isinstance(layer, layers.IntegerLookup):
         changes.append((layer, "lookup_table", SortedTable(layer.lookup_table)))
     if is_strict := not (layer.num_oov_indices or layer.invert):

@@ -90,9 +90,8 @@ def taking_ids(net: Net) -> IdNet | None:
             ids = recorded(*raw)
             return [raw[x] if isinstance(x, int) else ids[x].numpy() for x in feeds]
 
-        own = {field.name: getattr(net, field.name) for field in fields(Net)} | {
-            "inputs": (*inputs,)
-        }
+        own = {field.name: getattr(net, field.name) for field in fields(Net)}
+        own["inputs"] = tuple(inputs)
         return IdNet(
             **own, raw_inputs=net.inputs, feeds=(*feeds,), sources=sources, from_raw=from_raw
         )

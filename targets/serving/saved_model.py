@@ -229,6 +229,8 @@ class _Writer:
         for node in graph.node:
             for name in _NOTES:
                 node.attr.pop(name, None)
+            if node.op == "HashTableV2":  # Its own name may hold the path of a vocabulary's file.
+                node.attr["shared_name"].s = node.name.encode()
         return graph
 
 

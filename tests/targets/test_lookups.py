@@ -11,7 +11,7 @@ from kerf.core.errors import ExportError
 from kerf.targets.checking import write_checked
 from kerf.targets.litert import LiteRT
 from tests.helpers import chain, noise, quick
-from tests.targets.exporting import net_of, serve
+from tests.targets.exporting import net_of, rounded, serve
 
 RANDOM = np.random.default_rng(0)
 CODES = [700, -5, 2**40, 2**40 + 1, 3, 12, 11]
@@ -115,3 +115,20 @@ def test_what_is_hashed_comes_in_as_ids_and_the_rest_stays_raw(tmp_path):
     assert set(names) == {"city_ids", "city_ids_1", "city_shop_ids", "shop"}
     with pytest.raises(ExportError, match="a server would send raw values"):
         serve(net, batch, tmp_path, form="litert")
+
+
+def test_no_served_file_holds_a_row_of_the_data_or_a_path(tmp_path):
+    (words := tmp_path / "words.txt").write_text("red\nblue\n", "utf-8")
+    word, size = keras.Input((1,), dtype="string"), keras.Input((2,))
+    code = layers.StringLookup(vocabulary=str(words), output_mode="one_hot")(word)
+    model = keras.Model([word, size], layers.Dense(2)(layers.Concatenate()(floats([code, size]))))
+    sizes = noise(40, 2)
+    net, batch = net_of(model, [np.array([["red"], ["Jane Doe"]] * 20), sizes])
+    (run := tmp_path / "run").mkdir()
+    quantized = rounded(net, calibration=batch)
+    assert serve(net, batch, run, quantized)[1] < 1e-5
+    write_checked(LiteRT(), net, run, batch, quantized)
+    contents = b"".join(path.read_bytes() for path in run.rglob("*") if path.is_file())
+    assert b"blue" in contents
+    for private in (b"Jane Doe", str(tmp_path).encode(), *(row.tobytes() for row in sizes)):
+        assert private not in contents
