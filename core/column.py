@@ -28,6 +28,8 @@ class Column:
     count: int
     classes: tuple[str, ...] = ()
     """For labels that came as names, these are the names of the numbers."""
+    stripped: "Column | None" = None
+    """For a table's text, these are the cells as they were read, without spaces around them."""
 
     @classmethod
     def of(cls, array: Array) -> "Column":

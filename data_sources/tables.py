@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -63,7 +64,8 @@ def _features(sheet: Sheet, label_columns: list[int], console: Console) -> list[
 
 
 def _columns(groups: Sequence[Group], spools: Sequence[Spool]) -> dict[str, Column]:
-    return {group.name: spool.column() for group, spool in zip(groups, spools, strict=True)}
+    columns = {group.name: spool.column() for group, spool in zip(groups, spools, strict=True)}
+    return {name: replace(x, stripped=x) if x.is_text else x for name, x in columns.items()}
 
 
 def _is_class(cells: Array, classes: Sequence[str]) -> bool:

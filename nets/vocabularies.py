@@ -1,11 +1,13 @@
 """This module carries over the vocabularies of lookup layers, which are not among the weights."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
+from kerf.core.data import Port
+from kerf.nets.graph import Graph
 from kerf.nets.tree import layers_by_path
 
 LOOKUPS = (keras.layers.IntegerLookup, keras.layers.StringLookup)
@@ -17,6 +19,17 @@ Vocabulary = list[Any] | dict[str, list[Any]]
 def lookups(model: Any) -> dict[str, Any]:
     """Return the lookup layers by path, those inside a TextVectorization among them."""
     return {path: x for path, x in layers_by_path(model).items() if isinstance(x, LOOKUPS)}
+
+
+def words_by_input(graph: Graph | None, inputs: Sequence[Port]) -> dict[str, list[str]]:
+    """Return, for each input, the words of the `StringLookup` layers that read it directly."""
+    found: dict[str, list[str]] = {}
+    for place, port in enumerate(inputs):
+        for step in graph.readers.get(place, []) if graph and port.is_text else ():
+            if isinstance(step.operation, keras.layers.StringLookup):
+                words = step.operation.get_vocabulary(include_special_tokens=False)
+                found.setdefault(port.name, []).extend(map(str, words))
+    return found
 
 
 def vocabularies(model: Any) -> dict[str, Vocabulary]:

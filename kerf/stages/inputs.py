@@ -24,8 +24,10 @@ from kerf.data_sources.loading import load_data
 from kerf.data_sources.options import DataOptions
 from kerf.data_sources.preprocessing import preprocessed
 from kerf.data_sources.sequences import unpadded
+from kerf.data_sources.spaces import with_spaces
 from kerf.data_sources.splits import fingerprints, weight_fingerprints
 from kerf.evaluation.chance import warn_near_chance
+from kerf.evaluation.corrupt import without_wild_labels
 from kerf.evaluation.inference import TaskOptions, infer_task
 from kerf.evaluation.scale_check import check_scaling
 from kerf.evaluation.subject import Subject, SubjectOptions
@@ -36,6 +38,7 @@ from kerf.nets.hub.tasks import hub_classes, raw_ports
 from kerf.nets.net import Net
 from kerf.nets.ports import graph_ports
 from kerf.nets.tree import is_graph
+from kerf.nets.vocabularies import words_by_input
 from kerf.recovery.fine_tuning import can_augment
 from kerf.run.resuming import is_finished
 from kerf.stages.models import opened_if_needed, own_model, wrapped
@@ -114,14 +117,20 @@ def deployment_for(settings: Settings, subject: Subject, execution: Execution) -
 def digests(subject: Subject) -> dict[str, str]:
     """These tell whether a resumed run has the same inputs. Some samples stand for the data."""
     samples = []
-    for split in vars(subject.data).values():
-        if split.random_rows is not None:
-            split = dataclasses.replace(split, rows=split.random_rows)
+    data = Data(*map(_as_digested, vars(subject.data).values()))
+    for split in vars(without_wild_labels(subject.task.heads, data)).values():
         drawn = split.draw(256, 0, "digest")
         weights = [weight_fingerprints(drawn)] if split.weights else []
         samples.append((len(split), fingerprints(drawn, with_labels=True), *weights))
     origin = subject.net.origin
     return {"model": (origin.net if origin else subject.net).digest(), "dataset": digest(samples)}
+
+
+def _as_digested(samples: Samples) -> Samples:
+    """Return a split as earlier releases made it, so that their runs keep their digest."""
+    inputs = {name: column.stripped or column for name, column in samples.inputs.items()}
+    rows = samples.rows if samples.random_rows is None else samples.random_rows
+    return dataclasses.replace(samples, inputs=inputs, rows=rows)
 
 
 def _scale_is_open(settings: Settings) -> bool:
@@ -174,6 +183,7 @@ def _bound(
         data = preprocessed(bind(data, texts, net.outputs, options), preprocessor, takes.raw, own)
     else:
         data = bind(data, net.inputs, net.outputs, options)
+        data = with_spaces(data, words_by_input(net.graph, net.inputs))
         check_tokens(net, data)
     pairs = zip(net.inputs, data.train.take(slice(1)).inputs, strict=True)
     shaped = (dataclasses.replace(port, example=values.shape[1:]) for port, values in pairs)

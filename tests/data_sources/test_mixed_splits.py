@@ -5,6 +5,7 @@ import pytest
 from keras import layers
 
 import kerf
+from kerf.stages.inputs import digests
 from tests.helpers import chain, noise, subject_for
 
 X, Y = noise(60, 2), np.arange(60) % 2
@@ -51,3 +52,15 @@ def test_a_matrix_that_fits_no_table_is_refused():
     data = {"train": (FEATURES, Y), "test": (noise(9, 3), Y[:9])}
     with pytest.raises(kerf.KerfError, match=r"x_test has 1 array.*x_train 2 array\(s\) \(a, b\)"):
         subject_for(by_columns(), data)
+
+
+def test_a_tables_text_gets_the_spaces_that_the_vocabulary_has(tmp_path):
+    (table := tmp_path / "t.csv").write_text("age, job\n" + "1, Sales\n2, Crafts\n3, New\n" * 9)
+    subjects = []
+    for words in ([" Sales", "Crafts"], ["Sales"]):
+        job = keras.Input((1,), dtype="string", name="job")
+        code = layers.StringLookup(vocabulary=words, output_mode="one_hot")(job)
+        subjects.append(subject_for(keras.Model(job, layers.Dense(2)(code)), table))
+    (jobs,) = subjects[0].data.train.take(slice(None)).inputs
+    assert set(jobs.flat) == {b" Sales", b"Crafts", b"New"}
+    assert digests(subjects[0])["dataset"] == digests(subjects[1])["dataset"]
