@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +14,8 @@ from kerf.evaluation.head import Form, Head, Kind
 from kerf.evaluation.subject import Subject
 from kerf.evaluation.task import SCORING_TEMPERATURE, Predict
 from kerf.evaluation.weighting import Weights
+from kerf.nets.net import Net
+from kerf.nets.tree import Hook, hooked
 from kerf.utils.arrays import Array
 
 _DIVERGENCE = 0.01
@@ -28,6 +31,7 @@ _DEMANDED = (0.08**2, 0.05)
 _HALF_STEP = 1 / 512
 """An int8 output holds a probability no more exactly than this."""
 _FEWEST_SAMPLES = 32
+_KEPT_BYTES = 2**25
 
 
 def calibrated(quantized: Quantized, subject: Subject, demanded: bool) -> Quantized:
@@ -55,6 +59,16 @@ def unbounded_inputs(batches: Sequence[Sequence[Array]]) -> frozenset[int]:
     return frozenset(place for place, column in columns if not is_bounded(column))
 
 
+def hooked_predict(net: Net, hooks: Sequence[tuple[Any, Hook]]) -> Predict:
+    """Return the net as it answers under hooks that imitate a file's rounding."""
+
+    def predict(inputs: Sequence[Array]) -> list[Array]:
+        with hooked(hooks):
+            return [np.asarray(output) for output in net(inputs)]
+
+    return predict
+
+
 class Fidelity:
     """This is the `Tolerance` of a subject's outputs, on validation samples."""
 
@@ -62,6 +76,8 @@ class Fidelity:
         self._subject, self._demanded = subject, demanded
         self._heads = subject.task.heads
         self._are_values = np.array([head.kind is Kind.VALUES for head in self._heads])
+        self._teacher = self._once(subject.teacher.predict)
+        self._reference = lru_cache(maxsize=1)(self._once)
 
     @cached_property
     def batches(self) -> list[list[Array]]:
@@ -69,18 +85,31 @@ class Fidelity:
 
     def excess(self, predict: Predict, reference: Predict) -> float:
         """Return the worst output's error as a multiple of what is allowed."""
+        predict, reference = self._once(predict), self._reference(reference)
         errors, own = self._errors(predict, reference)
         limits = _DEMANDED if self._demanded else (_VALUE_ERROR, _DIVERGENCE)
         allowed = np.where(self._are_values, *limits)
         most = np.inf if self._demanded else _OF_OWN_ERROR * own + 1e-9
         if (errors > allowed).any():
-            teacher = self._subject.teacher.predict
-            damage = self._errors(reference, teacher)[0]
+            damage = self._errors(reference, self._teacher)[0]
             allowed = np.maximum(allowed, _OF_DAMAGE * damage)
             # A classifier that was trained with its rounding may be the better for it.
-            added = np.maximum(self._errors(predict, teacher)[0] - damage, 0)
+            added = np.maximum(self._errors(predict, self._teacher)[0] - damage, 0)
             errors = np.where(self._are_values, errors, np.minimum(errors, added))
         return float(np.nan_to_num(errors / np.minimum(allowed, most), nan=np.inf).max())
+
+    @staticmethod
+    def _once(predict: Predict) -> Predict:
+        """Keep the answer to each of the batches, as far as they are small."""
+        kept: dict[int, list[Array]] = {}
+
+        def answer(inputs: Sequence[Array]) -> list[Array]:
+            outputs = kept.get(id(inputs)) or predict(inputs)
+            if sum(x.nbytes for each in (*kept.values(), outputs) for x in each) < _KEPT_BYTES:
+                kept[id(inputs)] = outputs
+            return outputs
+
+        return answer
 
     @cached_property
     def _samples(self) -> list[tuple[list[Array], dict[int, Array]]]:

@@ -1,6 +1,7 @@
 """An integer runtime rounds some tensors to 8 bits, and their ranges are calibrated here."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,14 +10,34 @@ from keras import layers
 
 from kerf.core.constraint import ActivationRange
 from kerf.core.ranges import Histogram
+from kerf.evaluation.fidelity import Fidelity, hooked_predict, unbounded_inputs
 from kerf.evaluation.subject import Subject
 from kerf.nets.graph import Graph, Step
 from kerf.nets.kernels import find_kernels, is_stock
 from kerf.nets.net import Net
 from kerf.nets.tree import hooked
+from kerf.recovery.compressed import Compressed
 
 
-def activation_ranges(
+def with_trained_ranges(subject: Subject, compressed: Compressed) -> Compressed:
+    """Let fine-tuning round the activations, where the file will round them in the same way.
+
+    Only a classifier of bounded inputs may learn ranges that cut its activations off. If they cost
+    it too much, the exporter gives them up, and the weights must not have adapted to them.
+    """
+    clips = compressed.activation_bits == 8 and not subject.task.regresses
+    if not clips or unbounded_inputs(subject.range_batches()):
+        return compressed
+    net = compressed.net
+    ranges = _activation_ranges(subject, net, set(compressed.constraints))
+    rounded = replace(compressed, activations=ranges)
+    if compressed.integers_demanded:
+        return rounded
+    excess = Fidelity(subject, False).excess(hooked_predict(net, rounded.hooks()), net.predict)
+    return rounded if excess <= 1 else compressed
+
+
+def _activation_ranges(
     subject: Subject, net: Net, kernel_paths: set[str]
 ) -> dict[str, ActivationRange]:
     """Return them by layer path. The exporter calibrates the rest, mostly inside layers."""

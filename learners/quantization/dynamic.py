@@ -17,7 +17,7 @@ from kerf.core.noise import Noise
 from kerf.core.quantized import FLOAT_BITS
 from kerf.core.ranges import LEVELS
 from kerf.evaluation.divergence import Comparison
-from kerf.evaluation.fidelity import Fidelity
+from kerf.evaluation.fidelity import Fidelity, hooked_predict
 from kerf.evaluation.subject import Subject
 from kerf.learners.channel_pruned.costs import workload
 from kerf.nets.kernels import Kernel, watching
@@ -70,12 +70,7 @@ def choose_outliers(subject: Subject, net: Net, kernels: Sequence[Kernel]) -> di
     while count < len(ranked) and with_apart(ranked[:count]) > goal:
         count = max(2 * count, 1)
     apart, floats, noisiest = ranked[:count], list[str](), list[str]()
-
-    def predict(inputs: Sequence[Array]) -> list[Array]:
-        with hooked(hooks):
-            return [np.asarray(output) for output in net(inputs)]
-
-    fidelity = Fidelity(subject, demanded=False)
+    fidelity, predict = Fidelity(subject, demanded=False), hooked_predict(net, hooks)
     assign(apart, floats)
     while len(floats) < len(kernels) and fidelity.excess(predict, net.predict) > 1:
         noisiest = noisiest or _noisiest(net, kernels, rounded, fidelity.batches[0])

@@ -12,11 +12,10 @@ from kerf.core.execution import decided_by_chief, resumable
 from kerf.core.quantized import FLOAT_BITS
 from kerf.core.report import LearnerFigures
 from kerf.core.space import Space, Unit
-from kerf.evaluation.fidelity import unbounded_inputs
 from kerf.evaluation.subject import Subject
 from kerf.learners.base import Levels
 from kerf.learners.kernel_learner import KernelLearner, Solver
-from kerf.learners.quantization.activations import activation_ranges
+from kerf.learners.quantization.activations import with_trained_ranges
 from kerf.learners.quantization.budgets import bit_space, check_budgets, out_of_reach
 from kerf.learners.quantization.codebooks import fit_codebook
 from kerf.learners.quantization.constraints import Codebook, Grid
@@ -95,13 +94,6 @@ class UniformQuant(KernelLearner):
     @property
     def _rounds(self) -> bool:
         return bool(self.options.activation_bits in (8, 16))
-
-    @cached_property
-    def _clips(self) -> bool:
-        """Only a classifier of bounded inputs may learn ranges that cut its activations off."""
-        if self.options.activation_bits == 16 or self.subject.task.regresses:
-            return False
-        return not unbounded_inputs(self.subject.range_batches())
 
     @cached_property
     def units(self) -> Sequence[Unit]:
@@ -198,6 +190,9 @@ class UniformQuant(KernelLearner):
         if self.is_dynamic:
             compressed = replace(compressed, dynamic=self._outliers(compressed))
             compressed.figures["activation_bits"] = 8 if compressed.dynamic else FLOAT_BITS
+        elif self.options.finetune_steps and compressed.activations is not None:
+            with self.execution.console.timed("calibrate"):
+                compressed = with_trained_ranges(self.source, compressed)
         return self._within_bytes(compressed)
 
     def _rounded(self, levels: Levels) -> Compressed:
@@ -270,7 +265,7 @@ class UniformQuant(KernelLearner):
             dense = (k for k in kernels if k.source and k.kind in ("dense", "embedding"))
             dynamic = {k.path: np.zeros(0, int) for k in dense if k.layout.shape[0] == 1}
         elif self._rounds and fits:
-            activations = activation_ranges(self.subject, net, set(fits)) if self._clips else {}
+            activations = {}
 
         def unround() -> None:
             # From the middle of its cell, a weight would need many steps to reach another level.

@@ -78,7 +78,7 @@ def test_boxes_in_pixels_do_not_drown_their_scores(tmp_path):
     assert worst_channel(predict, reference, x) < 0.03 and figures["activations"]["int8"] == 1
 
 
-def test_only_the_tensors_at_which_error_enters_lose_their_integers(tmp_path):
+def uneven_channels():
     image = keras.Input((8, 8, 3))
     sizes = np.float32([1, 1, 1, 1, 300, 300, 300, 300])
     x = layers.Conv2D(8, 3, activation="relu")(image)
@@ -89,11 +89,15 @@ def test_only_the_tensors_at_which_error_enters_lose_their_integers(tmp_path):
     uneven, after = model.get_layer("uneven"), model.get_layer("after0")
     uneven.set_weights([w * sizes for w in uneven.get_weights()])
     after.kernel.assign(20 * after.kernel / sizes[:, None])
-    flags = {"skip_layers": "after0"}
+    return model
+
+
+def test_only_the_tensors_at_which_error_enters_lose_their_integers(tmp_path):
+    model, flags = uneven_channels(), {"skip_layers": "after0"}
     predict, reference, figures = shipped(model, x := pixels(400, 8, 8, 3), tmp_path, **flags)
     assert np.abs(predict([x])[0] - reference([x])[0]).mean() < 0.01
     assert any("costs too much" in item["reason"] for item in figures["float_ops"])
-    assert figures["activations"]["int8"] >= 2, figures
+    assert figures["activations"]["int8"] == 3
 
 
 @pytest.mark.parametrize("target", ["litert", "micro"])
@@ -190,3 +194,25 @@ def test_images_are_bounded_and_tables_and_signals_are_not():
     unbounded = [np.abs(noise(40, 6)).clip(0, 1), signals, noise(40, 8, 8, 3), one_flag, windows]
     assert [is_bounded([x[:20], x[20:]]) for x in bounded] == [True] * 4
     assert [is_bounded([x[:20], x[20:]]) for x in unbounded] == [False] * 5
+
+
+def test_training_imitates_only_the_rounding_that_the_file_will_do(convnet, digits):
+    def trained_ranges(model, x, **flags):
+        run = chain_for(model, {"x_train": x}, learner="uniform-quant", finetune_steps=1, **flags)
+        return len(run.run().compressed.activations)
+
+    assert trained_ranges(convnet, digits[0]) == 4
+    assert trained_ranges(uneven_channels(), pixels(100, 8, 8, 3), skip_layers="after0") == 0
+
+
+def test_a_layer_whose_dynamic_rounding_costs_too_much_is_float(tmp_path):
+    sizes = np.float32([1000] * 32 + [1] * 32)
+    stack = (layers.Dense(64, name="uneven"), layers.Dense(64, name="after"), layers.Dense(8))
+    model = randomised(chain((64,), *stack))
+    stack[0].set_weights([w * sizes for w in stack[0].get_weights()])
+    stack[1].kernel.assign(stack[1].kernel * (sizes == 1)[:, None])
+    predict, reference, figures = shipped(
+        model, x := noise(300, 64), tmp_path, activation_scales="dynamic"
+    )
+    assert figures["activations"] == {"dynamic": 2, "float32": 1}
+    assert worst_channel(predict, reference, x) < 0.03
