@@ -59,7 +59,7 @@ for kernels in ("AUTO", "BUILTIN_WITHOUT_DEFAULT_DELEGATES"):
     )
     runner = interpreter.get_signature_runner()
     (got,) = runner(**dict.fromkeys(runner.get_input_details(), x)).values()
-    right = np.linalg.norm(got - wanted) < 0.1 * np.linalg.norm(wanted)
+    right = np.linalg.norm(got - wanted) < 0.1 * np.linalg.norm(wanted - wanted.mean())
     print("right" if right else "wrong", flush=True)
 """
 """This runs in the old runtime, with its default delegate and without. An error prints nothing."""
@@ -116,6 +116,8 @@ def _model(kind: str) -> tuple[Any, Any]:
         stack = [layers.ReversibleEmbedding(100, 64), block]
         x = rng.integers(100, size=(200, 6), dtype=np.int32)
     model = keras.Sequential([keras.Input(x.shape[1:], dtype=x.dtype.name), *stack])
+    if kind in ("images", "signals"):  # Its answers are to be far from even.
+        model.layers[-1].kernel.assign(20 * model.layers[-1].kernel)
     # One scale must not do for all.
     for weight in model.weights[: {"dense": 4, "tokens": 1}.get(kind, 0)]:
         axis = 0 if kind == "tokens" else -1

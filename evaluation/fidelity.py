@@ -20,7 +20,7 @@ from kerf.utils.arrays import Array
 
 _DIVERGENCE = 0.01
 """Rounding may add this much to class scores. It is about 1% of a perplexity."""
-_OF_DAMAGE = 0.1
+_OF_DAMAGE = 0.02
 """If it is more, it may add this share of what compressing the weights has cost."""
 _VALUE_ERROR = 0.02**2
 """This mean squared error in a value, as a share of its variance, is 2% of its spread."""

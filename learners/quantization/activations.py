@@ -19,27 +19,27 @@ from kerf.nets.tree import hooked
 from kerf.recovery.compressed import Compressed
 
 
-def with_trained_ranges(subject: Subject, compressed: Compressed) -> Compressed:
-    """Let fine-tuning round the activations, where the file will round them in the same way.
+def trained_ranges(subject: Subject, compressed: Compressed) -> dict[str, tuple[float, float]]:
+    """Return the ranges to which fine-tuning rounds layers' outputs, as the file will.
 
     Only a classifier of bounded inputs may learn ranges that cut its activations off. If they cost
     it too much, the exporter gives them up, and the weights must not have adapted to them.
     """
     clips = compressed.activation_bits == 8 and not subject.task.regresses
     if not clips or unbounded_inputs(subject.range_batches()):
-        return compressed
+        return {}
     net = compressed.net
     ranges = _activation_ranges(subject, net, set(compressed.constraints))
-    rounded = replace(compressed, activations=ranges)
     if compressed.integers_demanded:
-        return rounded
+        return ranges
+    rounded = replace(compressed, activations={p: ActivationRange(*x) for p, x in ranges.items()})
     excess = Fidelity(subject, False).excess(hooked_predict(net, rounded.hooks()), net.predict)
-    return rounded if excess <= 1 else compressed
+    return ranges if excess <= 1 else {}
 
 
 def _activation_ranges(
     subject: Subject, net: Net, kernel_paths: set[str]
-) -> dict[str, ActivationRange]:
+) -> dict[str, tuple[float, float]]:
     """Return them by layer path. The exporter calibrates the rest, mostly inside layers."""
     steps = _rounded_steps(net, kernel_paths)
     histograms = {step.path: Histogram() for step in steps}
@@ -53,7 +53,7 @@ def _activation_ranges(
         for batch in subject.range_samples.batches(subject.profile.batch_size(64)):
             net(batch.inputs)
     return {
-        path: ActivationRange(*found.best_range())
+        path: found.best_range()
         for path, found in histograms.items()
         if found.is_finite and found.high > found.low
     }

@@ -7,7 +7,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from kerf.core.budgets import budget_report
-from kerf.core.constraint import Constraint, Mask
+from kerf.core.constraint import ActivationRange, Constraint, Mask
 from kerf.core.execution import decided_by_chief, resumable
 from kerf.core.quantized import FLOAT_BITS
 from kerf.core.report import LearnerFigures
@@ -15,7 +15,7 @@ from kerf.core.space import Space, Unit
 from kerf.evaluation.subject import Subject
 from kerf.learners.base import Levels
 from kerf.learners.kernel_learner import KernelLearner, Solver
-from kerf.learners.quantization.activations import with_trained_ranges
+from kerf.learners.quantization.activations import trained_ranges
 from kerf.learners.quantization.budgets import bit_space, check_budgets, out_of_reach
 from kerf.learners.quantization.codebooks import fit_codebook
 from kerf.learners.quantization.constraints import Codebook, Grid
@@ -191,8 +191,10 @@ class UniformQuant(KernelLearner):
             compressed = replace(compressed, dynamic=self._outliers(compressed))
             compressed.figures["activation_bits"] = 8 if compressed.dynamic else FLOAT_BITS
         elif self.options.finetune_steps and compressed.activations is not None:
-            with self.execution.console.timed("calibrate"):
-                compressed = with_trained_ranges(self.source, compressed)
+            ranges = self._trained_ranges(compressed).items()
+            compressed = replace(
+                compressed, activations={p: ActivationRange(*x) for p, x in ranges}
+            )
         return self._within_bytes(compressed)
 
     def _rounded(self, levels: Levels) -> Compressed:
@@ -211,6 +213,11 @@ class UniformQuant(KernelLearner):
         fits = {path: Rounded(*fields.values()) for path, fields in details.items()}
         bits = {k.path: int(levels[k.name]) for k in self.kernels if k.path in fits}
         return self._compressed(net, fits, bits)
+
+    @decided_by_chief
+    def _trained_ranges(self, compressed: Compressed) -> dict[str, tuple[float, float]]:
+        with self.execution.console.timed("calibrate"):
+            return trained_ranges(self.source, compressed)
 
     @decided_by_chief
     def _outliers(self, compressed: Compressed) -> dict[str, Array] | None:

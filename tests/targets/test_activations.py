@@ -143,7 +143,7 @@ def test_no_dynamic_layer_has_the_4_bit_form_that_older_runtimes_misread(scales,
     (graph,) = file.model.subgraphs
     products = [op for op in graph.operators if file.name(op) == "FULLY_CONNECTED"]
     narrow = [t for op in products if (t := graph.tensors[op.inputs[1]]).type == Type.INT4]
-    assert narrow and all(tensor.quantization.details for tensor in narrow)
+    assert len(narrow) == 3 and all(tensor.quantization.details for tensor in narrow)
     assert figures["kernel_types"] == {"int4": 4}
     builtin = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
     runner = Interpreter(

@@ -53,15 +53,18 @@ class DynamicLayers:
         return [bias, self._padding(operator, missing)] if missing else [bias]
 
     def in_groups(self, operator: Any, kernel: IntegerKernel) -> list[Any]:
-        """Give a dense layer this 4-bit kernel, and return it with the ops that must follow."""
+        """Give a dense layer this 4-bit kernel, and return it among the ops that it then needs."""
+        missing = grouped.missing_inputs(kernel.values)
         if (floats := operator.inputs[1]) not in self._stored:
-            scales = np.broadcast_to(kernel.scales[:, None], (len(kernel.values), 1))
-            rows = grouped.Grouped("", kernel.values, scales)
+            values = np.pad(kernel.values, [(0, 0), (0, missing)])
+            scales = np.broadcast_to(kernel.scales[:, None], (len(values), 1))
+            rows = grouped.Grouped("", values, scales)
             self._stored[floats] = grouped.add_groups(self._file, self._graph, rows)
             self.kernel_types["int4"] += 1
         operator.inputs[1] = self._stored[floats]
         operator.builtinOptions.asymmetricQuantizeInputs = True
-        return [operator, *grouped.unfused(self._file, self._graph, operator)]
+        before = [self._padding(operator, missing)] if missing else []
+        return [*before, operator, *grouped.unfused(self._file, self._graph, operator)]
 
     def _computed_bias(self, operator: Any, outputs: int) -> Any:
         """Return an op that makes the bias, which keeps the layer from the XNNPACK delegate.

@@ -64,12 +64,17 @@ class KnownKernels:
 
 
 def takes_groups(values: Array) -> bool:
-    """Tell whether each whole row of a 4-bit kernel can be one group.
+    """Tell whether a dense layer's 4-bit kernel can be stored in groups.
 
     A dynamic layer needs that. With a plain scale for each row, LiteRT's builtin kernel misreads
     a weight of -8 up to release 2.3, and no op version keeps those releases from loading it.
     """
-    return values.ndim == 2 and len(values) >= _FEWEST_ROWS and not values.shape[1] % _LEAST_GROUP
+    return values.ndim == 2 and len(values) >= _FEWEST_ROWS
+
+
+def missing_inputs(values: Array) -> int:
+    """Return how many zeros make each row of a kernel long enough to be one group."""
+    return int(-values.shape[1] % _LEAST_GROUP)
 
 
 def unfused(file: File, graph: Any, operator: Any) -> list[Any]:

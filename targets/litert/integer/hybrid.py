@@ -28,10 +28,11 @@ class Hybrids:
     ) -> None:
         self._file, self._graph, self._known = file, graph, known
         self._dynamic, self._nibbles = quantized.dynamic or {}, nibbles
-        self._sparse, self._stored = DynamicLayers(file, graph), dict[bytes, int]()
+        self._layers, self._stored = DynamicLayers(file, graph), dict[bytes, int]()
         self._types: Counter[str] = Counter()
         self._found: dict[int, Grouped | None] = {}
-        self._products = {x.path for x in map(self._multiplied, graph.operators) if x}
+        products = filter(None, map(self._multiplied, graph.operators))
+        self._products = {x.path for x in products if not grouped.missing_inputs(x.values)}
 
     def rewrite(self) -> Counter[str]:
         """Rewrite the graph in place, and return the kernels that were added, by type."""
@@ -45,7 +46,7 @@ class Hybrids:
                 self._lookup(operator)
             operators.append(operator)
         self._graph.operators = operators
-        return self._types + self._sparse.kernel_types
+        return self._types + self._layers.kernel_types
 
     def _lookup(self, operator: Any) -> None:
         table, tokens = operator.inputs
@@ -61,8 +62,10 @@ class Hybrids:
         if len(outliers := self._dynamic[kernel.path]) and whole_rows:
             before, after = self._apart(operator, outliers)
         by_row = IntegerKernel(kernel.values, kernel.scales[:, 0], 0)
-        if kernel.scales.shape[1] == 1 and self._sparse.takes(operator, by_row):
-            return [*before, *self._sparse.rewrite(operator, by_row), operator, *after]
+        if kernel.scales.shape[1] == 1 and self._layers.takes(operator, by_row):
+            return [*before, *self._layers.rewrite(operator, by_row), operator, *after]
+        if self._is_narrow(kernel) and grouped.missing_inputs(kernel.values):
+            return [*before, *self._layers.in_groups(operator, by_row), *after]
         operator.inputs[1] = self._store(kernel)
         operator.builtinOptions.asymmetricQuantizeInputs = True
         if self._is_narrow(kernel):
@@ -121,9 +124,13 @@ class Hybrids:
         kernel = self._find(int(operator.inputs[1]))
         if kernel is None or kernel.path not in self._dynamic:
             return None
-        by_row = IntegerKernel(kernel.values, kernel.scales[:, 0], 0)
-        fits = grouped.takes_groups(kernel.values) or self._sparse.takes(operator, by_row)
-        return kernel if fits or not self._is_narrow(kernel) else None
+        values, width = kernel.values, self._graph.tensors[operator.inputs[0]].shape[-1]
+        fits = width == values.shape[1] or not grouped.missing_inputs(values)
+        return (
+            kernel
+            if (fits and grouped.takes_groups(values)) or not self._is_narrow(kernel)
+            else None
+        )
 
     def _store(self, kernel: Grouped) -> int:
         """A tied embedding is stored once for both of its ops."""
