@@ -2,8 +2,9 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from functools import partial
+from itertools import count
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -76,45 +77,48 @@ def taking_ids(net: Net) -> IdNet | None:
     if not text_layers(net):
         return None
     recorded = tf.function(partial(_ids, net), autograph=False).get_concrete_function(*net.specs)
-    sites = [Site(*key) for key in recorded.structured_outputs]
-    made = dict(zip(sites, recorded.structured_outputs.values(), strict=True))
-    by_site = dict(zip(sorted(sites), recorded.outputs, strict=True))
-    sources = {site: _read_by([by_site[site]], recorded, len(net.inputs)) for site in sites}
-    ports: dict[int | Site, Port] = dict(enumerate(net.inputs))
-    ports |= {
-        site: Port(f"ids_{n}", tuple(made[site].shape[1:]), "int32") for n, site in enumerate(sites)
-    }
+    places = range(len(net.inputs))
+    made = tf.nest.pack_sequence_as(recorded.structured_outputs, recorded.outputs)
+    sources = {site: _read_by([ids], recorded, len(places)) for site, ids in made.items()}
 
-    def fed_by(feeds: Sequence[int | Site], inputs: Sequence[Port]) -> IdNet:
+    def fed_by(feeds: Sequence[int | Site]) -> IdNet:
         def from_raw(raw: Sequence[Any]) -> list[Any]:
             ids = recorded(*raw)
             return [raw[x] if isinstance(x, int) else ids[x].numpy() for x in feeds]
 
         own = {field.name: getattr(net, field.name) for field in fields(Net)}
-        own["inputs"] = tuple(inputs)
+        own["inputs"] = _ports(net, feeds, made, sources)
         return IdNet(
             **own, raw_inputs=net.inputs, feeds=(*feeds,), sources=sources, from_raw=from_raw
         )
 
-    whole = fed_by([*ports], [*ports.values()])
+    # Only a trace tells which raw inputs and which ids the rest of the model reads.
+    whole = fed_by([*places, *made])
     traced = tf.function(lambda *x: whole(x), autograph=False).get_concrete_function(*whole.specs)
-    needed = {whole.feeds[place] for place in _read_by(traced.outputs, traced, len(ports))}
-    needed |= set(range(len(net.inputs))).difference(*sources.values())
-    feeds = [feed for feed in ports if feed in needed]
-    feeds.sort(key=lambda x: x if isinstance(x, int) else min(sources[x], default=len(ports)))
-    taken, inputs = {port.name for port in net.inputs}, []
+    needed = {whole.feeds[place] for place in _read_by(traced.outputs, traced, len(whole.feeds))}
+    needed |= set(places).difference(*sources.values())
+    feeds = [feed for feed in whole.feeds if feed in needed]
+    feeds.sort(key=lambda x: x if isinstance(x, int) else min(sources[x], default=len(places)))
+    return fed_by(feeds)
+
+
+def _ports(
+    net: Net,
+    feeds: Sequence[int | Site],
+    made: Mapping[Site, Any],
+    sources: Mapping[Site, Sequence[int]],
+) -> tuple[Port, ...]:
+    """Ids are named after the inputs that they are made from."""
+    ports: list[Port] = []
     for feed in feeds:
-        if isinstance(feed, Site):
-            stem = "_".join([*(net.inputs[place].name for place in sources[feed]), "ids"])
-            name = next(
-                x
-                for x in (stem, *(f"{stem}_{n}" for n in range(1, len(ports) + 1)))
-                if x not in taken
-            )
-            ports[feed] = replace(ports[feed], name=name, alias=name)
-            taken.add(name)
-        inputs.append(ports[feed])
-    return fed_by(feeds, inputs)
+        if isinstance(feed, int):
+            ports.append(net.inputs[feed])
+            continue
+        stem = "_".join([*(net.inputs[place].name for place in sources[feed]), "ids"])
+        taken = {port.name for port in (*net.inputs, *ports)}
+        name = next(x for x in (f"{stem}_{n}" if n else stem for n in count()) if x not in taken)
+        ports.append(Port(name, tuple(made[feed].shape[1:]), "int32", name))
+    return tuple(ports)
 
 
 def _at_sites(net: Net, hook: Callable[..., Any]) -> Any:
@@ -154,11 +158,11 @@ def _ids(net: Net, *inputs: Any) -> dict[Site, Any]:
     return found
 
 
-def _read_by(tensors: Iterable[Any], function: Any, count: int) -> list[int]:
-    """Return which of a traced function's first `count` inputs these tensors are made from."""
+def _read_by(tensors: Iterable[Any], function: Any, most: int) -> list[int]:
+    """Return which of a traced function's first `most` inputs these tensors are made from."""
     seen, waiting = set[Any](), [tensor.op for tensor in tensors]
     while waiting:
         if (op := waiting.pop()) not in seen:
             seen.add(op)
             waiting += [tensor.op for tensor in op.inputs]
-    return [place for place, x in enumerate(function.inputs[:count]) if x.op in seen]
+    return [place for place, x in enumerate(function.inputs[:most]) if x.op in seen]

@@ -24,7 +24,7 @@ from kerf.targets.serving import onednn_ops, tflite
 from kerf.targets.serving.low_memory import HeldIntegers
 from kerf.targets.serving.publishing import REQUEST, sample_request
 from kerf.targets.serving.saved_model import write_saved_model
-from kerf.targets.serving.session import restored
+from kerf.targets.serving.session import one_pass, restored
 from kerf.targets.serving.storage import Stored, scaled
 from kerf.targets.serving.timing_process import TIMING, Runner
 from kerf.targets.serving.warm_up import write_warm_up
@@ -65,7 +65,7 @@ class PortableExporter(Exporter):
         return restored(path / _VERSION, *_names(net), threads)
 
     def runner(self, net: Net, path: Path, threads: int, inputs: Sequence[Array]) -> Runner:
-        make = partial(_runner, inputs, path.absolute() / _VERSION, *_names(net))
+        make = partial(one_pass, inputs, path.absolute() / _VERSION, *_names(net))
         return TIMING.runner(make, threads)
 
     def workload_runner(self, load: Workload, batch: int, threads: int) -> Runner:
@@ -186,7 +186,3 @@ def _stored(net: Net, quantized: Quantized) -> dict[int, Stored]:
 
 def _names(net: Net) -> tuple[list[str], list[str]]:
     return [port.name for port in net.inputs], [port.name for port in net.outputs]
-
-
-def _runner(inputs: Sequence[Array], *args: Any) -> Runner:
-    return partial(restored(*args), inputs)

@@ -2,8 +2,10 @@
 
 import tempfile
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.util import deprecation
@@ -42,3 +44,8 @@ def restored(
     weakref.finalize(predict, scratch.cleanup)
     weakref.finalize(predict, session.close)
     return predict
+
+
+def one_pass(values: Sequence[Array], *args: Any) -> Callable[[], object]:
+    """Return a call, on these values, of what `restored` gives for the other arguments."""
+    return partial(restored(*args), values)

@@ -94,7 +94,7 @@ def _own_threads() -> str | None:
 def serve() -> None:
     answers, runners = os.fdopen(os.dup(1), "wb", buffering=0), dict[int, Runner]()
     os.dup2(2, 1)
-    import tensorflow  # noqa: F401
+    import kerf.targets.serving.session  # noqa: F401  It loads TensorFlow while the run goes on.
 
     while True:
         try:
