@@ -64,6 +64,8 @@ def wild_label_notes(heads: Sequence[Head], data: Data) -> list[str]:
 
 def without_wild_labels(heads: Sequence[Head], data: Data) -> Data:
     """Return the rows that a run folder's digest of the data is defined on."""
+    if data.train.lengths is not None and all(len(head.shape) > 1 for head in heads):
+        return data  # Labels for each token have as many lengths as the texts, and no one centre.
     for head in filter(_has_values, heads):
         splits = [data.train, data.validation]
         train, validation = (

@@ -12,7 +12,6 @@ from kerf.core.data import Batch, Data, Port, Samples
 from kerf.core.errors import KerfError
 from kerf.core.report import MetricFigures
 from kerf.data_sources.augment import multiplied
-from kerf.evaluation.corrupt import without_wild_labels
 from kerf.evaluation.gauges import Gauge
 from kerf.evaluation.measurement import PARTS, Measurement, measure
 from kerf.evaluation.meters import KERAS_BATCH, Answers
@@ -49,14 +48,6 @@ class Subject:
 
     def with_net(self, net: Net) -> "Subject":
         return replace(self, net=net)
-
-    @property
-    def digested_data(self) -> Data:
-        """Return the rows that identify the data in a run folder, as its format defines them."""
-        ragged = all(port.shape[:1] == (None,) for port in self.net.outputs)
-        if ragged and self.data.train.lengths is not None:
-            return self.data
-        return without_wild_labels(self.task.heads, self.data)
 
     @cached_property
     def profile(self) -> Profile:

@@ -8,7 +8,7 @@ import pytest
 from keras import layers
 
 from kerf.evaluation import divergence
-from kerf.evaluation.corrupt import usual_outputs
+from kerf.evaluation.corrupt import usual_outputs, without_wild_labels
 from kerf.evaluation.drop import judge_drop
 from kerf.evaluation.metric import Metric
 from kerf.evaluation.weighting import Weights
@@ -48,7 +48,8 @@ def test_a_wild_label_is_named_and_stays_in_the_data():
     assert subject.task.notes[0].startswith("Row 42 of the training data")
     assert all(42 in split.rows for split in vars(subject.data).values())
     # Stored runs took their digest without it.
-    assert [42 in x.rows for x in vars(subject.digested_data).values()] == [False, False, True]
+    digested = without_wild_labels(subject.task.heads, subject.data)
+    assert [42 in x.rows for x in vars(digested).values()] == [False, False, True]
 
 
 @pytest.mark.parametrize("centred", [False, True])
