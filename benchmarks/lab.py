@@ -45,7 +45,12 @@ class Lab:
         rollouts = settings.rollouts or default_rollouts(self.subject, options)
         if hasattr(planner.options, "rollouts"):  # Its score depends on their usual number.
             usual = default_rollouts(self.subject, options)
-            planner.options = dataclasses.replace(planner.options, rollouts=usual)
+            planner.options = dataclasses.replace(
+                planner.options,
+                rollouts=usual,
+                search=settings.search,
+                ddpg_state=settings.ddpg_state,
+            )
         parts = (
             RLHelper(planner.space),
             planner.divergence,

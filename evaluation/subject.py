@@ -10,7 +10,6 @@ import tensorflow as tf
 
 from kerf.core.data import Batch, Data, Port, Samples
 from kerf.core.errors import KerfError
-from kerf.core.report import MetricFigures
 from kerf.data_sources.augment import multiplied
 from kerf.evaluation.gauges import Gauge
 from kerf.evaluation.measurement import PARTS, Measurement, measure
@@ -172,10 +171,6 @@ class Subject:
         """Return the main metric of a model or a loaded file."""
         main = self.task.gauges[:1]
         return float(self.measure(predict, samples, console, label, main, parts=1)[0, 0])
-
-    def test_figures(self, predict: Predict, console: Console, label: str) -> MetricFigures:
-        """Return every metric of a loaded file on the test split, as the report holds them."""
-        return self.task.figures(self.measure(predict, self.data.test, console, label))
 
     def measure(
         self,

@@ -6,7 +6,6 @@ from typing import Any
 
 import tensorflow as tf
 
-from kerf.core.report import MetricFigures
 from kerf.evaluation.gauges import Gauge
 from kerf.evaluation.head import Head, Kind
 from kerf.evaluation.losses import Loss
@@ -56,10 +55,6 @@ class Task:
     @property
     def head(self) -> Head:
         return self.heads[self.judged]
-
-    def figures(self, measurement: Array) -> MetricFigures:
-        values = {g.title: float(row[0]) for g, row in zip(self.gauges, measurement, strict=True)}
-        return {"metric": float(measurement[0, 0]), "metrics": values}
 
     def by_output(self, arrays: Sequence[Any]) -> dict[int, Any]:
         """Return a batch's labels or sample weights by the number of their output."""

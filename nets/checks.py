@@ -76,10 +76,12 @@ def warn_of_unknown_words(net: Net, inputs: Sequence[Array], console: Console) -
             value = (near or unknown)[0]
             share = "knows none" if len(unknown) == len(values) else "doesn't know some"
             console.warn(
-                f"{step.path!r} {share} of the values of {port.name!r}: the data has {value!a}, "
-                f"and its vocabulary {spellings.get(_folded(value), known[0])!a}. Check the "
-                "spelling, the spaces and --encoding."
+                f"{step.path!r} {share} of the values of {port.name!r}. Check the spelling, the "
+                "spaces and --encoding."
             )
+            # A warning goes into the report, which must hold none of the data.
+            spelled = spellings.get(_folded(value), known[0])
+            console.say(f"The data has {value!a}, and the vocabulary {spelled!a}.")
 
 
 def _folded(word: str) -> str:

@@ -55,7 +55,8 @@ def check_activations(bits: int, used: Sequence[Target]) -> None:
         raise KerfError(f"--activation_bits is 8, 16, or 32 for float; got {bits}.")
     for target in (each for each in used if bits not in each.activation_widths):
         widths = " or ".join(map(str, target.activation_widths))
-        raise KerfError(f"With --{target.needs_ranges}, --activation_bits is {widths}; got {bits}.")
+        flag = target.needs_ranges or target.chosen_by
+        raise KerfError(f"With --{flag}, --activation_bits is {widths}; got {bits}.")
 
 
 def with_deploy(settings: Settings) -> Settings:

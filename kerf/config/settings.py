@@ -150,11 +150,11 @@ class Settings:
 
     activation_bits: int | None = option(
         None, QUANTIZATION, int, "the number of bits in each activation of model.tflite",
-        "8, 16, or 32 for float. Default: 8, but float where buckets rule out calibrated ones.",
+        "8, 16, or 32 for float. Default: 8 where that keeps the answers, tensor by tensor.",
         parse=bits_from_text)
     activation_scales: str | None = option(
         None, QUANTIZATION, str, "where the scales of 8-bit activations come from",
-        "dynamic takes each token's own range. Default: by-model, dynamic for attention.",
+        "dynamic takes each row's own range. Default: by-model, which chooses by measurement.",
         choices=("by-model", "calibrated", "dynamic"))
     granularity: str = option(
         "channel", QUANTIZATION, str, "the set of weights that share a scale",
@@ -234,9 +234,10 @@ class Settings:
         None, RECOVERY, bool, "crop and flip the training images",
         "Default: whichever the original is indifferent to; crops only from 4 epochs on.")
     precision: str = option(
-        "auto", RECOVERY, str, "the arithmetic of convolutions while searching and training",
-        "auto takes bfloat16 on CPUs that have it; on a GPU, ask for float16 or bfloat16. The "
-        "files are the same type either way.", choices=("auto", "float32", "bfloat16", "float16"))
+        "auto", RECOVERY, str, "the arithmetic of the kernels while searching and training",
+        "auto takes bfloat16 for convolutional nets on CPUs that have it; on a GPU, ask for "
+        "float16 or bfloat16. The files are the same type either way.",
+        choices=("auto", "float32", "bfloat16", "float16"))
     seed: int = option(0, RECOVERY, int, "the seed of every random draw", within=Range(0, 2**31))
 
     time_limit: float | None = option(

@@ -104,7 +104,8 @@ class Chain:
         self, name: str, subject: Subject, budgets: Budgets, execution: Execution
     ) -> Planner:
         kind, rollouts = learner_class(name), self.rollouts(subject)
-        options = self._settings.pick(kind.Options, finetune_steps=self.steps, rollouts=rollouts)
+        resolved = {"finetune_steps": self.steps, "ddpg_state": self._search.ddpg_state}
+        options = self._settings.pick(kind.Options, rollouts=rollouts, **resolved)
         return kind(name, subject, budgets, options, self.deployment, execution)
 
     def rollouts(self, subject: Subject) -> int:

@@ -5,6 +5,7 @@ samples show which layers must multiply those apart or stay float, and timings w
 pay at all.
 """
 
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from itertools import islice
@@ -23,6 +24,7 @@ from kerf.learners.channel_pruned.costs import workload
 from kerf.nets.kernels import Kernel, watching
 from kerf.nets.net import Net
 from kerf.nets.tree import hooked
+from kerf.refit.padding import Padding
 from kerf.targets.deployment import Deployment
 from kerf.utils.arrays import Array
 
@@ -103,13 +105,19 @@ def _candidates(
 ) -> tuple[dict[str, Array], dict[str, float]]:
     """Return each kernel's largest inputs, and how far the largest stands out."""
     squares = {kernel.path: np.zeros(kernel.layout.shape[1]) for kernel in kernels}
+    padding, calls = Padding(subject), Counter[str]()
 
     def record(kernel: Kernel, x: Any) -> None:
-        rows = np.square(kernel.rows(x)[0])
+        rows, counted = np.square(kernel.rows(x)[0]), real(kernel.path, calls[kernel.path])
+        calls[kernel.path] += 1
+        if counted is not None and not len(rows) % counted.size:
+            rows = rows[np.repeat(counted.ravel(), len(rows) // counted.size)]
         squares[kernel.path] += (rows / (rows.max(axis=1, keepdims=True) + 1e-30)).sum(axis=0)
 
-    with hooked(watching(kernels, record)):
-        for batch in islice(subject.batches(subject.calibration_samples), _BATCHES):
+    for batch in islice(subject.batches(subject.calibration_samples), _BATCHES):
+        real = padding.of(batch.inputs)
+        calls.clear()
+        with hooked(watching(kernels, record)):
             net(batch.inputs)
     candidates, gains = {}, {}
     for path, each in squares.items():

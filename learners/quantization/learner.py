@@ -267,7 +267,8 @@ class UniformQuant(KernelLearner):
         for path, keep in masks.items():
             constraints.setdefault(path, []).append(Mask(keep))
         project(net, constraints)
-        activations, dynamic, wide = None, None, self.options.activation_bits == 16
+        activations: dict[str, ActivationRange] | None = None
+        dynamic, wide = None, self.options.activation_bits == 16
         if self.is_dynamic:
             dense = (k for k in kernels if k.source and k.kind in ("dense", "embedding"))
             dynamic = {k.path: np.zeros(0, int) for k in dense if k.layout.shape[0] == 1}

@@ -70,9 +70,6 @@ class LiteRTExporter(Exporter):
         return in_litert(load, batch, threads)
 
 
-EXPORTER = LiteRTExporter
-
-
 def runtime_figures(file: File) -> FileReport:
     return {"oldest_runtime": runtime_name(file.oldest_runtime)}
 

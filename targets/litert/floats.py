@@ -52,7 +52,7 @@ def write_floats(
         if sparse:
             try:
                 CONVERTER.convert(folder, path, sparse=True)
-                Interpreter(model_path=str(path)).allocate_tensors()
+                _check_sparse(path)
                 return []
             except MissingOpsError:
                 raise
@@ -60,6 +60,18 @@ def write_floats(
                 notes.append(f"it is dense, because the sparse encoding failed: {gist(error)}")
         CONVERTER.convert(folder, path, sparse=False)
     return notes
+
+
+def _check_sparse(path: Path) -> None:
+    """The converter may cut a kernel into blocks that don't divide it, and lose what is left."""
+    interpreter = Interpreter(model_path=str(path))
+    interpreter.allocate_tensors()
+    for tensor in interpreter.get_tensor_details():
+        if sparsity := tensor["sparsity_parameters"]:
+            blocks = sparsity["dim_metadata"][len(tensor["shape"]) :]
+            for axis, block in zip(sparsity["block_map"], blocks, strict=True):
+                if tensor["shape"][axis] % block["dense_size"]:
+                    raise ExportError("its blocks would leave out a kernel's last weights")
 
 
 def _used_resources(net: Net, function: Any) -> list[Any]:

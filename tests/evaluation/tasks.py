@@ -41,4 +41,4 @@ def task_of(*given, **options):
 
 def figures(subject):
     measurement = subject.measure(subject.net.predict, subject.data.test, parts=1)
-    return subject.task.figures(measurement)["metrics"]
+    return {g.title: float(row[0]) for g, row in zip(subject.task.gauges, measurement, strict=True)}

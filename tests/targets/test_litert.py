@@ -46,3 +46,14 @@ def test_a_model_that_litert_has_no_ops_for_is_still_served(tmp_path):
     assert "LiteRT has no builtin op for" in files["litert"]["skipped"]
     assert "StringLower" in files["litert"]["skipped"]
     assert files["serving"]["largest_output_error"] < 1e-5
+
+
+def test_a_sparse_kernel_keeps_the_weights_past_its_last_whole_block(tmp_path):
+    model = chain((6,), layers.Dense(16))
+    kept = np.zeros((6, 16), np.float32)
+    kept[:, :3] = 1
+    model.layers[0].kernel.assign(model.layers[0].kernel * kept)
+    net, inputs = net_of(model, noise(40, 6))
+    predict, _, written = write_checked(LiteRT(), net, tmp_path, inputs)
+    np.testing.assert_allclose(predict(inputs)[0], model(inputs[0]), atol=1e-5)
+    assert "last weights" in written.notes[0]
