@@ -51,7 +51,7 @@ class Quantized:
     calibration: Sequence[Sequence[Array]] = ()
     """These batches give the other tensors' ranges. Without any, activations are float."""
     training: Callable[[], Iterable[Sequence[Array]]] | None = None
-    """It yields all of the training inputs, for the ranges that must cover them."""
+    """It yields all training and validation inputs, for the ranges that must cover them."""
     unbounded: frozenset[int] = frozenset()
     """The inputs at these places have no natural limits, as pixels have."""
     demanded: bool = True

@@ -22,8 +22,10 @@ _DIVERGENCE = 0.01
 """Rounding may add this much to class scores. It is about 1% of a perplexity."""
 _OF_DAMAGE = 0.02
 """If it is more, it may add this share of what compressing the weights has cost."""
-_VALUE_ERROR = 0.02**2
-"""This mean squared error in a value, as a share of its variance, is 2% of its spread."""
+_VALUE_ERROR = 0.01**2
+"""This mean squared error in a value, as a share of its variance, is 1% of its spread."""
+_EMBEDDING_WIDTH, _EMBEDDING_ERROR = 128, 0.07**2
+"""So wide an output without labels counts by its direction, which keeps a cosine of 0.997."""
 _OF_OWN_ERROR = 0.01
 """Nor may rounding add more than this share to a model's error on its labels."""
 _DEMANDED = (0.08**2, 0.05)
@@ -39,7 +41,9 @@ def calibrated(quantized: Quantized, subject: Subject, demanded: bool) -> Quanti
 
     def training() -> Iterator[list[Array]]:
         size = subject.profile.batch_size(64)
-        return (batch.inputs for batch in subject.data.train.batches(size))
+        # The validation samples are often cut from the user's training data.
+        splits = (subject.data.train, subject.data.validation)
+        return (batch.inputs for split in splits for batch in split.batches(size))
 
     batches = subject.range_batches()
     return replace(
@@ -87,8 +91,7 @@ class Fidelity:
         """Return the worst output's error as a multiple of what is allowed."""
         predict, reference = self._once(predict), self._reference(reference)
         errors, own = self._errors(predict, reference)
-        limits = _DEMANDED if self._demanded else (_VALUE_ERROR, _DIVERGENCE)
-        allowed = np.where(self._are_values, *limits)
+        allowed = np.array([self._allowed(head) for head in self._heads])
         most = np.inf if self._demanded else _OF_OWN_ERROR * own + 1e-9
         if (errors > allowed).any():
             damage = self._errors(reference, self._teacher)[0]
@@ -97,6 +100,14 @@ class Fidelity:
             added = np.maximum(self._errors(predict, self._teacher)[0] - damage, 0)
             errors = np.where(self._are_values, errors, np.minimum(errors, added))
         return float(np.nan_to_num(errors / np.minimum(allowed, most), nan=np.inf).max())
+
+    def _allowed(self, head: Head) -> float:
+        is_values = head.kind is Kind.VALUES
+        if self._demanded:
+            return _DEMANDED[not is_values]
+        if is_values and head.labels is None and head.width >= _EMBEDDING_WIDTH:
+            return _EMBEDDING_ERROR
+        return _VALUE_ERROR if is_values else _DIVERGENCE
 
     @staticmethod
     def _once(predict: Predict) -> Predict:

@@ -12,5 +12,6 @@ def test_the_quickstart_runs_every_method_and_shows_the_report(tmp_path, monkeyp
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     printed = "".join(output.get("text", "") for output in outputs).split()
     assert set(LEARNERS) - set(printed) == {"auto", "full-prec"}
-    assert "Feature maps" in outputs[-1]["data"]["text/html"]
+    page = outputs[-1]["data"]["text/html"]
+    assert "The plan" in page and "Feature maps" not in page
     assert (tmp_path / "runs/quickstart/model.tflite").is_file()

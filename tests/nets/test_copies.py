@@ -6,6 +6,7 @@ from keras import layers
 
 import kerf
 from kerf.nets.kernels import find_kernels, uncompressed_matrices
+from kerf.utils.console import Console
 from tests.data_sources.reading import warnings_of
 from tests.helpers import Mystery, chain, noise, quick, randomised, subject_for
 from tests.nets.test_kernels import net_of
@@ -101,11 +102,15 @@ def test_a_vocabulary_that_knows_none_of_the_data_gets_a_warning():
 
 
 @pytest.mark.parametrize("tea", ["the\u0301", "Thé", " thé", "thé", "coffee"])
-def test_a_value_that_the_vocabulary_spells_otherwise_gets_a_warning(tea):
+def test_a_value_that_the_vocabulary_spells_otherwise_gets_a_warning(tea, monkeypatch):
+    lines = []
+    monkeypatch.setattr(Console, "say", lambda _, text: lines.append(text))
     lookup = layers.StringLookup(vocabulary=["e", tea], output_mode="multi_hot")
     warnings = warnings_of(chain((1,), lookup, layers.Dense(2), dtype="string"), WORDS)
-    wanted = f"the data has 'th\\xe9', and its vocabulary {tea!a}"
-    assert [wanted in each for each in warnings] == [True] * (tea not in ("thé", "coffee"))
+    differs = tea not in ("thé", "coffee")
+    assert ["doesn't know some" in x and "xe9" not in x for x in warnings] == [True] * differs
+    said = f"The data has 'th\\xe9', and the vocabulary {tea!a}"
+    assert [said in each for each in lines] == [True] * differs
 
 
 def test_lora_is_merged_into_plain_kernels():

@@ -104,7 +104,8 @@ def test_only_the_tensors_at_which_error_enters_lose_their_integers(tmp_path):
 def test_demanded_integers_cover_all_of_the_training_data(target, tmp_path):
     model, x = long_tail()
     flags = {"integer_io": True, "exports": target} if target == "litert" else {"deploy": target}
-    data = {"x_train": x, "x_val": 0.9 * x[:200], "x_test": 0.8 * x[:200]}
+    largest = np.argsort(-x[:, 0])
+    data = {"x_train": x[largest[1::2]], "x_val": x[largest[::2]], "x_test": 0.8 * x[:200]}
     result = quick(model, data, learner="uniform-quant", output_dir=tmp_path, **flags)
     given, made = result.report["files"][target]["port_ranges"]
     for port, values in ((given, x), (made, np.asarray(result.model(x)))):
