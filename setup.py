@@ -1,4 +1,4 @@
-"""The folders at the top of the repository install as one package, `kerf`."""
+"""Four folders at the top of the repository install inside `kerf`, in place of their stubs."""
 
 import re
 import site
@@ -9,19 +9,7 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 ROOT = Path(__file__).parent
-FOLDERS = [
-    "core",
-    "data_sources",
-    "evaluation",
-    "learners",
-    "nets",
-    "recovery",
-    "refit",
-    "reports",
-    "rl_agents",
-    "targets",
-    "utils",
-]
+FOLDERS = ["learners", "nets", "rl_agents", "utils"]
 PACKAGES = find_packages(str(ROOT), include=[*FOLDERS, *(f"{name}.*" for name in FOLDERS)])
 VERSION = re.findall(r'__version__ = "(.+)"', (ROOT / "kerf/__init__.py").read_text("utf-8"))[0]
 OLDEST_TENSORFLOW, NEWEST_TENSORFLOW = (2, 18), (2, 22)
@@ -57,10 +45,9 @@ setup(
     long_description_content_type="text/markdown",
     license="Apache-2.0",
     python_requires=">=3.10",
-    packages=[
-        *find_packages(str(ROOT), include=["kerf", "kerf.*"]),
-        *(f"kerf.{name}" for name in PACKAGES),
-    ],
+    packages=sorted(
+        {*find_packages(str(ROOT), include=["kerf", "kerf.*"]), *(f"kerf.{x}" for x in PACKAGES)}
+    ),
     package_dir={"kerf": "kerf", **{f"kerf.{name}": name for name in FOLDERS}},
     package_data={
         "kerf": ["py.typed"],

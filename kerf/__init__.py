@@ -9,15 +9,9 @@ Importing this package loads neither TensorFlow nor any flag.
 """
 
 import importlib
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
-
-# In a checkout the sub-packages lie beside this folder; installed, they lie inside it.
-_HERE = Path(__file__).resolve().parent
-if not (_HERE / "core").is_dir():
-    __path__.append(str(_HERE.parent))
 
 if TYPE_CHECKING:
     from kerf.api import compress

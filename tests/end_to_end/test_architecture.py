@@ -19,9 +19,17 @@ TIERS = [
 FOLDERS = {name: tier for tier, names in enumerate(TIERS) for name in names}
 
 
+def files_of(folder):
+    """The files of `kerf` are those that lie in no folder of a tier."""
+    if folder == "kerf":
+        found = (ROOT / "kerf").rglob("*.py")
+        return [path for path in found if path.relative_to(ROOT).parts[1] not in FOLDERS]
+    return [path for parent in (ROOT, ROOT / "kerf") for path in (parent / folder).rglob("*.py")]
+
+
 def nodes(*folders):
     """Each node of these folders' syntax trees, with its file."""
-    for path in (path for folder in folders for path in (ROOT / folder).rglob("*.py")):
+    for path in (path for folder in folders for path in files_of(folder)):
         for node in ast.walk(ast.parse(path.read_text("utf-8"))):
             yield path.relative_to(ROOT).as_posix(), node
 
@@ -73,4 +81,5 @@ def test_only_the_drivers_of_a_stage_use_the_checkpoint_and_the_workers():
         if isinstance(node, ast.Attribute)
         and (node.attr == "checkpoint" or ast.unparse(node).endswith("devices.share"))
     }
-    assert users == {"refit/calibration.py", "refit/walker.py", "recovery/progress.py"}
+    drivers = ("refit/calibration", "refit/walker", "recovery/progress")
+    assert users == {f"kerf/{name}.py" for name in drivers}

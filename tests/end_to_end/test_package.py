@@ -2,6 +2,7 @@ import os
 import shutil
 import subprocess
 import sys
+from importlib.util import find_spec
 
 from kerf.config.settings import OPTIONS
 from tests.helpers import ROOT
@@ -48,3 +49,8 @@ def test_tfmot_leaves_keras_and_the_environment_alone():
         "print(tf.keras.__version__[0], os.environ.get('TF_USE_LEGACY_KERAS'))"
     )
     assert python("-c", script, cwd=ROOT) == "3 None\n"
+
+
+def test_a_checkout_has_only_the_package_under_its_name():
+    found = [name for name in ("tests", "setup", "benchmarks", "nets") if find_spec(f"kerf.{name}")]
+    assert found == ["nets"]
