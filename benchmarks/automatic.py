@@ -4,7 +4,7 @@ from functools import partial
 
 from benchmarks.harness import Bench, Record, of_file
 from benchmarks.subjects import STEPS, peer_figures, resnet
-from benchmarks.tables import ACCURACY, BYTES, SECONDS, Column, Row, Table
+from benchmarks.tables import ACCURACY, BYTES, SECONDS, Row, Table, TableColumn
 
 _PACKED: Record = {"deploy": "packed", "exports": "packed", "max_bytes": 20_000}
 _CHAINS: list[Record] = [
@@ -42,7 +42,12 @@ TABLES = [
         "auto",
         "benchmarks",
         "ResNet-8",
-        {"accuracy": ACCURACY, "bytes": BYTES, "seconds": SECONDS, "settings": Column("Settings")},
+        {
+            "accuracy": ACCURACY,
+            "bytes": BYTES,
+            "seconds": SECONDS,
+            "settings": TableColumn("Settings"),
+        },
         [
             Row("packed", "`auto`, a `model.kerf` of 20 KB", _auto),
             Row("chain", "Kerf's best chain, the same", _best_chain),

@@ -6,7 +6,7 @@ from functools import partial
 
 from benchmarks.harness import Bench, Record, cost, of_file
 from benchmarks.subjects import STEPS, resnet
-from benchmarks.tables import ACCURACY, PEAK, SECONDS, Column, Row, Table
+from benchmarks.tables import ACCURACY, PEAK, SECONDS, Row, Table, TableColumn
 from benchmarks.zoo import APPLICATIONS, OTHERS
 
 _HALF: Record = {"learner": "channel-pruned", "keep_flops": 0.5, "exports": "litert"}
@@ -39,7 +39,7 @@ TABLES = [
         "Half the FLOPs",
         {
             "accuracy": ACCURACY,
-            "time": Column("Time left", ".2f", statistics.mean),
+            "time": TableColumn("Time left", ".2f", statistics.mean),
             "seconds": SECONDS,
         },
         [
@@ -54,8 +54,8 @@ TABLES = [
         "benchmarks",
         "Model",
         {
-            "groups": Column("Groups"),
-            "flops": Column("FLOPs left", ".3f"),
+            "groups": TableColumn("Groups"),
+            "flops": TableColumn("FLOPs left", ".3f"),
             "seconds": SECONDS,
             "peak_gb": PEAK,
         },

@@ -3,7 +3,7 @@
 from functools import partial
 
 from benchmarks.harness import Bench, Record
-from benchmarks.tables import PEAK, Column, Row, Table
+from benchmarks.tables import PEAK, Row, Table, TableColumn
 
 _LITERT = {"exports": "litert"}
 _QUANTIZE, _SPARSE = {"learner": "uniform-quant", **_LITERT}, {"learner": "weight-sparse"}
@@ -79,9 +79,9 @@ def _rows() -> list[Row]:
 
 
 _COLUMNS = {
-    "metric": Column("Metric", ".2f"),
-    "mb": Column("MB", ".1f"),
-    "time": Column("Time", ".2f"),
+    "metric": TableColumn("Metric", ".2f"),
+    "mb": TableColumn("MB", ".1f"),
+    "time": TableColumn("Time", ".2f"),
 }
-_COLUMNS |= {"minutes": Column("Minutes", ".1f"), "peak_gb": PEAK}
+_COLUMNS |= {"minutes": TableColumn("Minutes", ".1f"), "peak_gb": PEAK}
 TABLES = [Table("hub", "pretrained", "Run", _COLUMNS, _rows())]

@@ -36,16 +36,16 @@ def _loaded(case: str, data: Path) -> tuple[Any, Any]:
         return model, load_inputs(objects, Settings.from_keywords(given), Console(quiet=True))[1]
 
 
-def _converter(model: Any, subject: Any, folder: str) -> Any:
+def _converter(model: Any, job: Any, folder: str) -> Any:
     import keras
     import tensorflow as tf
 
-    specs = keras.tree.map_structure(subject.net.specs.__getitem__, subject.net.structure)
+    specs = keras.tree.map_structure(job.net.specs.__getitem__, job.net.structure)
     model.export(folder, input_signature=[specs], verbose=False)
     return tf.lite.TFLiteConverter.from_saved_model(folder, signature_keys=["serving_default"])
 
 
-def _predictor(path: Path, subject: Any) -> Callable[[Any], list[Any]]:
+def _predictor(path: Path, job: Any) -> Callable[[Any], list[Any]]:
     from ai_edge_litert.interpreter import Interpreter
 
     from kerf.targets.litert.running import encoded
@@ -54,71 +54,69 @@ def _predictor(path: Path, subject: Any) -> Callable[[Any], list[Any]]:
     ports = runner.get_input_details()
 
     def predict(inputs: Any) -> list[Any]:
-        named = zip((port.name for port in subject.net.inputs), inputs, strict=True)
+        named = zip((port.name for port in job.net.inputs), inputs, strict=True)
         given = {name: encoded(x, *ports[name]["quantization"]) for name, x in named}
         return [output.astype(np.float32) for output in runner(**given).values()]
 
     return predict
 
 
-def _file_metric(path: Path, subject: Any, split: str) -> float:
-    return float(subject.evaluate(_predictor(path, subject), getattr(subject.data, split)))
+def _file_metric(path: Path, job: Any, split: str) -> float:
+    return float(job.evaluate(_predictor(path, job), getattr(job.data, split)))
 
 
-def _times(original: Path, path: Path, subject: Any) -> Record:
+def _times(original: Path, path: Path, job: Any) -> Record:
     """Time both files on the sample on which Kerf times its own."""
     from kerf.targets.timing import time_alternately
 
-    inputs = subject.data.validation.take(slice(1)).inputs
-    calls = [partial(_predictor(each, subject), inputs) for each in (original, path)]
+    inputs = job.data.validation.take(slice(1)).inputs
+    calls = [partial(_predictor(each, job), inputs) for each in (original, path)]
     return dict(zip(("latency_ms_before", "latency_ms"), time_alternately(calls), strict=True))
 
 
-def _keras_metric(model: Any, subject: Any) -> float:
+def _keras_metric(model: Any, job: Any) -> float:
     """The model is the one in memory, since Keras 3.15 can't load these quantized tasks again."""
     import tensorflow as tf
 
-    names = [port.name for port in subject.net.inputs]
-    call = tf.function(
-        model, input_signature=[{x: subject.net.specs[i] for i, x in enumerate(names)}]
-    )
+    names = [port.name for port in job.net.inputs]
+    call = tf.function(model, input_signature=[{x: job.net.specs[i] for i, x in enumerate(names)}])
 
     def predict(inputs: Any) -> list[Any]:
         return [np.asarray(call(dict(zip(names, inputs, strict=True))))]
 
-    return float(subject.evaluate(predict, subject.data.test))
+    return float(job.evaluate(predict, job.data.test))
 
 
 def stock(data: Path, out: Path) -> Record:
     import tensorflow as tf
 
-    model, subject = _loaded("distilbert", data)
+    model, job = _loaded("distilbert", data)
     start, path = time.perf_counter(), out / "model.tflite"
     with tempfile.TemporaryDirectory() as folder:
-        converter = _converter(model, subject, folder)
+        converter = _converter(model, job, folder)
         converter.optimizations = [tf.lite.Optimize.DEFAULT]
         path.write_bytes(converter.convert())
         seconds, converter.optimizations = time.perf_counter() - start, []
         (out / "float.tflite").write_bytes(converter.convert())
-    times = _times(out / "float.tflite", path, subject)
-    return _record(path, seconds, _file_metric(path, subject, "test"), **times)
+    times = _times(out / "float.tflite", path, job)
+    return _record(path, seconds, _file_metric(path, job, "test"), **times)
 
 
 def keras_int8(data: Path, out: Path) -> Record:
-    model, subject = _loaded("distilbert", data)
+    model, job = _loaded("distilbert", data)
     start, path = time.perf_counter(), out / "model.keras"
     model.quantize("int8")
     model.save(path)
-    return _record(path, time.perf_counter() - start, _keras_metric(model, subject))
+    return _record(path, time.perf_counter() - start, _keras_metric(model, job))
 
 
 def keras_gptq(data: Path, out: Path) -> Record:
     """It gets Kerf's own calibration tokens and groups, zero points, and the best order."""
     import keras
 
-    model, subject = _loaded("gpt2", data)
-    place = [port.name for port in subject.net.inputs].index("token_ids")
-    batches = subject.calibration_samples.batches(1)
+    model, job = _loaded("gpt2", data)
+    place = [port.name for port in job.net.inputs].index("token_ids")
+    batches = job.calibration_samples.batches(1)
     tokens = np.concatenate([batch.inputs[place].ravel() for batch in batches])
     start, path = time.perf_counter(), out / "model.keras"
     config = keras.quantizers.GPTQConfig(
@@ -131,21 +129,21 @@ def keras_gptq(data: Path, out: Path) -> Record:
     )
     model.quantize("gptq", config=config)
     model.save(path)
-    return _record(path, time.perf_counter() - start, _keras_metric(model, subject))
+    return _record(path, time.perf_counter() - start, _keras_metric(model, job))
 
 
 def edge_quantizer(data: Path, out: Path) -> Record:
     from benchmarks.converters import edge_quantized
 
-    model, subject = _loaded("resnet18", data)
+    model, job = _loaded("resnet18", data)
     start, scores = time.perf_counter(), {}
-    images = subject.calibration_samples.take(slice(None)).inputs[0]
+    images = job.calibration_samples.take(slice(None)).inputs[0]
     with tempfile.TemporaryDirectory() as folder:
-        for name, content in edge_quantized(_converter(model, subject, folder), images, 4):
+        for name, content in edge_quantized(_converter(model, job, folder), images, 4):
             (path := out / f"{name}.tflite").write_bytes(content)
-            scores[path] = _file_metric(path, subject, "validation")
+            scores[path] = _file_metric(path, job, "validation")
     best, seconds = max(scores, key=scores.__getitem__), time.perf_counter() - start
-    return _record(best, seconds, _file_metric(best, subject, "test")) | {"choice": best.stem}
+    return _record(best, seconds, _file_metric(best, job, "test")) | {"choice": best.stem}
 
 
 def _record(path: Path, seconds: float, metric: float, **times: float) -> Record:

@@ -29,9 +29,9 @@ class Lab:
 
         console, given = Console(quiet=True), UserObjects()
         settings = resolve(Settings.from_keywords(flags), console, given)[0]
-        self.settings, self.subject, execution = load_inputs(given, settings, console)
-        deployment = deployment_for(self.settings, self.subject, execution)
-        self._chain = Chain(self.settings, None, self.subject, deployment, execution)
+        self.settings, self.job, execution = load_inputs(given, settings, console)
+        deployment = deployment_for(self.settings, self.job, execution)
+        self._chain = Chain(self.settings, None, self.job, deployment, execution)
         self.planner = self._chain.first
 
     def problem(self, **changes: Any) -> "Problem":
@@ -42,9 +42,9 @@ class Lab:
         planner, settings = self.planner, dataclasses.replace(self.settings, **changes)
         options = search_options(settings)
         planner.scorer.store.clear()
-        rollouts = settings.rollouts or default_rollouts(self.subject, options)
+        rollouts = settings.rollouts or default_rollouts(self.job, options)
         if hasattr(planner.options, "rollouts"):  # Its score depends on their usual number.
-            usual = default_rollouts(self.subject, options)
+            usual = default_rollouts(self.job, options)
             planner.options = dataclasses.replace(
                 planner.options,
                 rollouts=usual,
@@ -58,7 +58,7 @@ class Lab:
             planner.rankings,
         )
         problem = Problem(*parts, rollouts, options, planner.execution.console)
-        problem.affordable = affordable_passes(self.subject) if options.starts_trained else 0
+        problem.affordable = affordable_passes(self.job) if options.starts_trained else 0
         return problem
 
     def refitted(self, levels: Mapping[str, float]) -> "Compressed":
@@ -68,15 +68,15 @@ class Lab:
         """Return it on validation samples, four times as many as a search scores."""
         from kerf.evaluation.divergence import Comparison
 
-        subject, compressed = self.subject, self.refitted(levels)
-        samples = subject.data.validation.draw(4 * len(subject.score_samples), 0, "refitted")
-        return Comparison(subject, compressed.net, samples, compressed.hooks())()
+        job, compressed = self.job, self.refitted(levels)
+        samples = job.data.validation.draw(4 * len(job.score_samples), 0, "refitted")
+        return Comparison(job, compressed.net, samples, compressed.hooks())()
 
     def exported_accuracy(self, levels: Mapping[str, float]) -> float:
         """Return it in percent, on the test split, from model.kerf."""
         target, compressed = Packed(), self.refitted(levels)
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder) / target.filename
-            target.exporter.write(compressed.net, path, compressed.quantized(self.subject))
+            target.exporter.write(compressed.net, path, compressed.quantized(self.job))
             predict = target.exporter.load(compressed.net, path)
-        return 100 * self.subject.evaluate(predict, self.subject.data.test)
+        return 100 * self.job.evaluate(predict, self.job.data.test)

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.harness import Bench, Record
-from benchmarks.tables import SECONDS, Column, Row, Table
+from benchmarks.tables import SECONDS, Row, Table, TableColumn
 from kerf.cli import configure_process
 
 _BLOCKS, _WIDTH, _HIDDEN = 24, 768, 3072
@@ -39,10 +39,10 @@ TABLES = [
         "benchmarks",
         "Model",
         {
-            "weights": Column("Weights, MB", ",.0f"),
-            "peak": Column("Peak, MB", ",.0f"),
+            "weights": TableColumn("Weights, MB", ",.0f"),
+            "peak": TableColumn("Peak, MB", ",.0f"),
             "seconds": SECONDS,
-            "deviation": Column("Relative deviation", ".2g"),
+            "deviation": TableColumn("Relative deviation", ".2g"),
         },
         [
             Row(

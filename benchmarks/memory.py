@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.harness import Bench, Record
-from benchmarks.tables import Column, Row, Table
+from benchmarks.tables import Row, Table, TableColumn
 
 _SHAPE = (32, 32, 3)
 _LOT = 100
@@ -37,7 +37,7 @@ TABLES = [
         "memory",
         "benchmarks",
         "Memory",
-        {"few": Column("GB, first", ".2f"), "many": Column("GB, second", ".2f")},
+        {"few": TableColumn("GB, first", ".2f"), "many": TableColumn("GB, second", ".2f")},
         [
             Row(
                 "npz", "Peak, from a `.npz` of 10,000 and of 100,000 images", partial(_peaks, "npz")

@@ -4,7 +4,7 @@ from functools import partial
 
 from benchmarks.harness import Bench, Record
 from benchmarks.subjects import resnet
-from benchmarks.tables import ACCURACY, BYTES, Column, Row, Table
+from benchmarks.tables import ACCURACY, BYTES, Row, Table, TableColumn
 
 _MODELS = {
     "images": ("Image classification", "resnet8_cifar10.h5"),
@@ -73,9 +73,9 @@ TABLES = [
         {
             "accuracy": ACCURACY,
             "bytes": BYTES,
-            "ram": Column("RAM", ",.0f", max),
-            "cycles": Column("Cycles", ",.0f", max),
-            "minutes": Column("Minutes", ".0f", max),
+            "ram": TableColumn("RAM", ",.0f", max),
+            "cycles": TableColumn("Cycles", ",.0f", max),
+            "minutes": TableColumn("Minutes", ".0f", max),
         },
         [
             Row(
@@ -96,10 +96,10 @@ TABLES = [
         "microcontrollers",
         "Model",
         {
-            "stock_ram": Column("Stock arena", ","),
-            "ram": Column("Kerf's", ","),
-            "stock_bytes": Column("Stock bytes", ","),
-            "bytes": Column("Kerf's", ","),
+            "stock_ram": TableColumn("Stock arena", ","),
+            "ram": TableColumn("Kerf's", ","),
+            "stock_bytes": TableColumn("Stock bytes", ","),
+            "bytes": TableColumn("Kerf's", ","),
         },
         [Row(name, title, partial(_arena, file)) for name, (title, file) in _MODELS.items()],
     ),

@@ -4,7 +4,7 @@ from functools import partial
 
 from benchmarks.harness import Bench, Record, of_file
 from benchmarks.subjects import STEPS, peer_figures, resnet
-from benchmarks.tables import ACCURACY, BYTES, SECONDS, Column, Row, Table
+from benchmarks.tables import ACCURACY, BYTES, SECONDS, Row, Table, TableColumn
 
 _RATES = (0.001, 0.003)
 
@@ -28,7 +28,12 @@ TABLES = [
         "quantization",
         "benchmarks",
         "ResNet-8",
-        {"accuracy": ACCURACY, "bytes": BYTES, "seconds": SECONDS, "settings": Column("Settings")},
+        {
+            "accuracy": ACCURACY,
+            "bytes": BYTES,
+            "seconds": SECONDS,
+            "settings": TableColumn("Settings"),
+        },
         [
             _kerf("8", "**8 bits**, Kerf", "litert", 0),
             _peer("stock-8", "The stock converter", "converters", ["stock", 8]),

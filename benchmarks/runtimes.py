@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.harness import Bench, Record
-from benchmarks.tables import Column, Row, Table
+from benchmarks.tables import Row, Table, TableColumn
 from kerf.cli import configure_process
 
 _WHEELS = {
@@ -78,9 +78,9 @@ TABLES = [
         "quantization",
         "File",
         {
-            "named": Column("The report names"),
-            "xnnpack": Column("With XNNPACK"),
-            "plain": Column("Without"),
+            "named": TableColumn("The report names"),
+            "xnnpack": TableColumn("With XNNPACK"),
+            "plain": TableColumn("Without"),
         },
         [Row(str(i), title, partial(_figures, title)) for i, title in enumerate(_FORMS, 1)],
     )

@@ -6,7 +6,7 @@ from functools import partial
 
 from benchmarks.harness import Bench, Record
 from benchmarks.subjects import resnet, words
-from benchmarks.tables import Column, Row, Table
+from benchmarks.tables import Row, Table, TableColumn
 
 Setting = tuple[str, Callable[[Bench], Record], Record]
 """A setting has a title, a model with its data, and flags."""
@@ -65,9 +65,9 @@ def _side_by_side(key: str, setting: Setting, searches: Record, bench: Bench) ->
 
 
 def _compared(name: str, settings: dict[str, Setting], searches: Record, timed: list[str]) -> Table:
-    columns = {key: Column(_TITLES[key], ".1f") for key in searches}
+    columns = {key: TableColumn(_TITLES[key], ".1f") for key in searches}
     columns |= {
-        f"{x}_seconds": Column(f"CPU s, {_TITLES[x]}", ".0f", statistics.mean) for x in timed
+        f"{x}_seconds": TableColumn(f"CPU s, {_TITLES[x]}", ".0f", statistics.mean) for x in timed
     }
     rows = [
         Row(key, setting[0], partial(_side_by_side, f"{name}-{key}", setting, searches))
@@ -89,7 +89,7 @@ TABLES = [
         "searches",
         "benchmarks",
         "Search",
-        {key: Column(setting[0], ".1f") for key, setting in _SINGLE.items()},
+        {key: TableColumn(setting[0], ".1f") for key, setting in _SINGLE.items()},
         [Row(name, _TITLES[name], partial(_in_every_setting, name)) for name in _SEARCHES],
     ),
     _compared(
@@ -108,7 +108,7 @@ TABLES = [
         "return-mix",
         "benchmarks",
         "`--ddpg_state`",
-        {str(mix): Column(f"Mix {mix:g}", ".2f") for mix in _MIXES},
+        {str(mix): TableColumn(f"Mix {mix:g}", ".2f") for mix in _MIXES},
         [Row(state, f"`{state}`", partial(_mixes, state)) for state in ("portable", "index")],
     ),
 ]

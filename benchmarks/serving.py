@@ -18,7 +18,7 @@ import numpy as np
 
 from benchmarks.harness import Bench, Record
 from benchmarks.subjects import resnet
-from benchmarks.tables import Column, Row, Table
+from benchmarks.tables import Row, Table, TableColumn
 from kerf.utils.arrays import Array
 from kerf.utils.files import size_on_disk
 
@@ -86,13 +86,13 @@ TABLES = [
         "serving",
         "Model, run and form",
         {
-            "bytes": Column("Bytes", ".2f"),
-            "time_1": Column("Time, 1 row", ".2f"),
-            "ms_1": Column("ms", ".2f"),
-            "time_64": Column("Time, 64 rows", ".2f"),
-            "ms_64": Column("ms", ".2f"),
-            "load_ms": Column("Load, ms", ".0f"),
-            "resident_mb": Column("Resident, MB", ".1f"),
+            "bytes": TableColumn("Bytes", ".2f"),
+            "time_1": TableColumn("Time, 1 row", ".2f"),
+            "ms_1": TableColumn("ms", ".2f"),
+            "time_64": TableColumn("Time, 64 rows", ".2f"),
+            "ms_64": TableColumn("ms", ".2f"),
+            "load_ms": TableColumn("Load, ms", ".0f"),
+            "resident_mb": TableColumn("Resident, MB", ".1f"),
         },
         [
             Row(
@@ -131,17 +131,17 @@ def _write(flags: Record, out: Path) -> Record:
     else:
         given = UserObjects(dense_model(), np.random.default_rng(0).normal(size=(_SAMPLES, 768)))
     settings = resolve(Settings(quiet=True, **_QUICKLY, **flags), console, given)[0]
-    settings, subject, execution = load_inputs(given, settings, console)
+    settings, job, execution = load_inputs(given, settings, console)
     if forms == [_STOCK]:
-        subject.net.model.export(out / _STOCK / "serving/1", verbose=False)
+        job.net.model.export(out / _STOCK / "serving/1", verbose=False)
     else:
-        deployment = deployment_for(settings, subject, execution)
-        result = Chain(settings, None, subject, deployment, execution).run().compressed
-        inputs, quantized = subject.data.test.take(slice(8)).inputs, result.quantized(subject)
+        deployment = deployment_for(settings, job, execution)
+        result = Chain(settings, None, job, deployment, execution).run().compressed
+        inputs, quantized = job.data.test.take(slice(8)).inputs, result.quantized(job)
         for form in forms:
             target = Serving(replace(Serving.Options(), serving_runtime=form))
             write_checked(target, result.net, out / form, inputs, quantized)
-    return {"parameters": subject.net.model.count_params()}
+    return {"parameters": job.net.model.count_params()}
 
 
 def _signature(version: Path) -> Any:

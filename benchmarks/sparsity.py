@@ -4,7 +4,7 @@ from functools import partial
 
 from benchmarks.harness import Bench, Record, of_file
 from benchmarks.subjects import STEPS, peer_figures, resnet
-from benchmarks.tables import ACCURACY, PEAK, SECONDS, Column, Row, Table
+from benchmarks.tables import ACCURACY, PEAK, SECONDS, Row, Table, TableColumn
 
 _RATES = (0.003, 0.01)
 
@@ -23,7 +23,12 @@ TABLES = [
         "sparsity",
         "benchmarks",
         "ResNet-8, 90% sparse, 1,400 steps",
-        {"accuracy": ACCURACY, "seconds": SECONDS, "peak_gb": PEAK, "settings": Column("Settings")},
+        {
+            "accuracy": ACCURACY,
+            "seconds": SECONDS,
+            "peak_gb": PEAK,
+            "settings": TableColumn("Settings"),
+        },
         [
             Row("kerf-90", "Kerf", partial(_kerf, 0.9)),
             Row("tfmot-90", "tfmot", partial(_tfmot, 0.9)),

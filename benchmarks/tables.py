@@ -14,7 +14,7 @@ RESULTS = ROOT / "benchmarks/results"
 _FORMAT, _VERSION = "kerf-benchmark", 1
 
 
-class Column(NamedTuple):
+class TableColumn(NamedTuple):
     """A figure is a text, a number, a list with one for each seed, or a mean and a deviation."""
 
     heading: str
@@ -35,10 +35,10 @@ class Column(NamedTuple):
         return figure if isinstance(figure, str) else format(figure, self.form)
 
 
-ACCURACY = Column("Accuracy", ".2f")
-BYTES = Column("Bytes", ",.0f", max)
-SECONDS = Column("Seconds", ".0f", statistics.mean)
-PEAK = Column("Peak GB", ".1f", max)
+ACCURACY = TableColumn("Accuracy", ".2f")
+BYTES = TableColumn("Bytes", ",.0f", max)
+SECONDS = TableColumn("Seconds", ".0f", statistics.mean)
+PEAK = TableColumn("Peak GB", ".1f", max)
 
 
 def mean(figure: Any) -> float:
@@ -60,7 +60,7 @@ class Table:
     page: str
     """This page of the docs shows it."""
     heading: str
-    columns: Mapping[str, Column]
+    columns: Mapping[str, TableColumn]
     rows: Sequence[Row]
 
     def records(self) -> dict[str, Record]:

@@ -16,14 +16,14 @@ from kerf.core.devices import outside_scope
 from kerf.core.errors import KerfError
 from kerf.core.execution import Execution
 from kerf.core.plan import Plan
-from kerf.evaluation.subject import Subject
+from kerf.evaluation.job import Job
 from kerf.nets.untouched import global_state_kept
 from kerf.rl_agents import experience
 from kerf.run.exports import Exports
 from kerf.run.finished import finished_result
 from kerf.run.folder import check_destination, claimed
 from kerf.run.outcome import Outcome, check_room_for_preprocessor
-from kerf.run.report import describe_subject, make_report
+from kerf.run.report import describe_job, make_report
 from kerf.run.result import Result
 from kerf.run.resuming import is_finished, open_checkpoint
 from kerf.run.scoring import Scored
@@ -42,15 +42,15 @@ def run(objects: UserObjects, settings: Settings, plan: Plan | None, console: Co
     def whole() -> Result:
         with global_state_kept(), explained(), _own_folder(settings):
             with console.timed("load"):
-                completed, subject, execution = load_inputs(objects, settings, console)
-                inputs = {**digests(subject), "task": task_digest(subject)}
-                subject = without_padding(subject)
+                completed, job, execution = load_inputs(objects, settings, console)
+                inputs = {**digests(job), "task": task_digest(job)}
+                job = without_padding(job)
             if execution.devices.share(is_finished(settings)):
-                return finished_result(completed, subject, execution, inputs)
+                return finished_result(completed, job, execution, inputs)
             if settings.output_dir:
-                check_room_for_preprocessor(subject.net, Path(settings.output_dir).expanduser())
+                check_room_for_preprocessor(job.net, Path(settings.output_dir).expanduser())
             execution = replace(execution, checkpoint=open_checkpoint(completed, inputs, console))
-            return _compress(completed, plan, subject, execution, inputs)
+            return _compress(completed, plan, job, execution, inputs)
 
     with objects.clock.listening():
         return outside_scope(whole)
@@ -59,20 +59,20 @@ def run(objects: UserObjects, settings: Settings, plan: Plan | None, console: Co
 def _compress(
     settings: Settings,
     plan: Plan | None,
-    subject: Subject,
+    job: Job,
     execution: Execution,
     inputs: dict[str, str],
 ) -> Result:
     console, clock = execution.console, execution.clock
-    deployment = deployment_for(settings, subject, execution)
-    exports = Exports(subject, targets.exported(settings), bool(settings.exports), deployment)
+    deployment = deployment_for(settings, job, execution)
+    exports = Exports(job, targets.exported(settings), bool(settings.exports), deployment)
     with _nothing_kept_if_refused(execution, settings.resume):
         with console.timed("load"):
             # An opened net has other units than the first release's checkpoints know.
-            own = execution.section("opened" if subject.net.origin else "")
-            chain = Chain(settings, plan, subject, deployment, own)
-        console.say(describe_subject(subject))
-        train_if_builtin(settings, subject, execution)
+            own = execution.section("opened" if job.net.origin else "")
+            chain = Chain(settings, plan, job, deployment, own)
+        console.say(describe_job(job))
+        train_if_builtin(settings, job, execution)
         if settings.output_dir:
             exports.try_original()
         if settings.time_limit:
@@ -94,9 +94,9 @@ def _compress(
 
     compressed = compression.compressed
     with console.timed("evaluate"):
-        scored = Scored(subject, compressed.net, execution)
+        scored = Scored(job, compressed.net, execution)
         report = make_report(
-            subject, compressed, compression.stages, compression.recovery, deployment, scored
+            job, compressed, compression.stages, compression.recovery, deployment, scored
         )
     report["digests"], report["sweep"] = {**inputs, "result": scored.digest}, points
     outcome = Outcome(settings, compressed, compression.plan, report, texts, exports, scored)

@@ -13,7 +13,7 @@ from kerf.core.budgets import Budgets
 from kerf.core.errors import KerfError
 from kerf.core.execution import Execution
 from kerf.core.space import Choice, Score, Space, Unit
-from kerf.evaluation.subject import Subject
+from kerf.evaluation.job import Job
 from kerf.learners.scorer import Scorer
 from kerf.nets.kernels import Kernel, find_kernels
 from kerf.nets.tree import Hook
@@ -42,13 +42,13 @@ class Planner(ABC):
     def __init__(
         self,
         name: str,
-        subject: Subject,
+        job: Job,
         budgets: Budgets,
         options: Any,
         deployment: Deployment,
         execution: Execution,
     ) -> None:
-        self.name, self.subject, self.budgets, self.options = name, subject, budgets, options
+        self.name, self.job, self.budgets, self.options = name, job, budgets, options
         self.deployment, self.execution = deployment, execution
         self.skipped: dict[str, str] = {}
         """This names what stays as it is, with the reasons."""
@@ -78,7 +78,7 @@ class Planner(ABC):
         """Return the learners that carry out a plan, in order, each with its own levels."""
 
     @abstractmethod
-    def first_learner(self, name: str) -> "Learner | None":
+    def first_learner(self, name: str) -> "BaseLearner | None":
         """Return the first of those learners, if the search has already prepared it."""
 
     def handed_on(self) -> Budgets:
@@ -103,9 +103,9 @@ class Planner(ABC):
         return self.space.units
 
     @cached_property
-    def source(self) -> Subject:
-        """Return the subject in the form that compression starts from."""
-        return self.subject
+    def source(self) -> Job:
+        """Return the job in the form that compression starts from."""
+        return self.job
 
     @cached_property
     def calibration(self) -> Calibration:
@@ -165,9 +165,9 @@ class Planner(ABC):
 
     def choose_kernels(self) -> list[Kernel]:
         """Return the kernels to compress, and note the others in `skipped`."""
-        self.skipped, chosen = find_kernels(self.subject.net)[1], []
-        for kernel in self.subject.kernels:
-            if reason := self.subject.left_alone.get(kernel.layer_path) or self.misfit(kernel):
+        self.skipped, chosen = find_kernels(self.job.net)[1], []
+        for kernel in self.job.kernels:
+            if reason := self.job.left_alone.get(kernel.layer_path) or self.misfit(kernel):
                 self.skipped[kernel.name] = reason
             else:
                 chosen.append(kernel)
@@ -180,7 +180,7 @@ class Planner(ABC):
         return KerfError(f"The model has no {lacking}.{reasons}")
 
 
-class Learner(Planner):
+class BaseLearner(Planner):
     """A learner carries out its own plans."""
 
     adds_layers = False
@@ -193,7 +193,7 @@ class Learner(Planner):
     def stages(self, levels: Levels) -> dict[str, Levels]:
         return {self.name: levels}
 
-    def first_learner(self, name: str) -> "Learner":
+    def first_learner(self, name: str) -> "BaseLearner":
         return self
 
 

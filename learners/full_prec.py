@@ -4,7 +4,7 @@ from kerf.core.space import Space, additive_cost
 from kerf.learners.base import Levels
 from kerf.learners.kernel_learner import KernelLearner, Solver
 from kerf.recovery.compressed import Compressed
-from kerf.refit.walker import Fit
+from kerf.refit.refitter import Fit
 from kerf.utils.arrays import Array
 
 
@@ -19,4 +19,4 @@ class FullPrecision(KernelLearner):
         return lambda *_: Fit(matrix)
 
     def apply(self, levels: Levels) -> Compressed:
-        return Compressed(self.subject.net.copy())
+        return Compressed(self.job.net.copy())

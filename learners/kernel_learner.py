@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from kerf.core.space import Choice, Unit
-from kerf.learners.base import Learner, Levels, error_curve
+from kerf.learners.base import BaseLearner, Levels, error_curve
 from kerf.nets.kernels import Kernel
 from kerf.nets.net import Net
 from kerf.refit.calibration import Calibration, is_large
+from kerf.refit.refitter import Effort, Fit, Refitter
 from kerf.refit.statistics import Statistics
-from kerf.refit.walker import Effort, Fit, Walker
 from kerf.utils.arrays import Array
 
 Solver = Callable[[float, Effort], Fit]
@@ -23,7 +23,7 @@ _MOST_PROBES = 10
 """Each probe of a kernel's error is a solve, and the curve between them is smooth."""
 
 
-class KernelLearner(Learner):
+class KernelLearner(BaseLearner):
     """This supplies the roll-outs, the errors and the refit. Each kernel is one unit."""
 
     def prepare(self) -> None:
@@ -42,7 +42,7 @@ class KernelLearner(Learner):
     @cached_property
     def nonzero(self) -> dict[str, Array]:
         """Return, for each kernel that came with zeros, a mask of its other weights."""
-        masks = ((kernel.path, kernel.variable.numpy() != 0) for kernel in self.subject.kernels)
+        masks = ((kernel.path, kernel.variable.numpy() != 0) for kernel in self.job.kernels)
         return {path: mask for path, mask in masks if not mask.all()}
 
     @cached_property
@@ -93,4 +93,4 @@ class KernelLearner(Learner):
         def solve(effort: Effort, kernel: Kernel, matrix: Array, statistics: Statistics) -> Fit:
             return self.solver(kernel, matrix, statistics)(by_path[kernel.path], effort)
 
-        return Walker(self.source, self.calibration, self.execution).refit(by_path, solve)
+        return Refitter(self.source, self.calibration, self.execution).refit(by_path, solve)

@@ -21,8 +21,8 @@ from kerf.nets.rewrite import Edit, custom_objects
 from kerf.nets.tree import hooked, layers_by_path, path_of
 from kerf.recovery.compressed import Compressed
 from kerf.recovery.hints import whole_hints
+from kerf.refit.refitter import Fit
 from kerf.refit.statistics import Statistics, block_product
-from kerf.refit.walker import Fit
 from kerf.utils.arrays import Array
 
 _DEFAULT_PARAMETERS = 0.5
@@ -37,7 +37,7 @@ class LowRank(KernelLearner):
     adds_layers = True
 
     def prepare(self) -> None:
-        if (graph := self.subject.net.graph) is None:
+        if (graph := self.job.net.graph) is None:
             raise KerfError(
                 "low-rank adds layers to a model's graph, and this subclassed model could not be "
                 "opened. Rebuild it as a Functional model, or use weight-sparse or a quantizer."
@@ -47,7 +47,7 @@ class LowRank(KernelLearner):
         super().prepare()
 
     def misfit(self, kernel: Kernel) -> str | None:
-        layer = self.subject.net.layers[kernel.layer_path]
+        layer = self.job.net.layers[kernel.layer_path]
         pointwise = is_stock(layer, *CONVOLUTIONS) and max(*layer.kernel_size, layer.groups) == 1
         if id(layer) in self._inner:
             return "it is part of another layer, which has no place for a second factor"
@@ -63,8 +63,8 @@ class LowRank(KernelLearner):
         for kernel in self.kernels:
             sizes.append(np.array([size_at(kernel, rank) for rank in ranks_of(kernel)]))
             units.append(self.unit(kernel, ranks_of(kernel), sizes[-1] / kernel.size))
-        fixed = self.subject.net.model.count_params() - sum(k.size for k in self.kernels)
-        share = additive_cost(sizes, fixed, self.subject.teacher.model.count_params())
+        fixed = self.job.net.model.count_params() - sum(k.size for k in self.kernels)
+        share = additive_cost(sizes, fixed, self.job.teacher.model.count_params())
         default = 1.0 if self.budgets.levels_given else _DEFAULT_PARAMETERS
         space = Space(units, share, self.budgets.keep_params or default)
         least = float(share(space.harshest))
@@ -94,15 +94,15 @@ class LowRank(KernelLearner):
     @cached_property
     def _token_shares(self) -> dict[str, Array]:
         """An embedding's rows are one-hot, so its Hessian is a diagonal of token frequencies."""
-        subject, tables = self.subject, [k for k in self.kernels if k.kind == "embedding"]
+        job, tables = self.job, [k for k in self.kernels if k.kind == "embedding"]
         counts = {kernel.path: np.zeros(kernel.variable.shape[0]) for kernel in tables}
 
         def record(seen: list[Array], call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             seen.append(np.asarray(first_input(args, kwargs), int))
             return call(*args, **kwargs)
 
-        for batch in subject.batches(subject.calibration_samples):
-            real, net = self.calibration.padding.of(batch.inputs), subject.net
+        for batch in job.batches(job.calibration_samples):
+            real, net = self.calibration.padding.of(batch.inputs), job.net
             calls: dict[str, list[Array]] = {kernel.path: [] for kernel in tables}
             with hooked((net.layers[k.layer_path], partial(record, calls[k.path])) for k in tables):
                 net(batch.inputs)
@@ -116,10 +116,10 @@ class LowRank(KernelLearner):
     def apply(self, levels: Levels) -> Compressed:
         smaller = any(size_at(k, levels.get(k.name, k.size)) < k.size for k in self.kernels)
         net, found = self.refit(levels if smaller else {})
-        net, hints = with_factors(net, found), whole_hints(self.subject.net)
+        net, hints = with_factors(net, found), whole_hints(self.job.net)
         compressed = Compressed(net, rate_factor=_RATE_FACTOR, hints=hints)
         if not self.budgets.levels_given:
-            reached = net.model.count_params() / self.subject.teacher.model.count_params()
+            reached = net.model.count_params() / self.job.teacher.model.count_params()
             compressed.figures["budgets"] = {
                 "keep_params": budget_report(self.space.budget, reached)
             }

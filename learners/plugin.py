@@ -19,8 +19,8 @@ from kerf.learners.registry import installed
 from kerf.nets.kernels import Kernel
 from kerf.recovery import trainer
 from kerf.recovery.compressed import Compressed
+from kerf.refit.refitter import Fit
 from kerf.refit.statistics import Statistics
-from kerf.refit.walker import Fit
 from kerf.utils.arrays import Array
 from kerf.utils.text import gist
 

@@ -9,7 +9,7 @@ from cachetools import LRUCache, cached
 from kerf.core.devices import Devices
 from kerf.core.space import Score
 from kerf.evaluation.divergence import Comparison
-from kerf.evaluation.subject import Subject
+from kerf.evaluation.job import Job
 from kerf.nets.kernels import find_kernels
 from kerf.nets.tree import Hook
 from kerf.refit.calibration import Calibration
@@ -26,16 +26,16 @@ class Scorer:
 
     def __init__(
         self,
-        subject: Subject,
+        job: Job,
         calibration: Calibration | Mapping[str, Statistics],
         devices: Devices,
         centred: bool = False,
     ) -> None:
-        self._subject, self._calibration = subject, calibration
+        self._job, self._calibration = job, calibration
         self._devices, self._centred = devices, centred
-        self.net = subject.net.copy()
+        self.net = job.net.copy()
         self._kernels = {kernel.path: kernel for kernel in find_kernels(self.net)[0]}
-        self.originals = {kernel.path: kernel.matrix() for kernel in subject.kernels}
+        self.originals = {kernel.path: kernel.matrix() for kernel in job.kernels}
         self._energies = {path: calibration[path].energy(x) for path, x in self.originals.items()}
         offsets = {path: find_offset(self.net, kernel) for path, kernel in self._kernels.items()}
         self._offsets = {p: (o, o.variable.numpy()) for p, o in offsets.items() if o is not None}
@@ -65,6 +65,6 @@ class Scorer:
     def divergence(self, hooks: Iterable[tuple[Any, Hook]] = (), limit: float = math.inf) -> Score:
         """Score the kernels now loaded. The hooks of the first call stay in the graph."""
         if self._comparison is None:
-            given = (self._subject, self.net, self._subject.score_samples, hooks)
+            given = (self._job, self.net, self._job.score_samples, hooks)
             self._comparison = Comparison(*given, self._devices, self._centred)
         return self._comparison.score(limit)

@@ -11,7 +11,7 @@ from kerf.utils.arrays import Array
 Policy = Callable[[Array], Array]
 """A policy maps states (n, state_size) to actions (n,)."""
 
-_LEVERS = ("sparsity", "bits", "channels")
+_LEVEL_NAMES = ("sparsity", "bits", "channels")
 """The shipped agent has seen these. It treats a rank or a plug-in's level as none of them."""
 
 
@@ -25,9 +25,9 @@ def padded_shape(unit: Unit) -> tuple[int, ...]:
 class Facts:
     """These describe the units at one plan, in terms that mean the same in any model."""
 
-    levers: list[str]
+    level_names: list[str]
     depths: list[float]
-    """These run from 0 to 1 among the units of one lever."""
+    """These run from 0 to 1 among the units of one level name."""
     damages: list[float]
     """Each is the divergence that the unit's level causes alone."""
     costs: list[float]
@@ -36,12 +36,14 @@ class Facts:
     """Each is a share of what the unit's gentlest level keeps."""
 
     def states(self) -> Array:
-        """Return each unit's lever, one-hot, then its depth, kept share, damage and cost."""
-        levers = [[lever == each for each in _LEVERS] for lever in self.levers]
+        """Return each unit's level name, one-hot, then its depth, kept share, damage and cost."""
+        level_names = [
+            [level_name == each for each in _LEVEL_NAMES] for level_name in self.level_names
+        ]
         shares = (np.maximum(each, 1e-12) for each in (self.damages, self.costs))
         relative = [np.clip(np.log(each / each.mean()), -3, 3) / 2 for each in shares]
         centred = [np.array(each) - 0.5 for each in (self.depths, self.kept)]
-        return np.nan_to_num(np.column_stack([levers, *centred, *relative])).astype(np.float32)
+        return np.nan_to_num(np.column_stack([level_names, *centred, *relative])).astype(np.float32)
 
 
 class RLHelper:
@@ -90,11 +92,14 @@ class RLHelper:
     def facts(self, curves: Sequence[Array], choice: Choice) -> Facts:
         """Describe the units at this plan, given each one's damage at every level."""
         units, space, levels = self.space.units, self.space, np.array(choice)
-        levers = [unit.lever for unit in units]
+        level_names = [unit.level_name for unit in units]
         harshest = np.where(np.eye(len(units), dtype=bool), self._top, levels)
         return Facts(
-            levers,
-            [levers[:i].count(x) / max(levers.count(x) - 1, 1) for i, x in enumerate(levers)],
+            level_names,
+            [
+                level_names[:i].count(x) / max(level_names.count(x) - 1, 1)
+                for i, x in enumerate(level_names)
+            ],
             [float(curve[level]) for curve, level in zip(curves, choice, strict=True)],
             (1 - space.cost(harshest) / max(float(space.cost(levels)), 1e-12)).tolist(),
             [float(x.kept[level] / x.kept[0]) for x, level in zip(units, choice, strict=True)],

@@ -36,7 +36,7 @@ def quick(model, data, **settings):
     return kerf.compress(model, data, **{**QUICK, **settings})
 
 
-def subject_for(model, data, /, **settings):
+def job_for(model, data, /, **settings):
     given = UserObjects(model, data), Settings(**{**QUICK, **settings})
     return load_inputs(*given, Console(quiet=True))[1]
 
@@ -45,8 +45,8 @@ def chain_for(model, data, /, **settings):
     """The pipeline's chain before it has done any work. Its `first` is the learner."""
     objects, console = UserObjects(model, data), Console(quiet=True)
     checked, plan = resolve(Settings(**{**QUICK, **settings}), console, objects)
-    checked, subject, execution = load_inputs(objects, checked, console)
-    return Chain(checked, plan, subject, deployment_for(checked, subject, execution), execution)
+    checked, job, execution = load_inputs(objects, checked, console)
+    return Chain(checked, plan, job, deployment_for(checked, job, execution), execution)
 
 
 def noise(*shape, seed=0):

@@ -43,9 +43,11 @@ def episodes(flags: Record) -> Record:
     survey = surveyed(problem)
     facts = survey.facts
     for _ in range(10 * _PLANS):
-        levers = {lever: rng.normal(0, 0.15) for lever in sorted(set(facts.levers))}
+        level_names = {
+            level_name: rng.normal(0, 0.15) for level_name in sorted(set(facts.level_names))
+        }
         trend = rng.normal(0, 0.4) * (np.array(facts.depths) - 0.5) + [
-            *map(levers.get, facts.levers)
+            *map(level_names.get, facts.level_names)
         ]
         actions = np.clip(0.5 + trend + rng.normal(0, 0.15, len(trend)), 0, 1)
         if len(problem.trials) < _PLANS:

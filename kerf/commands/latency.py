@@ -14,14 +14,14 @@ from kerf.utils.console import Console
 
 
 def measure_latency(settings: Settings, console: Console) -> None:
-    settings, subject, execution = load_inputs(UserObjects(), settings, console)
-    deployment = deployment_for(settings, subject, execution)
-    Chain(settings, None, subject, deployment, execution)  # Its check times the float kernels.
+    settings, job, execution = load_inputs(UserObjects(), settings, console)
+    deployment = deployment_for(settings, job, execution)
+    Chain(settings, None, job, deployment, execution)  # Its check times the float kernels.
     if deployment.target.integer_kernels:
-        coupling = Coupling(subject.net, subject.left_alone)
+        coupling = Coupling(job.net, job.left_alone)
         for bits in (deployment.target.widths[0], deployment.target.widths[-1]):
-            Timings(subject, coupling, deployment, bits)
-        time_blocks(subject, subject.kernels, deployment)
+            Timings(job, coupling, deployment, bits)
+        time_blocks(job, job.kernels, deployment)
     table, path = deployment.used(), Path(str(settings.measure_latency)).expanduser()
     assert table is not None
     try:

@@ -25,7 +25,7 @@ _LEAST_ROLLOUTS = 12
 
 def sweep(chain: Chain, count: int) -> tuple[list[SweepPoint], dict[str, Plan]]:
     """Return the points for the report, from large to small, and their plans by path."""
-    execution, whole = chain.execution, chain.rollouts(chain.subject)
+    execution, whole = chain.execution, chain.rollouts(chain.job)
     rollouts = max(whole // count, min(_LEAST_ROLLOUTS, whole))
     points: list[SweepPoint] = []
     plans, runners, seen = {}, [], []
@@ -68,17 +68,17 @@ def _measured(
     chain: Chain, compressed: Compressed, folder: Path
 ) -> tuple[SweepPoint, Callable[[], object] | None]:
     """Return the metric and the bytes of the --deploy file, and a file to time if need be."""
-    subject, sized, timed = chain.subject, chain.deployment.target, chain.deployment.timed_target
-    inputs = subject.data.validation.take(slice(subject.profile.batch_size(32))).inputs
+    job, sized, timed = chain.job, chain.deployment.target, chain.deployment.timed_target
+    inputs = job.data.validation.take(slice(job.profile.batch_size(32))).inputs
     (other := folder / "timed").mkdir(parents=True)
-    quantized = chain.deployment.calibrated(sized, compressed.quantized(subject))
+    quantized = chain.deployment.calibrated(sized, compressed.quantized(job))
     predict, _, notes = write_checked(sized, compressed.net, folder, inputs, quantized)
     if timed is not sized:
         write_checked(timed, compressed.net, other, inputs, quantized)
     point: SweepPoint = {
         "file": sized.filename,
         "timed_file": timed.filename,
-        "metric": subject.evaluate(predict, subject.data.test, chain.execution.console, "sweep"),
+        "metric": job.evaluate(predict, job.data.test, chain.execution.console, "sweep"),
         "bytes": notes.figures.get("flash_bytes") or size_on_disk(folder / sized.filename),
     }
     if timed.simulated:

@@ -135,7 +135,7 @@ class MetricReport(TypedDict):
     higher_is_better: bool
 
 
-class GaugeReport(MetricReport):
+class OutputMetricReport(MetricReport):
     output: str
     held: bool
     standard_error: float
@@ -148,7 +148,7 @@ class Report(TypedDict):
     software: dict[str, str]
     model: str
     metric: MetricReport
-    metrics: dict[str, GaugeReport]
+    metrics: dict[str, OutputMetricReport]
     samples: dict[str, int]
     precision: str
     devices: int

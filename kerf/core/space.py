@@ -38,7 +38,7 @@ class Unit:
     stride: int = 1
     original: float | None = None
     """This is the level of the unit as it came, if that is not the gentlest."""
-    lever: str = ""
+    level_name: str = ""
     """Its levels count this: "sparsity", "bits", "channels", "rank" or a plug-in's own word."""
 
     @property

@@ -27,7 +27,7 @@ class MissingColumnError(KerfError):
     """A table has no column of the name that is needed."""
 
 
-class Group(NamedTuple):
+class ColumnGroup(NamedTuple):
     """A group is the columns that make one input or one label."""
 
     name: str
@@ -72,27 +72,27 @@ class Header:
             found.append(everywhere[int(name) - (int(name) > 0)] if column is None else column)
         return found
 
-    def label_groups(self, columns: list[int], outputs: Sequence[Port]) -> list[Group]:
+    def label_groups(self, columns: list[int], outputs: Sequence[Port]) -> list[ColumnGroup]:
         """Give each output its column, by name or in order, or else make them all one label."""
         columns = self._in_first_order(columns)
         if len(outputs) > 1 and columns:
             named = self._matches(outputs, columns)
             if len(named) == len(columns):
-                return [Group(port.name, [column]) for port, column in named.items()]
+                return [ColumnGroup(port.name, [column]) for port, column in named.items()]
             if len(columns) == len(outputs):
-                return [Group(str(index), [column]) for index, column in enumerate(columns)]
-        return [Group("", columns)] if columns else []
+                return [ColumnGroup(str(index), [column]) for index, column in enumerate(columns)]
+        return [ColumnGroup("", columns)] if columns else []
 
     def input_groups(
         self, columns: list[int], inputs: Sequence[Port], has_labels: bool, console: Console
-    ) -> list[Group]:
+    ) -> list[ColumnGroup]:
         """Give each input of one value the column of its name. One more may take all the rest."""
         if not inputs:
-            return [Group("", self._in_first_order(columns))]
+            return [ColumnGroup("", self._in_first_order(columns))]
         if list(inputs) == [TEXT] and self._matches([TEXT_PAIR], columns):
             inputs = [TEXT, TEXT_PAIR]
         named = self._matches([port for port in inputs if _width(port) == 1], columns)
-        groups = [Group(port.name, [column], port.is_text) for port, column in named.items()]
+        groups = [ColumnGroup(port.name, [column], port.is_text) for port, column in named.items()]
         rest = [column for column in columns if column not in named.values()]
         unnamed = [port for port in inputs if port not in named]
         if not unnamed:
@@ -109,7 +109,7 @@ class Header:
             )
         if not rest or _width(port) not in (None, len(rest)):
             raise self._wrong_width(port, rest, has_labels)
-        return [*groups, Group(port.name, self._in_first_order(rest), port.is_text)]
+        return [*groups, ColumnGroup(port.name, self._in_first_order(rest), port.is_text)]
 
     def _in_first_order(self, columns: list[int]) -> list[int]:
         """Put the columns in the order that the training table has them in."""

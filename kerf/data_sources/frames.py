@@ -9,7 +9,7 @@ import numpy as np
 
 from kerf.core.data import ModelPorts, Port
 from kerf.core.errors import KerfError
-from kerf.data_sources.features import ColumnOrders, Group, Header, MissingColumnError
+from kerf.data_sources.features import ColumnGroup, ColumnOrders, Header, MissingColumnError
 from kerf.utils.arrays import Array
 from kerf.utils.console import Console
 
@@ -51,7 +51,9 @@ def read_frame(
     inputs = header.input_groups(features, ports.inputs, labelled or bool(labels), console)
     if not ports.inputs and (text := [c for c in features if _holds_text(frame.iloc[:, c])]):
         # A subclassed model declares no inputs, and text can't share an array with numbers.
-        inputs = [Group(header.names[column], [column], column in text) for column in features]
+        inputs = [
+            ColumnGroup(header.names[column], [column], column in text) for column in features
+        ]
     for group in inputs:
         _check_types(frame, group)
     return _arrays(frame, inputs), _arrays(frame, header.label_groups(labels, ports.outputs))
@@ -67,7 +69,7 @@ def _header(frame: Any, orders: ColumnOrders) -> Header:
     return Header("the DataFrame", dict(enumerate(map(str, frame.columns))), orders)
 
 
-def _arrays(frame: Any, groups: Sequence[Group]) -> dict[str, Array]:
+def _arrays(frame: Any, groups: Sequence[ColumnGroup]) -> dict[str, Array]:
     return {group.name: frame.iloc[:, group.columns].to_numpy() for group in groups}
 
 
@@ -75,7 +77,7 @@ def _holds_text(values: Any) -> bool:
     return values.dtype.kind == "O" and any(isinstance(value, str | bytes) for value in values)
 
 
-def _check_types(frame: Any, group: Group) -> None:
+def _check_types(frame: Any, group: ColumnGroup) -> None:
     for column in group.columns:
         values, name = frame.iloc[:, column], frame.columns[column]
         if (missing := values.isna().to_numpy()).any():

@@ -10,7 +10,13 @@ import numpy as np
 from kerf.core.column import Column
 from kerf.core.data import ModelPorts
 from kerf.core.errors import KerfError
-from kerf.data_sources.features import ColumnOrders, Group, Header, MissingColumnError, has_unit
+from kerf.data_sources.features import (
+    ColumnGroup,
+    ColumnOrders,
+    Header,
+    MissingColumnError,
+    has_unit,
+)
 from kerf.data_sources.numbers import are_numbers, parse_numbers
 from kerf.data_sources.options import DataOptions
 from kerf.data_sources.sheet import Rows, Sheet
@@ -63,7 +69,7 @@ def _features(sheet: Sheet, label_columns: list[int], console: Console) -> list[
     return features
 
 
-def _columns(groups: Sequence[Group], spools: Sequence[Spool]) -> dict[str, Column]:
+def _columns(groups: Sequence[ColumnGroup], spools: Sequence[Spool]) -> dict[str, Column]:
     columns = {group.name: spool.column() for group, spool in zip(groups, spools, strict=True)}
     return {name: replace(x, stripped=x) if x.is_text else x for name, x in columns.items()}
 
@@ -72,7 +78,7 @@ def _is_class(cells: Array, classes: Sequence[str]) -> bool:
     return len(cells) == 1 and (cells[0] in classes or not are_numbers(cells)[0])
 
 
-def _input_values(sheet: Sheet, rows: Rows, group: Group, mark: str) -> Array:
+def _input_values(sheet: Sheet, rows: Rows, group: ColumnGroup, mark: str) -> Array:
     if group.is_text:
         return sheet.cells(rows, group.columns)
     fix = "Correct it, drop the column, or give it as --label_column if it holds the labels."
@@ -80,7 +86,7 @@ def _input_values(sheet: Sheet, rows: Rows, group: Group, mark: str) -> Array:
 
 
 def _label_values(
-    sheet: Sheet, rows: Rows, group: Group, mark: str, classes: Sequence[str]
+    sheet: Sheet, rows: Rows, group: ColumnGroup, mark: str, classes: Sequence[str]
 ) -> Array:
     if not group.is_text:
         fix = "If the labels are classes, give --class_names."

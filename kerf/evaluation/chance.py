@@ -4,7 +4,7 @@ import numpy as np
 
 from kerf.evaluation.corrupt import wild_rows
 from kerf.evaluation.head import Form, Head, Kind
-from kerf.evaluation.subject import Subject
+from kerf.evaluation.job import Job
 from kerf.utils.arrays import Array
 from kerf.utils.console import Console
 
@@ -13,24 +13,24 @@ _LEAST_SKILL = 0.1
 _MOST_ANSWERS = 1_000_000
 
 
-def warn_near_chance(subject: Subject, console: Console) -> None:
-    head = subject.task.head
+def warn_near_chance(job: Job, console: Console) -> None:
+    head = job.task.head
     if head.form is Form.FREE or (head.labels is None and head.kind is Kind.VALUES):
         return
-    answers, truth = _answers(subject)
+    answers, truth = _answers(job)
     if head.labels is None and len(np.unique(_decided(head, answers))) == 1:
         fault = "gives one answer for every sample, which any model can agree with"
     elif head.labels is not None and len(truth) and _skill(head, answers, truth) < _LEAST_SKILL:
         fault = "scores near chance on this data"
     else:
         return
-    if subject.net.origin and subject.net.origin.preprocessor:
+    if job.net.origin and job.net.origin.preprocessor:
         console.warn(
             f"The original model {fault}. KerasHub's from_preset leaves many heads random: give "
             "the preset's name as --model, and Kerf loads its head too. Check --class_names also."
         )
         return
-    has_numbers = not all(port.is_text for port in subject.net.inputs)
+    has_numbers = not all(port.is_text for port in job.net.inputs)
     advice = (
         f"Check {'--input_scale, --input_offset' if has_numbers else 'the text'} and --class_names"
     )
@@ -40,11 +40,11 @@ def warn_near_chance(subject: Subject, console: Console) -> None:
     )
 
 
-def _answers(subject: Subject) -> tuple[Array, Array]:
+def _answers(job: Job) -> tuple[Array, Array]:
     """Return the answers that count and their labels. Of many classes, only the chosen is kept."""
-    head, ours, truths = subject.task.head, [], []
-    gauges = subject.task.gauges[:1]
-    for (batch,) in subject.answers(subject.net.predict, subject.score_samples, gauges):
+    head, ours, truths = job.task.head, [], []
+    output_metrics = job.task.output_metrics[:1]
+    for (batch,) in job.answers(job.net.predict, job.score_samples, output_metrics):
         answers = head.decide(batch.output) if head.picks_class else batch.output
         counted = batch.each(answers) > 0
         ours.append(answers[counted])

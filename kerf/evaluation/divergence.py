@@ -10,7 +10,7 @@ import tensorflow as tf
 from kerf.core.data import Batch, Samples
 from kerf.core.devices import Devices
 from kerf.core.space import SUBSET_DIVISOR, Score
-from kerf.evaluation.subject import Subject
+from kerf.evaluation.job import Job
 from kerf.nets.net import Net
 from kerf.nets.speedups import sped_up
 from kerf.nets.tree import Hook, hooked
@@ -24,7 +24,7 @@ class Comparison:
 
     def __init__(
         self,
-        subject: Subject,
+        job: Job,
         net: Net,
         samples: Samples,
         hooks: Iterable[tuple[Any, Hook]] = (),
@@ -32,17 +32,17 @@ class Comparison:
         centred: bool = False,
     ) -> None:
         """Devices take whole batches in turn, and all workers must then measure together."""
-        size = min(subject.profile.batch_size(64), max(math.ceil(len(samples) / SUBSET_DIVISOR), 2))
-        task, teacher = subject.task, subject.teacher
+        size = min(job.profile.batch_size(64), max(math.ceil(len(samples) / SUBSET_DIVISOR), 2))
+        task, teacher = job.task, job.teacher
         values = len(samples) * sum(math.prod(head.shape) for head in task.heads)
         kept = values <= _MOST_KEPT
         batches = []
-        for batch in _scored_batches(subject, samples, size):
+        for batch in _scored_batches(job, samples, size):
             targets = teacher.predict(batch.inputs) if kept else []
             parts = (batch.inputs, batch.labels, batch.weights, targets)
             batches.append([list(map(tf.constant, part)) for part in parts])
         self._sizes = [len(batch[0][0]) for batch in batches]
-        specs = subject.specs(batch, targets)
+        specs = job.specs(batch, targets)
         if not kept:  # It is traced before the hooks, which may be on its own layers.
             function = tf.function(lambda inputs: teacher(inputs), autograph=False)
             teach = function.get_concrete_function(specs[0])
@@ -52,7 +52,7 @@ class Comparison:
             counts = task.weights(outputs, labels, weights)
             return task.divergence(outputs, targets or teach(inputs), counts, centred=centred)
 
-        with sped_up(net, subject.precision), hooked(hooks):
+        with sped_up(net, job.precision), hooked(hooks):
             self._traced = tf.function(divergence, autograph=False).get_concrete_function(*specs)
         devices = devices or Devices()
         first = max(len(batches) // SUBSET_DIVISOR, 1)
@@ -81,9 +81,9 @@ class Comparison:
         return lambda: run().numpy().tolist()
 
 
-def _scored_batches(subject: Subject, samples: Samples, size: int) -> Iterator[Batch]:
+def _scored_batches(job: Job, samples: Samples, size: int) -> Iterator[Batch]:
     """Where a text has one answer, padding can't count, and a few full batches are the quickest."""
-    if samples.lengths is None or any(port.shape[:1] == (None,) for port in subject.net.outputs):
+    if samples.lengths is None or any(port.shape[:1] == (None,) for port in job.net.outputs):
         return samples.batches(size)
     order = np.argsort(samples.lengths.read(samples.rows), kind="stable")
     parts = np.array_split(order, math.ceil(len(order) / size))
@@ -91,7 +91,7 @@ def _scored_batches(subject: Subject, samples: Samples, size: int) -> Iterator[B
     return map(samples.take, parts[middle:] + parts[:middle])
 
 
-def closest(subject: Subject, nets: list[Net]) -> Net:
+def closest(job: Job, nets: list[Net]) -> Net:
     """Return the net whose outputs on validation samples are nearest the teacher's."""
-    values = [Comparison(subject, net, subject.score_samples)() for net in nets]
+    values = [Comparison(job, net, job.score_samples)() for net in nets]
     return nets[int(np.argmin(np.nan_to_num(values, nan=np.inf)))]

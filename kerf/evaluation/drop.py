@@ -7,11 +7,11 @@ import numpy as np
 import tensorflow as tf
 
 from kerf.core.report import DropReport
-from kerf.evaluation.gauges import Gauge
-from kerf.evaluation.measurement import by_gauge, standard_error
+from kerf.evaluation.job import Job
+from kerf.evaluation.measurement import by_output_metric, standard_error
 from kerf.evaluation.meters import Accuracy, Agreement
-from kerf.evaluation.recall import falls, recall_gauges
-from kerf.evaluation.subject import Subject
+from kerf.evaluation.output_metrics import OutputMetric
+from kerf.evaluation.recall import falls, recall_output_metrics
 from kerf.evaluation.task import SCORING_TEMPERATURE
 from kerf.nets.net import Net
 from kerf.utils.arrays import Array
@@ -47,50 +47,52 @@ class Drop(NamedTuple):
         return f"{self.value:.3g}{self.unit} ± {self.margin:.2g}{self.unit} of {self.metric}{how}"
 
 
-def judge_drop(subject: Subject, net: Net, relative: bool = False) -> Drop:
+def judge_drop(job: Job, net: Net, relative: bool = False) -> Drop:
     """Return the drop with the highest bound, among main metrics and fallen rare classes."""
     net = net.with_model(net.model)  # `predict` keeps its first graph, which may lack a hook.
-    samples, drops = subject.data.validation, []
-    held = [gauge for gauge in subject.task.gauges if gauge.held]
-    gauges = [*held, *recall_gauges(subject)]
-    measured = (subject.measure(x.predict, samples, gauges=gauges) for x in (subject.net, net))
-    before, after = (by_gauge(gauges, each) for each in measured)
-    for gauge, old_rows, new_rows in zip(gauges, before, after, strict=True):
-        if not gauge.held:
+    samples, drops = job.data.validation, []
+    held = [output_metric for output_metric in job.task.output_metrics if output_metric.held]
+    output_metrics = [*held, *recall_output_metrics(job)]
+    measured = (
+        job.measure(x.predict, samples, output_metrics=output_metrics) for x in (job.net, net)
+    )
+    before, after = (by_output_metric(output_metrics, each) for each in measured)
+    for output_metric, old_rows, new_rows in zip(output_metrics, before, after, strict=True):
+        if not output_metric.held:
             drops += [
                 Drop(100 * (fall.before - fall.after), 100 * fall.margin, False, fall.title, "")
-                for fall in falls(gauge, old_rows, new_rows)
+                for fall in falls(output_metric, old_rows, new_rows)
             ]
             continue
         (old,), (new,) = old_rows, new_rows
-        lost = gauge.metric.drop(old, new, relative)
-        margin = max(standard_error(lost), _one_answer(subject, gauge, lost))
-        unit = gauge.metric.unit(old[0], relative)
-        drops.append(Drop(float(lost[0]), margin, False, gauge.title, unit))
-        if samples.from_training and type(gauge.meter) is Accuracy:
-            drops.append(_by_agreement(subject, net, gauge))
+        lost = output_metric.metric.drop(old, new, relative)
+        margin = max(standard_error(lost), _one_answer(job, output_metric, lost))
+        unit = output_metric.metric.unit(old[0], relative)
+        drops.append(Drop(float(lost[0]), margin, False, output_metric.title, unit))
+        if samples.from_training and type(output_metric.meter) is Accuracy:
+            drops.append(_by_agreement(job, net, output_metric))
     return max(drops, key=lambda drop: drop.bound)
 
 
-def _one_answer(subject: Subject, gauge: Gauge, lost: Array) -> float:
+def _one_answer(job: Job, output_metric: OutputMetric, lost: Array) -> float:
     """Return the points that one answer is worth. That none changed doesn't mean none would."""
-    head = subject.task.heads[gauge.output]
-    answers = len(subject.data.validation) * math.prod(head.shape[:-1])
-    if isinstance(gauge.meter, Accuracy | Agreement):
+    head = job.task.heads[output_metric.output]
+    answers = len(job.data.validation) * math.prod(head.shape[:-1])
+    if isinstance(output_metric.meter, Accuracy | Agreement):
         return 100 / answers
-    if not gauge.metric.higher_is_better or lost.any():
+    if not output_metric.metric.higher_is_better or lost.any():
         return 0.0
     return 100 / answers / (head.labels.rare[1] if head.labels and head.labels.rare else 1)
 
 
-def _by_agreement(subject: Subject, net: Net, gauge: Gauge) -> Drop:
+def _by_agreement(job: Job, net: Net, output_metric: OutputMetric) -> Drop:
     """Each changed answer counts for how much likelier the original holds its own to be.
 
     For a calibrated original that is the expected loss of accuracy, and no label enters it. One
     that has learned these samples is too sure of them, so its probabilities are softened.
     """
-    head, sums = subject.task.heads[gauge.output], []
-    for (ours,) in subject.answers(net.predict, subject.data.validation, [gauge], compared=True):
+    head, sums = job.task.heads[output_metric.output], []
+    for (ours,) in job.answers(net.predict, job.data.validation, [output_metric], compared=True):
         scores, chosen = head.scores(ours.teacher) / SCORING_TEMPERATURE, head.decide(ours.output)
         if head.picks_class:
             chances = tf.nn.softmax(scores).numpy()
@@ -102,4 +104,4 @@ def _by_agreement(subject: Subject, net: Net, gauge: Gauge) -> Drop:
     losses, weights = np.concatenate(sums, axis=1)
     mean = losses.sum() / weights.sum()
     margin = np.linalg.norm(losses - mean * weights) / weights.sum()
-    return Drop(float(mean), float(margin), True, gauge.title, "")
+    return Drop(float(mean), float(margin), True, output_metric.title, "")

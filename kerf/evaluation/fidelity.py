@@ -11,7 +11,7 @@ from kerf.core.noise import Noise
 from kerf.core.quantized import Quantized
 from kerf.core.ranges import is_bounded
 from kerf.evaluation.head import Form, Head, Kind
-from kerf.evaluation.subject import Subject
+from kerf.evaluation.job import Job
 from kerf.evaluation.task import SCORING_TEMPERATURE, Predict
 from kerf.evaluation.weighting import Weights
 from kerf.nets.net import Net
@@ -36,24 +36,24 @@ _FEWEST_SAMPLES = 32
 _KEPT_BYTES = 2**25
 
 
-def calibrated(quantized: Quantized, subject: Subject, demanded: bool) -> Quantized:
+def calibrated(quantized: Quantized, job: Job, demanded: bool) -> Quantized:
     """Add the samples from which an exporter finds the activations' ranges, and checks them."""
 
     def training() -> Iterator[list[Array]]:
-        size = subject.profile.batch_size(64)
+        size = job.profile.batch_size(64)
         # The validation samples are often cut from the user's training data.
-        splits = (subject.data.train, subject.data.validation)
+        splits = (job.data.train, job.data.validation)
         return (batch.inputs for split in splits for batch in split.batches(size))
 
-    batches = subject.range_batches()
+    batches = job.range_batches()
     return replace(
         quantized,
         calibration=batches,
         training=training,
         unbounded=unbounded_inputs(batches),
-        regresses=subject.task.regresses,
+        regresses=job.task.regresses,
         demanded=demanded,
-        tolerance=Fidelity(subject, demanded),
+        tolerance=Fidelity(job, demanded),
     )
 
 
@@ -74,13 +74,13 @@ def hooked_predict(net: Net, hooks: Sequence[tuple[Any, Hook]]) -> Predict:
 
 
 class Fidelity:
-    """This is the `Tolerance` of a subject's outputs, on validation samples."""
+    """This is the `Tolerance` of a job's outputs, on validation samples."""
 
-    def __init__(self, subject: Subject, demanded: bool) -> None:
-        self._subject, self._demanded = subject, demanded
-        self._heads = subject.task.heads
+    def __init__(self, job: Job, demanded: bool) -> None:
+        self._job, self._demanded = job, demanded
+        self._heads = job.task.heads
         self._are_values = np.array([head.kind is Kind.VALUES for head in self._heads])
-        self._teacher = self._once(subject.teacher.predict)
+        self._teacher = self._once(job.teacher.predict)
         self._reference = lru_cache(maxsize=1)(self._once)
 
     @cached_property
@@ -125,12 +125,12 @@ class Fidelity:
     @cached_property
     def _samples(self) -> list[tuple[list[Array], dict[int, Array]]]:
         """Return each batch's inputs, and its labels by output."""
-        subject, validation = self._subject, self._subject.data.validation
-        count = len(subject.score_samples)
+        job, validation = self._job, self._job.data.validation
+        count = len(job.score_samples)
         count = count if validation.lengths else max(count, _FEWEST_SAMPLES)
-        samples = validation.draw(count, subject.options.seed, "score")
-        batches = samples.batches(subject.profile.batch_size(16))
-        return [(batch.inputs, subject.task.by_output(batch.labels)) for batch in batches]
+        samples = validation.draw(count, job.options.seed, "score")
+        batches = samples.batches(job.profile.batch_size(16))
+        return [(batch.inputs, job.task.by_output(batch.labels)) for batch in batches]
 
     def _errors(self, predict: Predict, reference: Predict) -> tuple[Array, Array]:
         """Return each output's error, and the reference's own where its labels are values."""
@@ -140,7 +140,7 @@ class Fidelity:
             count += len(inputs[0])
             answers = zip(self._heads, predict(inputs), reference(inputs), strict=True)
             for index, (head, got, wanted) in enumerate(answers):
-                if self._subject.net.outputs[index].is_text:
+                if self._job.net.outputs[index].is_text:
                     continue
                 if head.kind is not Kind.VALUES:
                     divergences[index] += len(inputs[0]) * self._divergence(head, got, wanted)

@@ -17,7 +17,6 @@ from kerf.evaluation import labels as labelling
 from kerf.evaluation.choices import ALL, by_output, class_weights
 from kerf.evaluation.compiled import compiled_task
 from kerf.evaluation.corrupt import usual_outputs, wild_label_notes
-from kerf.evaluation.gauges import LOSS, OWN_NAMES, Gauge, meter_for
 from kerf.evaluation.head import Form, Head, Kind
 from kerf.evaluation.losses import (
     Formula,
@@ -30,6 +29,7 @@ from kerf.evaluation.losses import (
 )
 from kerf.evaluation.meters import Answers, RareRecall
 from kerf.evaluation.metric import AGREEMENT, COMPARING, DEVIATION, RARE_RECALL, Metric
+from kerf.evaluation.output_metrics import LOSS, OWN_NAMES, OutputMetric, meter_for
 from kerf.evaluation.task import Task
 from kerf.evaluation.weighting import Weights
 from kerf.utils.arrays import Array
@@ -110,7 +110,7 @@ class _Inference:
         return found.get(name, found.get(ALL, []))
 
     def task(self) -> Task:
-        heads, losses, gauges = [], {}, list[Gauge]()
+        heads, losses, output_metrics = [], {}, list[OutputMetric]()
         for index, (name, output) in enumerate(self._outputs.items()):
             if name in self._labelled:
                 losses[index] = self._loss(name)
@@ -121,9 +121,11 @@ class _Inference:
                 heads.append(labelling.unlabelled_head(name, output, decides))
         judged = [list(self._outputs).index(name) for name in self._judged]
         for index in judged:
-            gauges += self._gauges(index, heads[index], losses.get(index), heads[judged[0]])
+            output_metrics += self._output_metrics(
+                index, heads[index], losses.get(index), heads[judged[0]]
+            )
         self._notes += wild_label_notes(heads, self.data)
-        return Task(tuple(heads), losses, _titled(gauges, heads), tuple(self._notes))
+        return Task(tuple(heads), losses, _titled(output_metrics, heads), tuple(self._notes))
 
     def _loss(self, name: str) -> Loss:
         if asked := self._losses.get(name) or self._losses.get(ALL):
@@ -202,11 +204,15 @@ class _Inference:
             )
         return class_weights(given, max(head.width, 2), self.data.train.labels[head.name].classes)
 
-    def _gauges(self, index: int, head: Head, loss: Loss | None, first: Head) -> list[Gauge]:
+    def _output_metrics(
+        self, index: int, head: Head, loss: Loss | None, first: Head
+    ) -> list[OutputMetric]:
         sample = _sample(head, self._outputs[head.name], self.data.train)
         formula = loss.formula if loss else None
 
-        def gauge(given: Any, compiled: bool = False, weighted: bool = True) -> Gauge:
+        def output_metric(
+            given: Any, compiled: bool = False, weighted: bool = True
+        ) -> OutputMetric:
             try:  # It is better to fail now than after the search.
                 metric, meter = meter_for(given, formula, head, sample, self._objects, compiled)
                 meter.result(meter.update(meter.start, sample))
@@ -217,20 +223,20 @@ class _Inference:
                     f"--metric {name_of(given)} doesn't suit this model and its labels: "
                     f"{gist(error, 160)}.{hint}"
                 ) from error
-            return Gauge(metric, meter, index, weighted)
+            return OutputMetric(metric, meter, index, weighted)
 
         alike = (head.kind is Kind.VALUES) == (first.kind is Kind.VALUES)
         asked = self._metrics.get(head.name) or (self._metrics.get(ALL, []) if alike else [])
-        found = [gauge(given) for given in asked]
+        found = [output_metric(given) for given in asked]
         for key in () if found else ("metrics", "weighted_metrics"):
             for given in self._from_compile(key, head.name):
                 with self._or_noted("metric"):
-                    found.append(gauge(given, True, key == "weighted_metrics"))
-        found = found or [gauge(self._default_metric(head, formula))]
+                    found.append(output_metric(given, True, key == "weighted_metrics"))
+        found = found or [output_metric(self._default_metric(head, formula))]
         if head.labels and head.labels.rare:
             names, number = self.data.train.labels[head.name].classes, head.labels.rare[0]
             metric = Metric(f"{RARE_RECALL} {names[number] if names else number}", True)
-            found.append(Gauge(metric, RareRecall(head), index))
+            found.append(OutputMetric(metric, RareRecall(head), index))
         return [replace(found[0], held=True), *found[1:]]
 
     def _default_metric(self, head: Head, loss: Formula | None) -> str:
@@ -274,10 +280,16 @@ def _unit(formula: Formula, output: Array) -> float:
     return unit if 0 < unit < math.inf else 1.0
 
 
-def _titled(gauges: list[Gauge], heads: list[Head]) -> tuple[Gauge, ...]:
-    several, titles = len({gauge.output for gauge in gauges}) > 1, list[str]()
-    for gauge in gauges:
-        title = f"{heads[gauge.output].name} " * several + gauge.metric.name
-        title = f"weighted {title}" if title in titles and gauge.weighted else title
+def _titled(output_metrics: list[OutputMetric], heads: list[Head]) -> tuple[OutputMetric, ...]:
+    several, titles = (
+        len({output_metric.output for output_metric in output_metrics}) > 1,
+        list[str](),
+    )
+    for output_metric in output_metrics:
+        title = f"{heads[output_metric.output].name} " * several + output_metric.metric.name
+        title = f"weighted {title}" if title in titles and output_metric.weighted else title
         titles.append(f"{title} {len(titles) + 1}" if title in titles else title)
-    return tuple(replace(gauge, title=title) for gauge, title in zip(gauges, titles, strict=True))
+    return tuple(
+        replace(output_metric, title=title)
+        for output_metric, title in zip(output_metrics, titles, strict=True)
+    )

@@ -6,8 +6,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from kerf.evaluation.gauges import Gauge
 from kerf.evaluation.meters import Answers
+from kerf.evaluation.output_metrics import OutputMetric
 from kerf.utils.arrays import Array
 
 PARTS = 20
@@ -18,32 +18,36 @@ Measurement: TypeAlias = Array
 
 
 def measure(
-    gauges: Sequence[Gauge], batches: Iterable[Sequence[Answers]], part_size: int
+    output_metrics: Sequence[OutputMetric], batches: Iterable[Sequence[Answers]], part_size: int
 ) -> Measurement:
-    """Each batch has answers for each gauge. Only the meters' sums outlive it."""
-    states = [gauge.meter.start for gauge in gauges]
+    """Each batch has answers for each metric. Only the meters' sums outlive it."""
+    states = [output_metric.meter.start for output_metric in output_metrics]
     marks, seen = [states], 0
     for batch in batches:
         size = len(batch[0].output)
         cuts = [0, *range(-seen % part_size or part_size, size, part_size), size]
         for start, stop in pairwise(cuts):
             states = [
-                gauge.meter.update(state, answers.rows(slice(start, stop)))
-                for gauge, state, answers in zip(gauges, states, batch, strict=True)
+                output_metric.meter.update(state, answers.rows(slice(start, stop)))
+                for output_metric, state, answers in zip(output_metrics, states, batch, strict=True)
             ]
             marks += [states] if (seen + stop) % part_size == 0 else []
         seen += size
     marks += [states] if seen % part_size else []
     rows = []
-    for gauge, history in zip(gauges, zip(*marks, strict=True), strict=True):
+    for output_metric, history in zip(output_metrics, zip(*marks, strict=True), strict=True):
         parts = list(np.diff(history, axis=0)) if len(history) > 2 else []
         sums = [history[-1], *(history[-1] - part for part in parts)]
-        rows.append(np.stack([gauge.meter.results(each) for each in sums], axis=1))
+        rows.append(np.stack([output_metric.meter.results(each) for each in sums], axis=1))
     return np.concatenate(rows)
 
 
-def by_gauge(gauges: Sequence[Gauge], measurement: Measurement) -> list[Measurement]:
-    return np.split(measurement, np.cumsum([gauge.meter.size for gauge in gauges])[:-1])
+def by_output_metric(
+    output_metrics: Sequence[OutputMetric], measurement: Measurement
+) -> list[Measurement]:
+    return np.split(
+        measurement, np.cumsum([output_metric.meter.size for output_metric in output_metrics])[:-1]
+    )
 
 
 def standard_error(row: Array, baseline: Array | float = 0.0) -> float:

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kerf.evaluation.gauges import Gauge
 from kerf.evaluation.head import Form, Head
+from kerf.evaluation.job import Job
 from kerf.evaluation.measurement import Measurement, standard_error
 from kerf.evaluation.meters import Answers, Meter
 from kerf.evaluation.metric import RARE_RECALL, Metric
-from kerf.evaluation.subject import Subject
+from kerf.evaluation.output_metrics import OutputMetric
 from kerf.utils.arrays import Array
 
 _MOST_CLASSES = 100
@@ -48,33 +48,35 @@ class Fall(NamedTuple):
     """The margin is one standard error of the change."""
 
 
-def recall_gauges(subject: Subject) -> list[Gauge]:
+def recall_output_metrics(job: Job) -> list[OutputMetric]:
     """Return one for each output whose labels are classes."""
     found = []
-    for index in subject.task.losses:
-        head = subject.task.heads[index]
+    for index in job.task.losses:
+        head = job.task.heads[index]
         count = head.width if head.picks_class else 2
         has_classes = head.labels and head.labels.are_classes and head.form is not Form.FREE
         if has_classes and count <= _MOST_CLASSES:
-            given = list(subject.data.train.labels[head.name].classes or ())[:count]
+            given = list(job.data.train.labels[head.name].classes or ())[:count]
             names = [*map(str, given), *map(str, range(len(given), count))]
-            start = f"{head.name} " * (len(subject.task.losses) > 1)
+            start = f"{head.name} " * (len(job.task.losses) > 1)
             metric = Metric(RARE_RECALL, True)
-            found.append(Gauge(metric, Recalls(head, names), index, title=start + RARE_RECALL))
+            found.append(
+                OutputMetric(metric, Recalls(head, names), index, title=start + RARE_RECALL)
+            )
     return found
 
 
-def recalls(gauge: Gauge, rows: Measurement) -> dict[str, float]:
+def recalls(output_metric: OutputMetric, rows: Measurement) -> dict[str, float]:
     """Return the recall of each class that the samples hold, by name."""
-    assert isinstance(gauge.meter, Recalls)
-    each = zip(gauge.meter.names, *np.split(rows[:, 0], 2), strict=True)
+    assert isinstance(output_metric.meter, Recalls)
+    each = zip(output_metric.meter.names, *np.split(rows[:, 0], 2), strict=True)
     return {name: float(recall) for name, recall, count in each if count}
 
 
-def falls(gauge: Gauge, before: Measurement, after: Measurement) -> Iterator[Fall]:
+def falls(output_metric: OutputMetric, before: Measurement, after: Measurement) -> Iterator[Fall]:
     """Yield the rare classes that have lost a fifth of their recall, and two standard errors."""
-    assert isinstance(gauge.meter, Recalls)
-    names, labels = gauge.meter.names, gauge.meter.head.labels
+    assert isinstance(output_metric.meter, Recalls)
+    names, labels = output_metric.meter.names, output_metric.meter.head.labels
     counts = before[len(names) :, 0]
     rare = counts < _RARE * counts.mean()
     if labels and labels.rare:  # The samples may have been balanced, unlike the training ones.
@@ -83,4 +85,6 @@ def falls(gauge: Gauge, before: Measurement, after: Measurement) -> Iterator[Fal
         old, new = before[number], after[number]
         margin = max(standard_error(new, old), 1 / counts[number])
         if old[0] - new[0] > max(_FALL * old[0], 2 * margin):
-            yield Fall(f"{gauge.title} {names[number]}", float(old[0]), float(new[0]), margin)
+            yield Fall(
+                f"{output_metric.title} {names[number]}", float(old[0]), float(new[0]), margin
+            )

@@ -16,8 +16,8 @@ from kerf.core.errors import KerfError
 from kerf.data_sources.binding import scaled
 from kerf.data_sources.scalings import Scaling, usual_scalings
 from kerf.evaluation.head import Form, Head, Kind
+from kerf.evaluation.job import Job
 from kerf.evaluation.stored_statistics import distance_from_stored
-from kerf.evaluation.subject import Subject
 from kerf.utils.arrays import Array
 
 _SATURATED = 15.0
@@ -41,7 +41,7 @@ _MOST_LISTED = 32
 
 
 @dataclass(frozen=True)
-class Trial:
+class ScaledAnswers:
     """This is how the model answers under one scaling. Without labels, the first two are NaN."""
 
     loss: float
@@ -55,26 +55,26 @@ class Trial:
     variety: float = 0.0
     """This is the entropy of the chosen classes."""
 
-    def is_righter(self, other: "Trial", deviations: float) -> bool:
+    def is_righter(self, other: "ScaledAnswers", deviations: float) -> bool:
         spread = math.sqrt(self.mistakes + other.mistakes)
         return other.mistakes - self.mistakes > deviations * spread
 
 
-def check_scaling(subject: Subject) -> None:
-    floats = [port for port in subject.net.inputs if "float" in port.dtype]
+def check_scaling(job: Job) -> None:
+    floats = [port for port in job.net.inputs if "float" in port.dtype]
     if not floats:
         return
-    train, head = subject.data.train, subject.task.head
+    train, head = job.data.train, job.task.head
     name = max(floats, key=lambda port: math.prod(train.inputs[port.name].shape)).name
     column = train.inputs[name]
     rows = train.draw(max(_MOST_VALUES // math.prod(column.shape), 16), 0, "scaling").rows
     candidates = usual_scalings(column.read(np.sort(rows)), by_channel=len(floats) > 1)
-    samples = train.draw(subject.affordable(2e10, 16, 256), 0, "scaling")
+    samples = train.draw(job.affordable(2e10, 16, 256), 0, "scaling")
     has_labels = head.form in (Form.CLASSES, Form.DENSE)
-    if not has_labels and (distance := distance_from_stored(subject.net, _few(samples))):
-        found = _by_statistics(subject, samples, candidates, distance)
+    if not has_labels and (distance := distance_from_stored(job.net, _few(samples))):
+        found = _by_statistics(job, samples, candidates, distance)
     elif has_labels or head.kind is not Kind.VALUES:
-        found = _by_answers(subject, samples, candidates)
+        found = _by_answers(job, samples, candidates)
     else:
         return
     if found:
@@ -100,18 +100,18 @@ def _few(samples: Samples) -> list[Array]:
     return samples.take(slice(_FIRST_LOOK)).inputs
 
 
-def _under(scaling: Scaling, subject: Subject, samples: Samples) -> Samples:
-    inputs = scaled([*samples.inputs.values()], subject.net.inputs, scaling.scale, scaling.offset)
+def _under(scaling: Scaling, job: Job, samples: Samples) -> Samples:
+    inputs = scaled([*samples.inputs.values()], job.net.inputs, scaling.scale, scaling.offset)
     return replace(samples, inputs=inputs)
 
 
 def _by_statistics(
-    subject: Subject, samples: Samples, candidates: Sequence[Scaling], distance: float
+    job: Job, samples: Samples, candidates: Sequence[Scaling], distance: float
 ) -> tuple[list[Scaling], str] | None:
     if distance < _FAR or not candidates:
         return None
     distances = [
-        distance_from_stored(subject.net, _few(_under(each, subject, samples))) or math.inf
+        distance_from_stored(job.net, _few(_under(each, job, samples))) or math.inf
         for each in candidates
     ]
     near = [(x, each) for x, each in zip(distances, candidates, strict=True) if x < _NEAR]
@@ -123,18 +123,18 @@ def _by_statistics(
 
 
 def _by_answers(
-    subject: Subject, samples: Samples, candidates: Sequence[Scaling]
+    job: Job, samples: Samples, candidates: Sequence[Scaling]
 ) -> tuple[list[Scaling], str] | None:
     first = samples.select(slice(_FIRST_LOOK))
-    given, given_at_first = _trial(subject, samples), _trial(subject, first)
+    given, given_at_first = _trial(job, samples), _trial(job, first)
     if not (given.mistakes > _PROOF**2 or given.loss > _GUESSING or given.saturated > _MOSTLY):
         return None  # No scaling could be shown to be better.
     trials = {}
     for scaling in candidates:
-        trial = _trial(subject, _under(scaling, subject, first))
+        trial = _trial(job, _under(scaling, job, first))
         if trial.loss > given_at_first.loss and given.saturated <= _MOSTLY:
             continue
-        trial = _trial(subject, _under(scaling, subject, samples))
+        trial = _trial(job, _under(scaling, job, samples))
         if _shows_mistake(scaling, trial, given):
             trials[scaling] = trial
     best = [x for x in trials if not any(y.is_righter(trials[x], 1) for y in trials.values())]
@@ -146,7 +146,7 @@ def _by_answers(
     return best, "its probabilities are no longer all 0 or 1"
 
 
-def _shows_mistake(scaling: Scaling, trial: Trial, given: Trial) -> bool:
+def _shows_mistake(scaling: Scaling, trial: ScaledAnswers, given: ScaledAnswers) -> bool:
     """A scaling also acts as a temperature, so a lower loss alone proves nothing.
 
     Larger inputs lower it for a net that is unsure, and smaller ones for one that is too sure.
@@ -167,10 +167,10 @@ def _shows_mistake(scaling: Scaling, trial: Trial, given: Trial) -> bool:
     return is_halved or (is_sure and max(scaling.scale) < _FAR_SMALLER)
 
 
-def _trial(subject: Subject, samples: Samples) -> Trial:
-    head, ours, truths = subject.task.head, [], []
+def _trial(job: Job, samples: Samples) -> ScaledAnswers:
+    head, ours, truths = job.task.head, [], []
     has_labels = head.form in (Form.CLASSES, Form.DENSE)
-    for (batch,) in subject.answers(subject.net.predict, samples, subject.task.gauges[:1]):
+    for (batch,) in job.answers(job.net.predict, samples, job.task.output_metrics[:1]):
         counted = batch.each(batch.output[..., 0] if head.picks_class else batch.output) > 0
         step = -(-batch.output.size * len(samples) // (len(batch.output) * _MOST_VALUES))
         ours.append(np.nan_to_num(np.asarray(head.scores(batch.output)))[counted][::step])
@@ -178,21 +178,23 @@ def _trial(subject: Subject, samples: Samples) -> Trial:
             truths.append(np.asarray(head.dense(batch.labels), float)[counted][::step])
     scores, truth = np.concatenate(ours).astype(float), np.concatenate(truths) if truths else None
     if not len(scores):
-        return Trial(math.nan, math.nan)
+        return ScaledAnswers(math.nan, math.nan)
     if head.kind is Kind.VALUES and truth is not None:
         return _of_values(head, scores, truth, len(samples))
     return _of_classes(head, scores, truth, len(samples))
 
 
-def _of_values(head: Head, scores: Array, truth: Array, count: int) -> Trial:
+def _of_values(head: Head, scores: Array, truth: Array, count: int) -> ScaledAnswers:
     values = scores * head.spread**0.5
     if not truth.var():
-        return Trial(math.inf, count)
+        return ScaledAnswers(math.inf, count)
     related = max(np.corrcoef(values, truth)[0, 1], 0) if values.var() else 0
-    return Trial(float(np.square(values - truth).mean() / truth.var()), count * (1 - related**2))
+    return ScaledAnswers(
+        float(np.square(values - truth).mean() / truth.var()), count * (1 - related**2)
+    )
 
 
-def _of_classes(head: Head, scores: Array, truth: Array | None, count: int) -> Trial:
+def _of_classes(head: Head, scores: Array, truth: Array | None, count: int) -> ScaledAnswers:
     if not head.picks_class:
         scores = np.column_stack([np.zeros_like(scores), scores])
         truth = None if truth is None else np.column_stack([1 - truth, truth])
@@ -207,4 +209,6 @@ def _of_classes(head: Head, scores: Array, truth: Array | None, count: int) -> T
         (margins > _SATURATED).mean(),
         scipy.special.entr(np.bincount(chosen) / len(chosen)).sum(),
     )
-    return Trial(loss, mistakes, float(saturated), float(np.median(margins)), float(variety))
+    return ScaledAnswers(
+        loss, mistakes, float(saturated), float(np.median(margins)), float(variety)
+    )

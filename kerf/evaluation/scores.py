@@ -7,13 +7,13 @@ from dataclasses import dataclass, field, fields, replace
 import numpy as np
 
 from kerf.core.report import MetricFigures
-from kerf.evaluation.gauges import Gauge
 from kerf.evaluation.head import Form, Kind
-from kerf.evaluation.measurement import Measurement, by_gauge
+from kerf.evaluation.job import Job
+from kerf.evaluation.measurement import Measurement, by_output_metric
 from kerf.evaluation.meters import Agreement, Deviation
 from kerf.evaluation.metric import AGREEMENT, DEVIATION
-from kerf.evaluation.recall import Fall, falls, recall_gauges, recalls
-from kerf.evaluation.subject import Subject
+from kerf.evaluation.output_metrics import OutputMetric
+from kerf.evaluation.recall import Fall, falls, recall_output_metrics, recalls
 from kerf.evaluation.task import Predict
 from kerf.nets.net import Net
 from kerf.utils.arrays import Array
@@ -22,12 +22,12 @@ from kerf.utils.console import Console
 _KEPT_BYTES = 64 << 20
 """This much of the original's answers is kept, and the rest is worked out for each comparison."""
 
-Rows = list[tuple[Gauge, Array]]
+Rows = list[tuple[OutputMetric, Array]]
 
 
 @dataclass(frozen=True)
 class Scores:
-    """Each gauge comes with its part of a `Measurement`."""
+    """Each metric comes with its part of a `Measurement`."""
 
     metrics: Rows
     likeness: Rows
@@ -35,12 +35,15 @@ class Scores:
     recalls: Rows
 
     def figures(self) -> MetricFigures:
-        values = {gauge.title: float(row[0]) for gauge, row in self.metrics}
+        values = {output_metric.title: float(row[0]) for output_metric, row in self.metrics}
         likeness = {g.meter.head.name: {g.metric.name: float(row[0])} for g, row in self.likeness}
         return {"metric": float(self.metrics[0][1][0]), "metrics": values, "likeness": likeness}
 
     def recall(self) -> dict[str, dict[str, float]]:
-        return {gauge.meter.head.name: recalls(gauge, rows) for gauge, rows in self.recalls}
+        return {
+            output_metric.meter.head.name: recalls(output_metric, rows)
+            for output_metric, rows in self.recalls
+        }
 
     def deviation(self, output: int) -> float:
         """Return a value output's relative deviation from the original. Any other has NaN."""
@@ -48,43 +51,49 @@ class Scores:
         return float(next(found, np.nan))
 
     def falls_from(self, before: "Scores") -> Iterator[Fall]:
-        for (gauge, old), (_, new) in zip(before.recalls, self.recalls, strict=True):
-            yield from falls(gauge, old, new)
+        for (output_metric, old), (_, new) in zip(before.recalls, self.recalls, strict=True):
+            yield from falls(output_metric, old, new)
 
 
 class Examiner:
     """It scores everything on the same batches, so that any two results are paired."""
 
-    def __init__(self, subject: Subject, console: Console) -> None:
+    def __init__(self, job: Job, console: Console) -> None:
         self._console = console
-        parts = {each.name: getattr(subject.teacher, each.name) for each in fields(Net)}
-        original = _Remembering(**parts, memory=_Memory(subject.teacher.predict))
-        self._subject, self.original = replace(subject, teacher=original), original.predict
+        parts = {each.name: getattr(job.teacher, each.name) for each in fields(Net)}
+        original = _Remembering(**parts, memory=_Memory(job.teacher.predict))
+        self._job, self.original = replace(job, teacher=original), original.predict
         # A profile puts hooks on the layers, which must not happen beside an export.
-        _ = self._subject.profile
-        self._groups = (subject.task.gauges, _likeness_gauges(subject), recall_gauges(subject))
-        self._gauges = [gauge for group in self._groups for gauge in group]
+        _ = self._job.profile
+        self._groups = (
+            job.task.output_metrics,
+            _likeness_output_metrics(job),
+            recall_output_metrics(job),
+        )
+        self._output_metrics = [output_metric for group in self._groups for output_metric in group]
 
     def measure(self, predict: Predict, label: str) -> Measurement:
-        samples = self._subject.data.test
-        return self._subject.measure(predict, samples, self._console, label, self._gauges)
+        samples = self._job.data.test
+        return self._job.measure(predict, samples, self._console, label, self._output_metrics)
 
     def scores(self, measurement: Measurement) -> Scores:
-        parts = iter(by_gauge(self._gauges, measurement))
+        parts = iter(by_output_metric(self._output_metrics, measurement))
         metrics, likeness, classes = ([(g, next(parts)) for g in each] for each in self._groups)
         metrics, likeness = ([(g, rows[0]) for g, rows in each] for each in (metrics, likeness))
         return Scores(metrics, likeness, classes)
 
 
-def _likeness_gauges(subject: Subject) -> list[Gauge]:
+def _likeness_output_metrics(job: Job) -> list[OutputMetric]:
     found = []
-    for index, (head, port) in enumerate(zip(subject.task.heads, subject.net.outputs, strict=True)):
+    for index, (head, port) in enumerate(zip(job.task.heads, job.net.outputs, strict=True)):
         # The ignored places of a transcript are not places of the output.
         unaligned = head.form is Form.FREE and head.labels and head.labels.ignored is not None
         if "float" in port.dtype and not unaligned:
             values = head.kind is Kind.VALUES
             metric, meter = (DEVIATION, Deviation(head)) if values else (AGREEMENT, Agreement(head))
-            found.append(Gauge(metric, meter, index, False, title=f"{head.name} {metric.name}"))
+            found.append(
+                OutputMetric(metric, meter, index, False, title=f"{head.name} {metric.name}")
+            )
     return found
 
 

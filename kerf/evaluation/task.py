@@ -6,11 +6,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from kerf.evaluation.gauges import Gauge
 from kerf.evaluation.head import Head, Kind
 from kerf.evaluation.losses import Loss
 from kerf.evaluation.meters import Accuracy
 from kerf.evaluation.metric import Metric
+from kerf.evaluation.output_metrics import OutputMetric
 from kerf.evaluation.weighting import Weights, mask_of
 from kerf.utils.arrays import Array
 
@@ -26,7 +26,7 @@ class Task:
     heads: tuple[Head, ...]
     losses: Mapping[int, Loss]
     """Each output that has labels has one, in the order of a batch's labels."""
-    gauges: tuple[Gauge, ...]
+    output_metrics: tuple[OutputMetric, ...]
     """The first is the main one. Without labels it compares the model with its teacher."""
     notes: tuple[str, ...] = ()
     """These are warnings for the user."""
@@ -37,11 +37,11 @@ class Task:
 
     @property
     def metric(self) -> Metric:
-        return self.gauges[0].metric
+        return self.output_metrics[0].metric
 
     @property
     def by_accuracy(self) -> bool:
-        return type(self.gauges[0].meter) is Accuracy
+        return type(self.output_metrics[0].meter) is Accuracy
 
     @property
     def regresses(self) -> bool:
@@ -50,7 +50,7 @@ class Task:
     @property
     def judged(self) -> int:
         """Return the output that the main metric is about."""
-        return self.gauges[0].output
+        return self.output_metrics[0].output
 
     @property
     def head(self) -> Head:

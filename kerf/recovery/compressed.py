@@ -9,7 +9,7 @@ from kerf.core.constraint import ActivationRange, Constraint, Constraints
 from kerf.core.quantized import Quantized
 from kerf.core.report import LearnerFigures
 from kerf.evaluation.fidelity import Fidelity, calibrated
-from kerf.evaluation.subject import Subject
+from kerf.evaluation.job import Job
 from kerf.nets.net import Net
 from kerf.nets.tree import Hook
 from kerf.recovery.hints import Hint
@@ -48,7 +48,7 @@ class Compressed:
         pairs = (self.activations or {}).items()
         return [(self.net.layers[path], partial(_rounded, limits)) for path, limits in pairs]
 
-    def quantized(self, subject: Subject) -> Quantized:
+    def quantized(self, job: Job) -> Quantized:
         """Return the integers behind the net's weights as they are now."""
         weights = {
             path: form
@@ -57,11 +57,11 @@ class Compressed:
             if (form := constraint.integers(self.net.weights[path].numpy())) is not None
         }
         if self.activations is None:
-            tolerance = Fidelity(subject, False) if self.dynamic else None
+            tolerance = Fidelity(job, False) if self.dynamic else None
             return Quantized(weights, dynamic=self.dynamic, tolerance=tolerance)
         ranges = {path: limits.ends() for path, limits in self.activations.items()}
         quantized = Quantized(weights, ranges, activation_bits=self.activation_bits)
-        return calibrated(quantized, subject, self.integers_demanded)
+        return calibrated(quantized, job, self.integers_demanded)
 
 
 def _rounded(limits: ActivationRange, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

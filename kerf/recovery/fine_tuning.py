@@ -11,7 +11,7 @@ from kerf.core.execution import Execution
 from kerf.core.report import RecoveryReport
 from kerf.data_sources.augment import Augmentation, shifted
 from kerf.evaluation.divergence import Comparison
-from kerf.evaluation.subject import Subject
+from kerf.evaluation.job import Job
 from kerf.nets.net import Net
 from kerf.recovery.compressed import Compressed
 from kerf.recovery.progress import assign, values_of
@@ -47,15 +47,15 @@ class RecoveryOptions:
     distill_weight: float | None
     augment: bool | None
 
-    def steps(self, subject: Subject) -> int:
+    def steps(self, job: Job) -> int:
         asked = self.finetune_steps
-        if asked is None and subject.net.from_hub and not tf.config.list_logical_devices("GPU"):
-            step = 4 * self.batch_size * subject.profile.flops
+        if asked is None and job.net.from_hub and not tf.config.list_logical_devices("GPU"):
+            step = 4 * self.batch_size * job.profile.flops
             asked = 0 if 1400 * step > _PRETRAINED_FLOPS else None
-        return min(1400, self.steps_for(subject, epochs=20)) if asked is None else asked
+        return min(1400, self.steps_for(job, epochs=20)) if asked is None else asked
 
-    def steps_for(self, subject: Subject, epochs: int) -> int:
-        return max(epochs * len(subject.data.train) // self.batch_size, 100)
+    def steps_for(self, job: Job, epochs: int) -> int:
+        return max(epochs * len(job.data.train) // self.batch_size, 100)
 
 
 def joined(earlier: RecoveryReport | None, figures: RecoveryReport) -> RecoveryReport:
@@ -78,7 +78,7 @@ def _curve(losses: Array) -> list[float]:
 
 
 def recover(
-    subject: Subject,
+    job: Job,
     compressed: Compressed,
     steps: int,
     options: RecoveryOptions,
@@ -90,15 +90,15 @@ def recover(
 
     `settled` is the part of the divergence that earlier training has already failed to remove.
     """
-    net, console, seed = compressed.net, execution.console, subject.options.seed
+    net, console, seed = compressed.net, execution.console, job.options.seed
     if not steps or not net.model.trainable_weights:
         return {"steps": 0}
     # Getting ready takes about as long as applying the plan did.
     if execution.must_stop(1.5 * console.seconds.get("apply", 0.0)):
         execution.clock.shorten(_LABEL)
         return {"steps": 0}
-    samples = subject.data.validation.draw(4 * len(subject.score_samples), seed, "recovery")
-    divergence = Comparison(subject, net, samples, compressed.hooks())
+    samples = job.data.validation.draw(4 * len(job.score_samples), seed, "recovery")
+    divergence = Comparison(job, net, samples, compressed.hooks())
     before, heavy = divergence(), net.model.count_params() > _HEAVY
     if heavy and before < _UNHARMED and options.finetune_steps is None:
         console.say("This large model lost too little to fine-tune. --finetune_steps insists.")
@@ -107,23 +107,23 @@ def recover(
     start = values_of(variables := [*net.model.weights, *state])
     if compressed.gradual is not None:
         compressed.gradual()
-    epochs = steps * options.batch_size / len(subject.data.train)
-    augmentation = choose_augmentation(subject, options.augment, epochs)
+    epochs = steps * options.batch_size / len(job.data.train)
+    augmentation = choose_augmentation(job, options.augment, epochs)
     # A model that lost little needs small steps, or they cost more than they win back.
     factor = compressed.rate_factor * float(np.clip(max(before - 0.9 * settled, 0) ** 0.5, 0.05, 1))
     if (distill := options.distill_weight) is None:
-        distill = distill_weight(subject, compressed, epochs, before)
+        distill = distill_weight(job, compressed, epochs, before)
         factor *= 1 if distill else _LABELS_ALONE_RATE
     size, rate = options.batch_size, options.learning_rate
     recipe = Recipe(_LABEL, steps, size, rate, distill, augmentation, factor)
-    losses = train(subject, compressed, recipe, execution, execution.clock.deadline(time_share))
+    losses = train(job, compressed, recipe, execution, execution.clock.deadline(time_share))
     after = divergence()
     # A weight can be NaN where no validation sample reaches, such as in a rare token's embedding.
     finite = np.isfinite(after) and not any(
         "float" in old.dtype.name and (np.isfinite(old) > np.isfinite(new.numpy())).any()
         for old, new in zip(start, variables, strict=True)
     )
-    kept = finite and (after < before or _metric_improved(subject, compressed, start))
+    kept = finite and (after < before or _metric_improved(job, compressed, start))
     if not kept:
         console.say("Fine-tuning did no better on the validation samples, so it is undone.")
         assign(variables, start)
@@ -139,29 +139,32 @@ def recover(
     }
 
 
-def distill_weight(
-    subject: Subject, compressed: Compressed, epochs: float, divergence: float
-) -> float:
+def distill_weight(job: Job, compressed: Compressed, epochs: float, divergence: float) -> float:
     """Return the teacher's share of the loss. Labels that it gets wrong teach more than it."""
-    if subject.task.by_accuracy and (compressed.hints or epochs < _EPOCHS_TO_OVERFIT):
-        right = subject.evaluate(subject.teacher.predict, subject.calibration_samples)
+    if job.task.by_accuracy and (compressed.hints or epochs < _EPOCHS_TO_OVERFIT):
+        right = job.evaluate(job.teacher.predict, job.calibration_samples)
         if right < _MEMORISED:
             return LABELS_LEAD if compressed.hints or divergence > _NEAR_TEACHER else 0.0
     return 0.5
 
 
-def _metric_improved(subject: Subject, compressed: Compressed, start: list[Any]) -> bool:
+def _metric_improved(job: Job, compressed: Compressed, start: list[Any]) -> bool:
     """Tell whether the labels took the model away from its teacher to better metrics."""
-    if not subject.task.labelled:
+    if not job.task.labelled:
         return False
     earlier = compressed.net.copy()
     earlier.model.set_weights(start[: len(earlier.model.weights)])
-    held = [gauge for gauge in subject.task.gauges if gauge.held]
+    held = [output_metric for output_metric in job.task.output_metrics if output_metric.held]
     old, new = (
-        subject.measure(net.predict, subject.data.validation, gauges=held, parts=1)[:, 0]
+        job.measure(net.predict, job.data.validation, output_metrics=held, parts=1)[:, 0]
         for net in (earlier, compressed.net)
     )
-    drops = np.array([gauge.metric.drop(a, b) for gauge, a, b in zip(held, old, new, strict=True)])
+    drops = np.array(
+        [
+            output_metric.metric.drop(a, b)
+            for output_metric, a, b in zip(held, old, new, strict=True)
+        ]
+    )
     return bool((drops <= 0).all() and drops.any())
 
 
@@ -176,18 +179,18 @@ def can_augment(net: Net, asked: bool | None = None) -> bool:
     return possible
 
 
-def choose_augmentation(subject: Subject, asked: bool | None, epochs: float) -> Augmentation:
+def choose_augmentation(job: Job, asked: bool | None, epochs: float) -> Augmentation:
     if asked is not None:
         return Augmentation(asked, asked)
-    if not can_augment(subject.net) or not (head := subject.task.head).picks_class:
+    if not can_augment(job.net) or not (head := job.task.head).picks_class:
         return Augmentation()
-    rng = generator(subject.options.seed, "invariance")
+    rng = generator(job.options.seed, "invariance")
     same = []
-    for batch in subject.batches(subject.score_samples):
+    for batch in job.batches(job.score_samples):
         (images,) = batch.inputs
         views = (images, shifted(images, rng), images[:, :, ::-1])
         plain, *others = (
-            head.decide(subject.teacher.predict([view])[subject.task.judged]) for view in views
+            head.decide(job.teacher.predict([view])[job.task.judged]) for view in views
         )
         same.append(np.equal(others, plain))
     crop, flip = np.concatenate(same, axis=1).mean(axis=1) >= _INVARIANT

@@ -15,7 +15,7 @@ from keras import layers
 from kerf.core.constraint import Constraints, Mask, constrained
 from kerf.core.devices import Devices
 from kerf.data_sources.augment import Augmentation
-from kerf.evaluation.subject import Subject
+from kerf.evaluation.job import Job
 from kerf.nets.batch_statistics import without_updates
 from kerf.nets.kernels import find_kernels
 from kerf.nets.net import Net
@@ -57,7 +57,7 @@ class Recipe:
 
 
 def traced_step(
-    subject: Subject, student: Compressed, recipe: Recipe, devices: Devices
+    job: Job, student: Compressed, recipe: Recipe, devices: Devices
 ) -> tuple[Any, list[Any]]:
     """Return the step, which gives its loss, and the optimizer's state.
 
@@ -65,15 +65,15 @@ def traced_step(
     inputs, labels and sample weights. If the loss or a gradient is not finite, it changes no weight
     and gives NaN.
     """
-    task, net = subject.task, student.net
-    weights, optimizer = _optimizer(subject, student, recipe)
+    task, net = job.task, student.net
+    weights, optimizer = _optimizer(job, student, recipe)
     distill = recipe.distill if task.labelled else 1.0
-    example = next(subject.data.train.shuffled(recipe.batch_size, 0))
+    example = next(job.data.train.shuffled(recipe.batch_size, 0))
     size = len(example.inputs[0])
     held = {id(net.weights[path]) for path in student.constraints}
     moving = [v for v in net.model.non_trainable_variables if id(v) not in held]
     norms = [x for x in net.layers.values() if isinstance(x, layers.BatchNormalization)]
-    teacher, hinted = subject.teacher, student.hints and distill
+    teacher, hinted = job.teacher, student.hints and distill
     hints = HintLoss(teacher, net, student.hints, example.inputs) if hinted else None
     every = _TAUGHT if distill <= LABELS_LEAD and size >= 2 * _TAUGHT * devices.replicas else 1
     regularised = [weight for weight in net.model.trainable_weights if weight.regularizer]
@@ -136,15 +136,15 @@ def traced_step(
 
         def update() -> Any:
             optimizer.apply(gradients, number, factor)
-            obey(net, student.constraints)
+            apply_keras_constraints(net, student.constraints)
             return loss
 
         return tf.cond(sound, update, lambda: tf.constant(math.nan))
 
-    specs = subject.specs(example, size=len(example.inputs[0]))[:3]
+    specs = job.specs(example, size=len(example.inputs[0]))[:3]
     with ExitStack() as stack:
         for each in {id(net): net, id(teacher): teacher}.values():
-            stack.enter_context(sped_up(each, subject.precision))
+            stack.enter_context(sped_up(each, job.precision))
         _prepare_layers(stack, net, norms, devices, size)
         stack.enter_context(hooked([*student.hooks(), *(hints.hooks if hints else ())]))
         scalars = [tf.TensorSpec(())] * 4
@@ -152,7 +152,7 @@ def traced_step(
     return function, optimizer.state()
 
 
-def obey(net: Net, constraints: Constraints) -> None:
+def apply_keras_constraints(net: Net, constraints: Constraints) -> None:
     """Apply the weights' own Keras constraints, such as NonNeg, as Keras's optimizers do."""
     for path, weight in net.weights.items():
         if weight.trainable and weight.constraint is not None:
@@ -200,9 +200,7 @@ def _as_whole(devices: Devices, size: int, call: Callable[..., Any], x: Any, **o
     return call(tf.pad(x, padding), **options)[rows]
 
 
-def _optimizer(
-    subject: Subject, student: Compressed, recipe: Recipe
-) -> tuple[list[Any], Optimizer]:
+def _optimizer(job: Job, student: Compressed, recipe: Recipe) -> tuple[list[Any], Optimizer]:
     net = student.net
     kernels = {id(kernel.variable): kernel for kernel in find_kernels(net)[0]}
     weights, rates, orthogonal, scales = [], [], {}, {}
@@ -218,7 +216,7 @@ def _optimizer(
                 np.square(values).sum() / max(np.count_nonzero(values), 1)
             )
             # Muon costs about 20 * side FLOPs a weight, and the step itself 6 for each use.
-            uses = subject.profile.positions.get(kernel.path, 0) * recipe.batch_size
+            uses = job.profile.positions.get(kernel.path, 0) * recipe.batch_size
             side = min(weight.shape[-1], kernel.size // weight.shape[-1])
             orthogonal[index] = (
                 kernel.kind in ("convolution", "dense")

@@ -9,11 +9,11 @@ import tensorflow as tf
 from kerf.core.constraint import Constraints, projected
 from kerf.core.execution import Execution
 from kerf.data_sources.augment import Augmentation
-from kerf.evaluation.subject import Subject
+from kerf.evaluation.job import Job
 from kerf.nets.net import Net
 from kerf.recovery.compressed import Compressed
 from kerf.recovery.progress import Progress
-from kerf.recovery.step import Recipe, obey, traced_step
+from kerf.recovery.step import Recipe, apply_keras_constraints, traced_step
 from kerf.utils.arrays import generator
 
 _WARM_UP = 0.05
@@ -25,20 +25,20 @@ _PATIENCE = 20
 
 
 def train(
-    subject: Subject, student: Compressed, recipe: Recipe, execution: Execution, deadline: float
+    job: Job, student: Compressed, recipe: Recipe, execution: Execution, deadline: float
 ) -> list[float]:
     """Train the net in place, project it onto its constraints, and return each step's loss.
 
     The loss is NaN for a batch whose loss or gradient was not finite.
     """
-    net, constraints, seed = student.net, student.constraints, subject.options.seed
+    net, constraints, seed = student.net, student.constraints, job.options.seed
     _seed_random_layers(net, seed)
     state = [*net.model.variables, *(v for c in student.all_constraints() for v in c.state())]
     progress = Progress(execution, recipe, state, deadline)
-    run, optimizer_state = traced_step(subject, student, progress.recipe, execution.devices)
+    run, optimizer_state = traced_step(job, student, progress.recipe, execution.devices)
     progress.resume(optimizer_state)
-    batches = subject.data.train.shuffled(recipe.batch_size, seed, len(progress.losses))
-    scales = _LOSS_SCALES if subject.precision == "float16" else (1.0,)
+    batches = job.data.train.shuffled(recipe.batch_size, seed, len(progress.losses))
+    scales = _LOSS_SCALES if job.precision == "float16" else (1.0,)
     for step, place in progress:
         advance(net, constraints, int(place), recipe.steps)
         inputs = (batch := next(batches)).inputs
@@ -60,7 +60,7 @@ def train(
                 "gradient overflowed. Look for extreme values in the data and its labels."
             )
     advance(net, constraints, recipe.steps, recipe.steps)
-    obey(net, constraints)
+    apply_keras_constraints(net, constraints)
     project(net, constraints)
     return progress.losses
 

@@ -1,1 +1,1 @@
-"""The closed-form refit has three parts: statistics, the block walker and the solvers."""
+"""The closed-form refit has three parts: statistics, the refitter and the solvers."""

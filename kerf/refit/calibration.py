@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from kerf.core.execution import Execution
-from kerf.evaluation.subject import Subject
+from kerf.evaluation.job import Job
 from kerf.nets.kernels import Kernel, watching
 from kerf.nets.speedups import in_float32
 from kerf.nets.tree import hooked
@@ -25,15 +25,15 @@ _LARGE_WORK = 5e9
 """At these multiplications for a product with every Hessian, solving a plan takes seconds."""
 
 
-def solving_work(subject: Subject) -> int:
+def solving_work(job: Job) -> int:
     """Return the multiplications that a product of each matrix with its Hessian takes."""
-    read = (kernel for kernel in subject.kernels if kernel.source is not None)
+    read = (kernel for kernel in job.kernels if kernel.source is not None)
     return sum(kernel.size * min(kernel.layout.shape[1], WIDEST) for kernel in read)
 
 
-def is_large(subject: Subject) -> bool:
+def is_large(job: Job) -> bool:
     """Tell whether solving, and not running the model, is what a search would spend its time on."""
-    return solving_work(subject) > _LARGE_WORK
+    return solving_work(job) > _LARGE_WORK
 
 
 class Calibration:
@@ -43,24 +43,24 @@ class Calibration:
     plan gives the weights of the run that searched for it.
     """
 
-    def __init__(self, subject: Subject, execution: Execution) -> None:
-        self._subject, self._execution = subject, execution
+    def __init__(self, job: Job, execution: Execution) -> None:
+        self._job, self._execution = job, execution
         self._held: dict[str, Statistics] = {}
         self._blocks: list[list[Kernel]] = [[]]
-        for kernel in subject.kernels:
+        for kernel in job.kernels:
             if self._blocks[-1] and sum(map(_bytes, [*self._blocks[-1], kernel])) > BLOCK_BYTES:
                 self._blocks.append([])
             self._blocks[-1].append(kernel)
 
     def hold_all(self) -> "Calibration":
         """Measure every kernel now, for a search, whose roll-outs may change any of them."""
-        if len(self._held) < len(self._subject.kernels):
-            self._held = self._measured(self._subject.kernels)
+        if len(self._held) < len(self._job.kernels):
+            self._held = self._measured(self._job.kernels)
         return self
 
     def __getitem__(self, path: str) -> Statistics:
         if path not in self._held:
-            kernel = next(each for each in self._subject.kernels if each.path == path)
+            kernel = next(each for each in self._job.kernels if each.path == path)
             if kernel.source is None:
                 return Statistics.identity(kernel.layout.shape)
             self._held = {}
@@ -71,19 +71,19 @@ class Calibration:
     def diagonals(self) -> dict[str, Statistics]:
         """Return every kernel's statistics with only the Hessian's diagonal, which is small."""
         if len(self._blocks) == 1:
-            return {k.path: self[k.path].only_diagonal() for k in self._subject.kernels}
-        return self._measured(self._subject.kernels, only_diagonal=True)
+            return {k.path: self[k.path].only_diagonal() for k in self._job.kernels}
+        return self._measured(self._job.kernels, only_diagonal=True)
 
     @cached_property
     def importances(self) -> dict[str, Array]:
         """Return the importances alone, which take a few batches and not a whole pass."""
-        execution, work = self._execution, partial(importances, self._subject)
+        execution, work = self._execution, partial(importances, self._job)
         with execution.console.timed("calibrate"):
             return execution.devices.share(execution.checkpoint.remember("importances", work))
 
     @cached_property
     def padding(self) -> Padding:
-        return Padding(self._subject)
+        return Padding(self._job)
 
     def _measured(
         self, kernels: list[Kernel], only_diagonal: bool = False
@@ -92,7 +92,7 @@ class Calibration:
         console, devices = self._execution.console, self._execution.devices
         read = [kernel for kernel in kernels if kernel.source is not None]
         own = sorted(read, key=lambda k: -k.layout.shape[1])[devices.worker :: devices.workers]
-        whole = len(kernels) == len(self._subject.kernels) and not only_diagonal
+        whole = len(kernels) == len(self._job.kernels) and not only_diagonal
         part = () if whole else (kernels[0].path, only_diagonal)
         work = partial(self._measure, own, self.importances, only_diagonal)
         found = {k.path: Statistics.identity(k.layout.shape) for k in kernels}
@@ -111,9 +111,9 @@ class Calibration:
         self, kernels: Sequence[Kernel], importances: dict[str, Array], only_diagonal: bool
     ) -> dict[str, tuple[Any, ...]]:
         """Return the fields of these kernels' statistics."""
-        subject, net, padding = self._subject, self._subject.net, self.padding
-        samples, size = subject.calibration_samples, subject.profile.batch_size(64)
-        share, seed = min(size / len(samples), 1.0), subject.options.seed
+        job, net, padding = self._job, self._job.net, self.padding
+        samples, size = job.calibration_samples, job.profile.batch_size(64)
+        share, seed = min(size / len(samples), 1.0), job.options.seed
         pickers = {k.path: RowPicker(k, share, generator(seed, f"rows {k.path}")) for k in kernels}
         moments = {
             k.path: Moments(k.layout.shape[1], find_offset(net, k) is not None, only_diagonal)

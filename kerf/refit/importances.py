@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from kerf.core.data import Batch
 from kerf.evaluation.head import Head
-from kerf.evaluation.subject import Subject
+from kerf.evaluation.job import Job
 from kerf.evaluation.weighting import over
 from kerf.nets.speedups import sped_up
 from kerf.utils.arrays import Array, generator
@@ -21,22 +21,22 @@ _VOCABULARY = 2048
 """An output of more classes is taken for a vocabulary, nearly all of which is unlikely."""
 
 
-def importances(subject: Subject) -> dict[str, Array]:
+def importances(job: Job) -> dict[str, Array]:
     """Estimate the output side of a Kronecker-factored Gauss-Newton matrix, with a mean of 1.
 
     For a random projection of the model's outputs, E[gradient^2] of a weight is close to
     H_ii * importance_j, so a sum over the inputs i leaves the importance.
     """
-    kernels = [kernel for kernel in subject.kernels if kernel.source is not None]
+    kernels = [kernel for kernel in job.kernels if kernel.source is not None]
     weights = [kernel.variable.value for kernel in kernels]
-    size, rng = subject.profile.batch_size(32), generator(subject.options.seed, "importances")
-    samples = subject.calibration_samples.select(slice(_BATCHES * size))
+    size, rng = job.profile.batch_size(32), generator(job.options.seed, "importances")
+    samples = job.calibration_samples.select(slice(_BATCHES * size))
     squares: dict[str, list[Array]] = {kernel.path: [] for kernel in kernels}
-    with sped_up(subject.net, "float32"):
+    with sped_up(job.net, "float32"):
         for batch in islice(samples.batches(size), _BATCHES):
             with tf.GradientTape(watch_accessed_variables=False) as tape:
                 tape.watch(weights)
-                total = projection(subject, batch, rng)
+                total = projection(job, batch, rng)
             gradients = tape.gradient(total, weights, unconnected_gradients="zero")
             for kernel in kernels:
                 matrix = kernel.to_matrix(tf.convert_to_tensor(gradients.pop(0)).numpy())
@@ -53,9 +53,9 @@ def _pooled(squares: Array) -> Array:
     return (total / (total.mean() + 1e-30) + 0.05).astype(np.float32)
 
 
-def projection(subject: Subject, batch: Batch, rng: np.random.Generator) -> Any:
+def projection(job: Job, batch: Batch, rng: np.random.Generator) -> Any:
     """Run the net, and return a random projection of those of its answers that count."""
-    task, outputs = subject.task, subject.net(batch.inputs)
+    task, outputs = job.task, job.net(batch.inputs)
     given = ([*map(tf.constant, part)] for part in (batch.labels, batch.weights))
     total = tf.constant(0.0)
     for head, output, counts in zip(

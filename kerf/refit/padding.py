@@ -17,7 +17,7 @@ import tensorflow as tf
 from keras import layers
 
 from kerf.core.data import Batch
-from kerf.evaluation.subject import Subject
+from kerf.evaluation.job import Job
 from kerf.nets.kernels import Kernel
 from kerf.nets.profile import first_input
 from kerf.nets.speedups import sped_up
@@ -35,16 +35,16 @@ _NEGLIGIBLE = 1e-6
 
 
 class Padding:
-    def __init__(self, subject: Subject) -> None:
-        self._subject = subject
-        self._maskers = [layer for layer in subject.net.layers.values() if _makes_mask(layer)]
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._maskers = [layer for layer in job.net.layers.values() if _makes_mask(layer)]
         self._masker_calls: int | None = None
         self._by_call: dict[tuple[str, int], list[int]] = defaultdict(list)
         """These are the numbers of the masks that hold for each call of a kernel."""
         self._by_step: dict[str, list[int]] = defaultdict(list)
         """These are the same for a kernel that is called once a step, as by TimeDistributed."""
-        if self._maskers or any(_may_be_mask(p.name, p.dtype, p.shape) for p in subject.net.inputs):
-            batches = subject.calibration_samples.batches(subject.profile.batch_size(32))
+        if self._maskers or any(_may_be_mask(p.name, p.dtype, p.shape) for p in job.net.inputs):
+            batches = job.calibration_samples.batches(job.profile.batch_size(32))
             for batch in islice(batches, _SEARCHED_BATCHES):
                 if not all(mask.all() for mask in self._masks(batch.inputs)):
                     self._test(batch)
@@ -62,7 +62,7 @@ class Padding:
 
     def _masks(self, inputs: Sequence[Array]) -> list[Array]:
         """Return all that may be a mask: the nonzeros of some inputs, and what layers work out."""
-        net = self._subject.net
+        net = self._job.net
         given = (
             # A mask of queries by keys pads the keys that no query sees.
             (x != 0) if x.ndim == 2 else (x != 0).any(axis=1)
@@ -86,7 +86,7 @@ class Padding:
 
     def _test(self, batch: Batch) -> None:
         masks = self._masks(batch.inputs)
-        for path, sizes in _gradient_sizes(self._subject, batch).items():
+        for path, sizes in _gradient_sizes(self._job, batch).items():
             for number, mask in enumerate(masks):
                 if mask.ndim == 2 and len(sizes) == mask.shape[1] > 1:
                     steps = [each.reshape(len(each), -1).max(axis=1) for each in sizes]
@@ -114,9 +114,9 @@ def _hides(mask: Array, sizes: Array) -> bool:
     return bool(sizes[~mask].max() < _NEGLIGIBLE * sizes.max())
 
 
-def _gradient_sizes(subject: Subject, batch: Batch) -> dict[str, list[Array]]:
+def _gradient_sizes(job: Job, batch: Batch) -> dict[str, list[Array]]:
     """Return, for each call of each kernel, how much the outputs depend on each position."""
-    net, watched = subject.net, list[tuple[str, Any]]()
+    net, watched = job.net, list[tuple[str, Any]]()
 
     def watch(kernel: Kernel, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         given = kernel.input_of(args, kwargs)
@@ -131,12 +131,12 @@ def _gradient_sizes(subject: Subject, batch: Batch) -> dict[str, list[Array]]:
 
     hooks = [
         (kernel.source or net.layers[kernel.layer_path], partial(watch, kernel))
-        for kernel in subject.kernels
+        for kernel in job.kernels
         if kernel.source is not None or kernel.kind == "embedding"
     ]
     with sped_up(net, "float32"), hooked(hooks):  # noqa: SIM117
         with tf.GradientTape(watch_accessed_variables=False) as tape:
-            total = projection(subject, batch, generator(subject.options.seed, "padding"))
+            total = projection(job, batch, generator(job.options.seed, "padding"))
     gradients = tape.gradient(total, [x for _, x in watched], unconnected_gradients="zero")
     sizes = defaultdict(list)
     for (path, _), gradient in zip(watched, gradients, strict=True):

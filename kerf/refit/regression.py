@@ -21,7 +21,7 @@ from kerf.utils.arrays import Array
 
 
 @dataclass(frozen=True)
-class Site:
+class KernelStep:
     """A site is a kernel at the moment when a walk has reached its step."""
 
     net: Net
@@ -64,8 +64,8 @@ class Site:
 
 
 def regress(
-    ours: Site,
-    theirs: Site,
+    ours: KernelStep,
+    theirs: KernelStep,
     padding: Sequence[RealPositions],
     kept: Array | slice,
     importance: Array,

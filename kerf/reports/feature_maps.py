@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from keras import layers
 
-from kerf.evaluation.subject import Subject
+from kerf.evaluation.job import Job
 from kerf.nets.kernels import CONVOLUTIONS, DEPTHWISE, SEPARABLE
 from kerf.nets.net import Net
 from kerf.nets.speedups import in_pairs
@@ -20,11 +20,11 @@ _CHANNELS = 4
 _SMALLEST = 4
 
 
-def feature_maps(subject: Subject, compressed: Net) -> list[Maps]:
-    if not any(len(port.shape) == 3 for port in subject.net.inputs):
+def feature_maps(job: Job, compressed: Net) -> list[Maps]:
+    if not any(len(port.shape) == 3 for port in job.net.inputs):
         return []
-    inputs = subject.score_samples.take(slice(1)).inputs
-    before, after = _outputs(subject.net, inputs), _outputs(compressed, inputs)
+    inputs = job.score_samples.take(slice(1)).inputs
+    before, after = _outputs(job.net, inputs), _outputs(compressed, inputs)
     paths = [path for path in after if path in before]
     # Folding a BatchNorm changes the convolution before it, but not the activation behind it.
     paths = [path for path in paths if _is_activated(compressed.layers[path])] or paths

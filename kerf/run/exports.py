@@ -14,8 +14,8 @@ import numpy as np
 from kerf.core.errors import ExportError, MismatchError
 from kerf.core.quantized import FLOAT_BITS, Quantized
 from kerf.core.report import FileReport
+from kerf.evaluation.job import Job
 from kerf.evaluation.scores import Scores
-from kerf.evaluation.subject import Subject
 from kerf.evaluation.task import Predict
 from kerf.nets.net import Net
 from kerf.run.matching import mismatch
@@ -36,17 +36,17 @@ _COMPARED = ("ram_bytes", "flash_bytes", "compiled_bytes", "cycles")
 
 class Exports:
     def __init__(
-        self, subject: Subject, targets: Sequence[Target], asked: bool, deployment: Deployment
+        self, job: Job, targets: Sequence[Target], asked: bool, deployment: Deployment
     ) -> None:
         """`asked` says that --exports names the targets, so that none may be skipped."""
-        self.subject, self.targets, self.deployment = subject, targets, deployment
+        self.job, self.targets, self.deployment = job, targets, deployment
         self._asked, self._console = asked, deployment.execution.console
         self._originals = Path(tempfile.mkdtemp(prefix="kerf-"))
         weakref.finalize(self, shutil.rmtree, self._originals, ignore_errors=True)
         self._tried = False
         self._skipped: dict[str, str] = {}
         self._before: dict[str, FileReport] = {}
-        self._inputs = subject.data.validation.take(slice(subject.profile.batch_size(32))).inputs
+        self._inputs = job.data.validation.take(slice(job.profile.batch_size(32))).inputs
 
     def try_original(self) -> None:
         """Export the original, so that a format that fails does so before the search."""
@@ -56,7 +56,7 @@ class Exports:
             for target in self._console.track(list(self.targets), "try exports"):
                 try:
                     given = (self._originals, self._inputs, self.deployment.calibrated(target))
-                    notes = write_checked(target, self.subject.net, *given)[2]
+                    notes = write_checked(target, self.job.net, *given)[2]
                     self._before[target.name] = notes.figures
                 except ExportError as error:
                     self._skipped[target.name] = self._give_up(target, error)
@@ -64,10 +64,10 @@ class Exports:
 
     def expected_seconds(self) -> float:
         """Estimate the end of the run: measuring the model, then each of its files."""
-        subject = self.subject
-        inputs = subject.data.validation.take(slice(subject.profile.batch_size())).inputs
-        (milliseconds,) = time_alternately([partial(subject.net.predict, inputs)])
-        test_pass = milliseconds / 1000 * len(subject.data.test) / len(inputs[0])
+        job = self.job
+        inputs = job.data.validation.take(slice(job.profile.batch_size())).inputs
+        (milliseconds,) = time_alternately([partial(job.net.predict, inputs)])
+        test_pass = milliseconds / 1000 * len(job.data.test) / len(inputs[0])
         files = len(self.targets) if self._tried else 0
         passes = 2 * (2 + files)  # The original may have to run beside each.
         return passes * test_pass + 1.1 * self._console.seconds.get("export", 0.0) + files + 1
@@ -107,7 +107,7 @@ class Exports:
                     shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
             for target in (each for each in written if each.timed):  # The machine is quiet now.
                 files[target.name] |= self._time(target, folder) | self._load(target, folder)
-        if _is_compressed(net, quantized, self.subject.net):
+        if _is_compressed(net, quantized, self.job.net):
             deployed = self.deployment.target.name
             # Against the original at 8 bits, 8 bits can't be expected to gain.
             for target in (each for each in written if not each.only_integers):

@@ -15,7 +15,7 @@ from kerf.core.errors import KerfError
 from kerf.core.execution import Execution
 from kerf.core.plan import Plan
 from kerf.core.report import Report
-from kerf.evaluation.subject import Subject
+from kerf.evaluation.job import Job
 from kerf.nets.net import Net
 from kerf.nets.opening.closing import closed
 from kerf.nets.rewrite import custom_objects
@@ -36,17 +36,17 @@ from kerf.utils.console import Console
 
 
 def finished_result(
-    settings: Settings, subject: Subject, execution: Execution, digests: dict[str, str]
+    settings: Settings, job: Job, execution: Execution, digests: dict[str, str]
 ) -> Result:
     if execution.devices.worker:
         raise KerfError("The run has finished. The chief's --output_dir holds its result.")
     folder = Path(str(settings.output_dir)).expanduser()
     report, plan = json_report.read(folder / "report.json"), Plan.read(folder)
     check_inputs(folder, digests, report.get("digests", {}))
-    restored = _restored(folder, subject.net, settings.allow_code)
+    restored = _restored(folder, job.net, settings.allow_code)
 
     def model() -> Any:
-        return _rebuilt(settings, plan, report, subject) if restored is None else restored
+        return _rebuilt(settings, plan, report, job) if restored is None else restored
 
     return Result(model, plan, report, partial(_copy, settings, report), summary, page)
 
@@ -62,7 +62,7 @@ def _restored(folder: Path, original: Net, allow_code: bool) -> Any:
     return None
 
 
-def _rebuilt(settings: Settings, plan: Plan, report: Report, subject: Subject) -> Any:
+def _rebuilt(settings: Settings, plan: Plan, report: Report, job: Job) -> Any:
     """Apply the run's plan again, which gives its weights wherever a run repeats."""
     folder, settings = settings.output_dir, under_plan(settings, plan)
     execution = Execution(Console(settings.quiet))
@@ -70,10 +70,10 @@ def _rebuilt(settings: Settings, plan: Plan, report: Report, subject: Subject) -
 
     def rebuild() -> Any:
         with global_state_kept():
-            train_if_builtin(settings, subject, execution)
-            deployment = deployment_for(settings, subject, execution)
-            net = Chain(settings, plan, subject, deployment, execution).run().compressed.net
-            if not _is_the_result(net, subject, report):
+            train_if_builtin(settings, job, execution)
+            deployment = deployment_for(settings, job, execution)
+            net = Chain(settings, plan, job, deployment, execution).run().compressed.net
+            if not _is_the_result(net, job, report):
                 raise KerfError(
                     f"No file in {folder} holds a Keras model, and its plan gives other weights "
                     "here than it gave that run, as after a --time_limit or on another processor. "
@@ -85,11 +85,11 @@ def _rebuilt(settings: Settings, plan: Plan, report: Report, subject: Subject) -
     return outside_scope(rebuild)
 
 
-def _is_the_result(net: Net, subject: Subject, report: Report) -> bool:
+def _is_the_result(net: Net, job: Job, report: Report) -> bool:
     """A report of version 1 has no digest of the result, and its `after` is the Keras model's."""
     if digest := report["digests"].get("result"):
         return net.digest() == digest
-    metric = subject.evaluate(net.predict, subject.data.test)
+    metric = job.evaluate(net.predict, job.data.test)
     return math.isclose(metric, report["after"]["metric"], rel_tol=1e-5)
 
 

@@ -22,17 +22,21 @@ class Gate:
     def judge(self, before: Scores, after: Scores) -> tuple[float, list[str]]:
         """Return the largest drop of an output's main metric, and what exceeds the limit."""
         drops, faults = [], []
-        for (gauge, old), (_, new) in zip(before.metrics, after.metrics, strict=True):
-            if not gauge.held:
+        for (output_metric, old), (_, new) in zip(before.metrics, after.metrics, strict=True):
+            if not output_metric.held:
                 continue
-            metric, unit = gauge.metric, gauge.metric.unit(old[0], self.relative)
-            same = after.deviation(gauge.output) < _FLOAT_ROUNDING
+            metric, unit = output_metric.metric, output_metric.metric.unit(old[0], self.relative)
+            same = after.deviation(output_metric.output) < _FLOAT_ROUNDING
             drops.append(drop := 0.0 if same else float(metric.drop(old[0], new[0], self.relative)))
             error = abs(metric.drop(old[0], old[0] + standard_error(new, old), self.relative))
             if not math.isfinite(old[0]):
-                faults.append(f"can't be judged, as the original's {gauge.title} is {old[0]}")
+                faults.append(
+                    f"can't be judged, as the original's {output_metric.title} is {old[0]}"
+                )
             elif not drop <= self.most + 1e-9:
-                faults.append(f"loses {drop:.3g}{unit} ± {error:.2g}{unit} of {gauge.title}")
+                faults.append(
+                    f"loses {drop:.3g}{unit} ± {error:.2g}{unit} of {output_metric.title}"
+                )
         for fall in after.falls_from(before):
             if 100 * (fall.before - fall.after) > self.most:
                 faults.append(f"takes the {fall.title} from {fall.before:.1%} to {fall.after:.1%}")

@@ -2,10 +2,10 @@
 
 import math
 
-from kerf.evaluation.gauges import Gauge
 from kerf.evaluation.head import Kind
 from kerf.evaluation.measurement import standard_error
 from kerf.evaluation.metric import DEVIATION
+from kerf.evaluation.output_metrics import OutputMetric
 from kerf.evaluation.scores import Scores
 
 _POINT = 0.01
@@ -23,28 +23,32 @@ def mismatch(model: Scores, file: Scores, samples: int, integers_demanded: bool)
 
     An output of values that has no metric of its own is held to its deviation from the original.
     """
-    judged = {gauge.output for gauge, _ in model.metrics}
+    judged = {output_metric.output for output_metric, _ in model.metrics}
     pairs = zip(model.metrics + model.likeness, file.metrics + file.likeness, strict=True)
-    for (gauge, wanted), (_, got) in pairs:
-        held = gauge.held or (gauge.metric == DEVIATION and gauge.output not in judged)
-        if not held or not math.isfinite(wanted[0]):
+    for (output_metric, wanted), (_, got) in pairs:
+        stands_in = output_metric.metric == DEVIATION and output_metric.output not in judged
+        if not (output_metric.held or stands_in) or not math.isfinite(wanted[0]):
             continue
-        if gauge.meter.head.kind is Kind.VALUES:
-            noise = file.deviation(gauge.output) - model.deviation(gauge.output)
+        if output_metric.meter.head.kind is Kind.VALUES:
+            noise = file.deviation(output_metric.output) - model.deviation(output_metric.output)
             if integers_demanded or abs(noise) < _UNNOTICED:
                 continue
-        lost = (wanted[0] - got[0]) * (1 if gauge.metric.higher_is_better else -1)
-        if not lost <= _allowance(gauge, wanted[0], samples) + 2 * standard_error(got, wanted):
-            ours, theirs = map(gauge.metric.text, (got[0], wanted[0]))
+        lost = (wanted[0] - got[0]) * (1 if output_metric.metric.higher_is_better else -1)
+        if not lost <= _allowance(output_metric, wanted[0], samples) + 2 * standard_error(
+            got, wanted
+        ):
+            ours, theirs = map(output_metric.metric.text, (got[0], wanted[0]))
             return (
-                f"its {gauge.title} is {ours} on {samples:,} test samples, and the compressed "
+                f"its {output_metric.title} is {ours} on {samples:,} test samples, and the compressed "
                 f"model's is {theirs}"
             )
     return None
 
 
-def _allowance(gauge: Gauge, value: float, samples: int) -> float:
-    if gauge.metric.higher_is_better:
+def _allowance(output_metric: OutputMetric, value: float, samples: int) -> float:
+    if output_metric.metric.higher_is_better:
         return max(_POINT * max(value, 1), _CLOSE_CALLS / samples)
-    in_own_units = gauge.meter.head.kind is Kind.VALUES and gauge.metric != DEVIATION
+    in_own_units = (
+        output_metric.meter.head.kind is Kind.VALUES and output_metric.metric != DEVIATION
+    )
     return max(_ERROR_SHARE * abs(value), 0.0 if in_own_units else _POINT)

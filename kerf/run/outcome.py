@@ -83,7 +83,7 @@ class Outcome:
         with run_folder.staged(folder) as draft:
             if origin := self.compressed.net.origin:
                 save_preprocessor(origin.preprocessor, draft)
-            quantized = self.compressed.quantized(self.exports.subject)
+            quantized = self.compressed.quantized(self.exports.job)
             net, scored = self.compressed.net, self.scored
             report["files"], scores = self.exports.write(net, quantized, draft, scored)
             shipped = self.exports.shipped(scores)
@@ -138,7 +138,7 @@ class Outcome:
     def _maps(self) -> list[Maps]:
         if not self.settings.include_samples:  # A first layer's maps show the sample itself.
             return []
-        return feature_maps(self.exports.subject, self.compressed.net)
+        return feature_maps(self.exports.job, self.compressed.net)
 
 
 def check_room_for_preprocessor(net: Net, folder: Path) -> None:

@@ -9,10 +9,10 @@ import numpy as np
 import tensorflow as tf
 
 import kerf
-from kerf.core.report import GaugeReport, ModelReport, RecoveryReport, Report, StageReport
+from kerf.core.report import ModelReport, OutputMetricReport, RecoveryReport, Report, StageReport
+from kerf.evaluation.job import Job
 from kerf.evaluation.measurement import standard_error
 from kerf.evaluation.scores import Scores
-from kerf.evaluation.subject import Subject
 from kerf.learners.base import Levels, Planner
 from kerf.nets.kernels import find_kernels, uncompressed_matrices
 from kerf.nets.net import Net
@@ -24,12 +24,12 @@ from kerf.run.scoring import Scored
 from kerf.targets.deployment import Deployment
 
 
-def describe_subject(subject: Subject) -> str:
-    data, task = subject.data, subject.task
+def describe_job(job: Job) -> str:
+    data, task = job.data, job.task
     losses = ", ".join(loss.formula.name for loss in task.losses.values()) or "none (no labels)"
-    metrics = ", ".join(gauge.title for gauge in task.gauges)
+    metrics = ", ".join(output_metric.title for output_metric in task.output_metrics)
     return (
-        f"{subject.net.model.name}: {subject.net.model.count_params():,} parameters, gives "
+        f"{job.net.model.name}: {job.net.model.count_params():,} parameters, gives "
         f"{task.head.kind.value}. Loss: {losses}. Metric: {metrics}. Samples: "
         f"{len(data.train):,} train, {len(data.validation):,} validation, {len(data.test):,} test."
     )
@@ -62,7 +62,7 @@ def describe_stage(
 
 
 def make_report(
-    subject: Subject,
+    job: Job,
     compressed: Compressed,
     stages: list[StageReport],
     recovery: RecoveryReport,
@@ -70,8 +70,8 @@ def make_report(
     scored: Scored,
 ) -> Report:
     """Until there are files, the model in memory gives the headline."""
-    execution, timing, task = deployment.execution, deployment.options, subject.task
-    after = _describe_model(subject, compressed.net, scored.model)
+    execution, timing, task = deployment.execution, deployment.options, job.task
+    after = _describe_model(job, compressed.net, scored.model)
     after["in_memory"] = scored.model.figures()
     return {
         "format": FORMAT,
@@ -81,14 +81,14 @@ def make_report(
             "tensorflow": tf.__version__,
             "keras": keras.__version__,
         },
-        "model": subject.net.model.name,
+        "model": job.net.model.name,
         "metric": {"name": task.metric.name, "higher_is_better": task.metric.higher_is_better},
         "metrics": _describe_metrics(scored.original, scored.model),
-        "samples": {name: len(samples) for name, samples in vars(subject.data).items()},
-        "precision": subject.precision,
+        "samples": {name: len(samples) for name, samples in vars(job.data).items()},
+        "precision": job.precision,
         "devices": execution.devices.replicas,
         "timing": {"batch": timing.latency_batch, "threads": timing.latency_threads},
-        "before": _describe_model(subject, subject.net, scored.original),
+        "before": _describe_model(job, job.net, scored.original),
         "after": after,
         "uncompressed": _uncompressed(compressed.net),
         "stages": stages,
@@ -112,17 +112,17 @@ def set_headline(report: Report, original: Scores, shipped: str | None, scores: 
     report["after"] |= _describe_scores(scores)
 
 
-def _describe_metrics(old: Scores, new: Scores) -> dict[str, GaugeReport]:
+def _describe_metrics(old: Scores, new: Scores) -> dict[str, OutputMetricReport]:
     return {
-        gauge.title: {
-            "name": gauge.metric.name,
-            "higher_is_better": gauge.metric.higher_is_better,
-            "output": gauge.meter.head.name,
-            "held": gauge.held,
+        output_metric.title: {
+            "name": output_metric.metric.name,
+            "higher_is_better": output_metric.metric.higher_is_better,
+            "output": output_metric.meter.head.name,
+            "held": output_metric.held,
             "standard_error": standard_error(after),
             "standard_error_of_change": standard_error(after, before),
         }
-        for (gauge, before), (_, after) in zip(old.metrics, new.metrics, strict=True)
+        for (output_metric, before), (_, after) in zip(old.metrics, new.metrics, strict=True)
     }
 
 
@@ -130,7 +130,7 @@ def _describe_scores(scores: Scores) -> ModelReport:
     return cast(ModelReport, {**scores.figures(), "recall": scores.recall()})
 
 
-def _describe_model(subject: Subject, net: Net, scores: Scores) -> ModelReport:
+def _describe_model(job: Job, net: Net, scores: Scores) -> ModelReport:
     """The sparsity is that of all matrices, whether or not Kerf can compress them."""
     matrices = [*(kernel.variable for kernel in find_kernels(net)[0]), *uncompressed_matrices(net)]
     weights = sum(math.prod(matrix.shape) for matrix in matrices)
@@ -140,7 +140,7 @@ def _describe_model(subject: Subject, net: Net, scores: Scores) -> ModelReport:
         "parameters": int(net.model.count_params()),
         "nonzero_kernel_weights": nonzero,
         "sparsity": (weights - nonzero) / max(weights, 1),
-        "flops": profile(net, subject.data.train.take(slice(1)).inputs).flops,
+        "flops": profile(net, job.data.train.take(slice(1)).inputs).flops,
     }
 
 

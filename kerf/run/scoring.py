@@ -3,16 +3,16 @@
 from functools import partial
 
 from kerf.core.execution import Execution
+from kerf.evaluation.job import Job
 from kerf.evaluation.scores import Examiner, Scores
-from kerf.evaluation.subject import Subject
 from kerf.evaluation.task import Predict
 from kerf.nets.net import Net
 
 
 class Scored:
-    def __init__(self, subject: Subject, compressed: Net, execution: Execution) -> None:
-        self._examiner, self._execution = Examiner(subject, execution.console), execution
-        self.digest, self.samples = compressed.digest(), len(subject.data.test)
+    def __init__(self, job: Job, compressed: Net, execution: Execution) -> None:
+        self._examiner, self._execution = Examiner(job, execution.console), execution
+        self.digest, self.samples = compressed.digest(), len(job.data.test)
         self.original = self.of(self._examiner.original, "original")
         self.model = self.of(compressed.predict, "compressed")
 

@@ -6,35 +6,39 @@ import numpy as np
 import tensorflow as tf
 
 from kerf.evaluation.head import Head, Kind
+from kerf.evaluation.job import Job
 from kerf.evaluation.meters import RareRecall
-from kerf.evaluation.subject import Subject
 from kerf.utils.arrays import Array, generator
 from kerf.utils.bundles import digest
 
 
-def task_digest(subject: Subject) -> str:
+def task_digest(job: Job) -> str:
     """Names don't count, since Keras numbers its objects as they are made."""
-    first, second = _figures(subject), _figures(subject)
+    first, second = _figures(job), _figures(job)
     # A function that draws random numbers has no figure to know it by.
     figures = [a if a == b else None for a, b in zip(first, second, strict=True)]
     return digest(figures)
 
 
-def _figures(subject: Subject) -> list[str]:
+def _figures(job: Job) -> list[str]:
     """Return each metric and loss of made-up answers, to three digits, as processors differ."""
-    task, random = subject.task, generator(0, "task digest")
-    samples = subject.data.train.draw(subject.affordable(1e10, 2, 64), 0, "digest")
+    task, random = job.task, generator(0, "task digest")
+    samples = job.data.train.draw(job.affordable(1e10, 2, 64), 0, "digest")
 
     def made_up(inputs: Sequence[Array]) -> list[Array]:
-        pairs = zip(task.heads, subject.net.predict(inputs), strict=True)
+        pairs = zip(task.heads, job.net.predict(inputs), strict=True)
         return [_answers(head, random.standard_normal(x.shape, np.float32)) for head, x in pairs]
 
-    asked = [gauge for gauge in task.gauges if not isinstance(gauge.meter, RareRecall)]
+    asked = [
+        output_metric
+        for output_metric in task.output_metrics
+        if not isinstance(output_metric.meter, RareRecall)
+    ]
     figures = [f"{g.output} {g.metric.name}" for g in asked if g.meter.compares]
-    if labelled := [gauge for gauge in asked if not gauge.meter.compares]:
-        values = subject.measure(made_up, samples, gauges=labelled, parts=1)[:, 0]
+    if labelled := [output_metric for output_metric in asked if not output_metric.meter.compares]:
+        values = job.measure(made_up, samples, output_metrics=labelled, parts=1)[:, 0]
         figures += [f"{g.output} {x:.3g}" for g, x in zip(labelled, values, strict=True)]
-    batch = next(subject.batches(samples))
+    batch = next(job.batches(samples))
     outputs = made_up(batch.inputs)
     for (index, loss), labels in zip(task.losses.items(), batch.labels, strict=True):
         value = loss(labels, tf.constant(outputs[index]), loss.weights(labels, None, None))

@@ -12,8 +12,8 @@ from kerf.config.settings import Settings
 from kerf.core.execution import Execution
 from kerf.data_sources.augment import Augmentation
 from kerf.data_sources.splits import fingerprints, weight_fingerprints
+from kerf.evaluation.job import Job
 from kerf.evaluation.losses import stock_title
-from kerf.evaluation.subject import Subject
 from kerf.nets import builtin
 from kerf.recovery.compressed import Compressed
 from kerf.recovery.fine_tuning import RecoveryOptions
@@ -27,21 +27,21 @@ _TRAINING_SHARE = 0.4
 """Training gets this share of a time limit, since the rest must do for compressing."""
 
 
-def train_if_builtin(settings: Settings, subject: Subject, execution: Execution) -> None:
+def train_if_builtin(settings: Settings, job: Job, execution: Execution) -> None:
     """Train the net in place, or give it the weights cached from the same training."""
     if settings.model not in builtin.NAMES:
         return
-    model, console, devices = subject.net.model, execution.console, execution.devices
-    steps = settings.train_steps or settings.pick(RecoveryOptions).steps_for(subject, epochs=30)
+    model, console, devices = job.net.model, execution.console, execution.devices
+    steps = settings.train_steps or settings.pick(RecoveryOptions).steps_for(job, epochs=30)
     with console.timed("train"):
-        path = _cache_path(settings, subject, steps)
-        if devices.share(not devices.worker and _load_cached(subject, path, console)):
+        path = _cache_path(settings, job, steps)
+        if devices.share(not devices.worker and _load_cached(job, path, console)):
             model.set_weights(devices.share(model.get_weights()))
             return
         augmentation = Augmentation(crop=bool(settings.augment), flip=bool(settings.augment))
         recipe = Recipe("train", steps, settings.batch_size, 2e-3, 0.0, augmentation)
         deadline = execution.clock.deadline(_TRAINING_SHARE)
-        losses = train(subject, Compressed(subject.net), recipe, execution, deadline)
+        losses = train(job, Compressed(job.net), recipe, execution, deadline)
     if path and len(losses) == steps and not devices.worker:
         try:
             with atomic(path) as draft:
@@ -50,29 +50,29 @@ def train_if_builtin(settings: Settings, subject: Subject, execution: Execution)
             console.warn(f"Can't cache the trained net in {path.parent}: {error.strerror}.")
 
 
-def _load_cached(subject: Subject, path: Path | None, console: Console) -> bool:
+def _load_cached(job: Job, path: Path | None, console: Console) -> bool:
     if not path or not path.is_file():
         return False
     try:
         with np.load(path) as cached:
-            subject.net.model.set_weights(list(cached.values()))
+            job.net.model.set_weights(list(cached.values()))
     except (OSError, EOFError, ValueError, zipfile.BadZipFile):
         console.warn(f"The cached net {path} is damaged, so it is trained again.")
         return False
-    console.say(f"Using the {subject.net.model.name} that was trained earlier ({path}).")
+    console.say(f"Using the {job.net.model.name} that was trained earlier ({path}).")
     return True
 
 
-def _cache_path(settings: Settings, subject: Subject, steps: int) -> Path | None:
+def _cache_path(settings: Settings, job: Job, steps: int) -> Path | None:
     """A net that the user's own loss trains has none, as no key tells when that code changes."""
     recipe: list[object] = [steps, settings.batch_size, settings.seed]
     recipe += [
         bool(settings.augment),
         settings.input_scale or 1.0,
         settings.input_offset,
-        subject.precision,
+        job.precision,
     ]
-    for loss in subject.task.losses.values():
+    for loss in job.task.losses.values():
         function, labels = loss.formula.function, loss.formula.head.labels
         assert labels is not None
         if not stock_title(function):
@@ -81,8 +81,8 @@ def _cache_path(settings: Settings, subject: Subject, steps: int) -> Path | None
         weights = None if labels.class_weights is None else labels.class_weights.tolist()
         recipe += [loss.formula.name, config, weights, labels.ignored]
     digest = hashlib.sha256(json.dumps(recipe, default=repr).encode())
-    digest.update(fingerprints(subject.data.train, with_labels=True).tobytes())
-    if subject.data.train.weights:
-        digest.update(weight_fingerprints(subject.data.train).tobytes())
-    name = f"{subject.net.model.name}-{digest.hexdigest()[:16]}.npz"
+    digest.update(fingerprints(job.data.train, with_labels=True).tobytes())
+    if job.data.train.weights:
+        digest.update(weight_fingerprints(job.data.train).tobytes())
+    name = f"{job.net.model.name}-{digest.hexdigest()[:16]}.npz"
     return cache_dir() / f"nets-v{_CACHE_VERSION}" / name

@@ -14,8 +14,8 @@ from kerf.core.errors import KerfError
 from kerf.core.execution import Execution
 from kerf.core.plan import Plan, Stage
 from kerf.core.report import RecoveryReport, StageReport
-from kerf.evaluation.subject import Subject
-from kerf.learners.base import Learner, Levels, Planner
+from kerf.evaluation.job import Job
+from kerf.learners.base import BaseLearner, Levels, Planner
 from kerf.learners.registry import LAST, find_chain, find_learner, learner_class
 from kerf.nets.net import Net
 from kerf.recovery.compressed import Compressed
@@ -49,14 +49,14 @@ class Chain:
         self,
         settings: Settings,
         plan: Plan | None,
-        subject: Subject,
+        job: Job,
         deployment: Deployment,
         execution: Execution,
     ) -> None:
-        self.subject, self.deployment, self.execution = subject, deployment, execution
+        self.job, self.deployment, self.execution = job, deployment, execution
         self._settings, self._entries = settings, find_chain(str(settings.learner))
         self._search, self._recovery = search_options(settings), settings.pick(RecoveryOptions)
-        self.steps = self._recovery.steps(subject)
+        self.steps = self._recovery.steps(job)
         self._given: dict[str, Levels | None] = dict.fromkeys(self._entries)
         if plan is not None:
             self._given = dict(zip(self._entries, (s.levels for s in plan.stages), strict=True))
@@ -84,7 +84,7 @@ class Chain:
             budgets = (
                 replace(self._budgets(name), max_bytes=None) if planners else self._budgets(name)
             )
-            planners.append(self._planner(name, self.subject, budgets, self.execution))
+            planners.append(self._planner(name, self.job, budgets, self.execution))
             known = not any(getattr(each, "adds_layers", False) for each in planners[:-1])
             planners[-1].check(levels if levels and known else {})
         return planners
@@ -100,23 +100,21 @@ class Chain:
         # Trimming can still keep a size. A time is only checked, on the file.
         return replace(Budgets(**own), keep_latency=None, levels_given=True)
 
-    def _planner(
-        self, name: str, subject: Subject, budgets: Budgets, execution: Execution
-    ) -> Planner:
-        kind, rollouts = learner_class(name), self.rollouts(subject)
+    def _planner(self, name: str, job: Job, budgets: Budgets, execution: Execution) -> Planner:
+        kind, rollouts = learner_class(name), self.rollouts(job)
         resolved = {"finetune_steps": self.steps, "ddpg_state": self._search.ddpg_state}
         options = self._settings.pick(kind.Options, rollouts=rollouts, **resolved)
-        return kind(name, subject, budgets, options, self.deployment, execution)
+        return kind(name, job, budgets, options, self.deployment, execution)
 
-    def rollouts(self, subject: Subject) -> int:
-        return self._settings.rollouts or default_rollouts(subject, self._search)
+    def rollouts(self, job: Job) -> int:
+        return self._settings.rollouts or default_rollouts(job, self._search)
 
     def _restore(self, saved: Mapping[str, SavedAgent], planners: Sequence[Planner]) -> None:
         """A portable agent serves any model, and one with an index only the same units."""
         path, found = Path(str(self._settings.agent)), False
         for planner in planners:
             agent, units = saved.get(planner.name), [unit.name for unit in planner.units]
-            grown = planner.has_new_levels or planner.subject.net.origin is not None
+            grown = planner.has_new_levels or planner.job.net.origin is not None
             if agent and (self._search.starts_trained or agent.units == units):
                 self._experience[planner.name] = agent.experience(path, self._search.ddpg.hidden)
                 found = True
@@ -142,7 +140,7 @@ class Chain:
             return planner.fixed_levels(), ()
         experience, rollouts = (
             self._experience[planner.name],
-            rollouts or self.rollouts(planner.subject),
+            rollouts or self.rollouts(planner.job),
         )
         # Fine-tuning wins more from a second than the search does.
         time_share = 0.3 if self.steps else 0.6
@@ -176,7 +174,7 @@ class Chain:
     def _through(self, given: Mapping[str, Levels | None], steps: int, section: str) -> Compression:
         console, stages, entries = self.execution.console, [], []
         name = next(iter(given))
-        learner = self.first.first_learner(name) or self._learner(name, self.subject, name)
+        learner = self.first.first_learner(name) or self._learner(name, self.job, name)
         compressed: Compressed | None = None
         earlier: RecoveryReport | None = None
         for index, (name, levels) in enumerate(given.items()):
@@ -188,14 +186,14 @@ class Chain:
                         self._recover(learner, compressed, early, part, 0.0, 0.5),
                         steps - early,
                     )
-                learner = self._learner(name, self.subject.with_net(compressed.net), part)
+                learner = self._learner(name, self.job.with_net(compressed.net), part)
             levels, trials = self.plan(learner) if levels is None else (levels, ())
             learner.check(levels if self._given.get(name) else {})
             if self._given.get(name) is not None:
                 _note_unnamed(learner, levels, is_last=index == len(given) - 1)
             with console.timed("apply"):
                 compressed = _on_top_of(compressed, learner.apply(levels))
-            _check_finite(name, self.subject.net, compressed.net)
+            _check_finite(name, self.job.net, compressed.net)
             options = {option: getattr(self._settings, option) for option in entry.options}
             options = {option: value for option, value in options.items() if value is not None}
             stages.append(Stage(name, options, levels))
@@ -214,26 +212,26 @@ class Chain:
         reports = [cast(StageReport, {**report, **figures}) for report, figures in entries]
         return Compression(compressed, Plan(tuple(stages)), reports, recovery)
 
-    def _learner(self, name: str, subject: Subject, section: str) -> Learner:
-        learner = self._planner(name, subject, self._budgets(name), self.execution.section(section))
-        assert isinstance(learner, Learner)
+    def _learner(self, name: str, job: Job, section: str) -> BaseLearner:
+        learner = self._planner(name, job, self._budgets(name), self.execution.section(section))
+        assert isinstance(learner, BaseLearner)
         return learner
 
     def _recover(
-        self, learner: Learner, compressed: Compressed, steps: int, section: str, *timing: float
+        self, learner: BaseLearner, compressed: Compressed, steps: int, section: str, *timing: float
     ) -> RecoveryReport:
         execution = learner.execution.section(section)
         with execution.console.timed("recover"):
             return recover(learner.source, compressed, steps, self._recovery, execution, *timing)
 
 
-def _note_unnamed(learner: Learner, levels: Levels, is_last: bool) -> None:
+def _note_unnamed(learner: BaseLearner, levels: Levels, is_last: bool) -> None:
     """Say which units a saved plan leaves out. Before the last stage, a later one may take them."""
     unnamed = [unit for unit in learner.units if unit.name not in levels]
     learner.skipped |= {unit.name: "the plan doesn't name it" for unit in unnamed}
     if unnamed and is_last:
         sizes = {id(w): math.prod(w.shape) for unit in unnamed for w in unit.variables}
-        share = sum(sizes.values()) / learner.subject.net.model.count_params()
+        share = sum(sizes.values()) / learner.job.net.model.count_params()
         names = gist(", ".join(unit.name for unit in unnamed), 120)
         learner.execution.console.warn(
             f"The plan doesn't name {names}, so {learner.name} leaves {share:.0%} of the model's "

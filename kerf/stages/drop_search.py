@@ -22,7 +22,7 @@ _FEWEST = 5
 
 def run_within_drop(chain: Chain) -> Compression:
     budgets = chain.first.budgets  # A search at another size replaces the planner's own.
-    validation = chain.subject.data.validation
+    validation = chain.job.data.validation
     searches = not (budgets.max_bytes or budgets.max_ram or budgets.keep_latency)
     if searches and len(validation) < _FEWEST:
         raise KerfError(
@@ -47,7 +47,7 @@ def _judged(chain: Chain, compression: Compression, budgets: Budgets) -> Drop:
     compressed, execution = compression.compressed, chain.execution
     hooks = compressed.hooks() if chain.deployment.target.integer_kernels else ()
     with hooked(hooks), execution.console.timed("evaluate"):
-        drop = judge_drop(chain.subject, compressed.net, budgets.relative_drop)
+        drop = judge_drop(chain.job, compressed.net, budgets.relative_drop)
         drop = Drop(*execution.devices.share(drop))
     execution.console.say(f"On the validation samples that loses {drop}.")
     return drop
@@ -58,7 +58,7 @@ def _smallest_within(chain: Chain, budgets: Budgets) -> tuple[Compression, list[
     execution, space, allowed = chain.execution, chain.first.space, budgets.max_drop or 0.0
     low, high = math.log(max(float(space.cost(space.harshest)), _SMALLEST)), 0.0
     seen: list[tuple[float, float]] = []
-    best, tries, rollouts = None, list[DropReport](), chain.rollouts(chain.subject) // 2
+    best, tries, rollouts = None, list[DropReport](), chain.rollouts(chain.job) // 2
     for number in range(_TRIES + 1):
         start = time.perf_counter()
         place = _next_place(low, high, seen, allowed) if number < _TRIES else 0.0
@@ -79,7 +79,7 @@ def _smallest_within(chain: Chain, budgets: Budgets) -> tuple[Compression, list[
     if best is None:
         execution.console.warn(
             f"No size was shown to be within --max_drop {allowed:g} on "
-            f"{len(chain.subject.data.validation):,} validation samples, so the largest that was "
+            f"{len(chain.job.data.validation):,} validation samples, so the largest that was "
             f"tried is kept. It loses {drop}. A larger x_val narrows that margin."
         )
     return best or latest, tries

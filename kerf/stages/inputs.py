@@ -1,4 +1,4 @@
-"""This module turns the user's model and data into a checked `Subject`."""
+"""This module turns the user's model and data into a checked `Job`."""
 
 import dataclasses
 import math
@@ -29,8 +29,8 @@ from kerf.data_sources.splits import fingerprints, weight_fingerprints
 from kerf.evaluation.chance import warn_near_chance
 from kerf.evaluation.corrupt import without_wild_labels
 from kerf.evaluation.inference import TaskOptions, infer_task
+from kerf.evaluation.job import Job, JobOptions
 from kerf.evaluation.scale_check import check_scaling
-from kerf.evaluation.subject import Subject, SubjectOptions
 from kerf.evaluation.task import Task
 from kerf.nets import builtin
 from kerf.nets.checks import check_copy, check_outputs, check_tokens, warn_of_unknown_words
@@ -55,7 +55,7 @@ _TRIAL_OUTPUT_VALUES = 20_000_000
 
 def load_inputs(
     given: UserObjects, settings: Settings, console: Console
-) -> tuple[Settings, Subject, Execution]:
+) -> tuple[Settings, Job, Execution]:
     """The settings come back with the default model and dataset filled in."""
     if keras.backend.backend() != "tensorflow":
         raise KerfError("Kerf needs Keras's TensorFlow backend. Set KERAS_BACKEND=tensorflow.")
@@ -90,40 +90,40 @@ def load_inputs(
         task, data = _task(net, trial, data, options)
     for note in task.notes:
         console.warn(note)
-    subject = Subject(net, net, task, data, settings.pick(SubjectOptions))
+    job = Job(net, net, task, data, settings.pick(JobOptions))
     can_augment(net, settings.augment)
-    _ = subject.left_alone
+    _ = job.left_alone
     if min(settings.batch_size, len(data.train)) < devices.replicas:
         raise KerfError(f"--batch_size must give each of the {devices.replicas} devices a sample.")
     if not is_builtin:
         if preprocessor is None and _scale_is_open(settings):
-            check_scaling(subject)
-        warn_near_chance(subject, console)
-    return settings, subject, Execution(console, devices, given.clock)
+            check_scaling(job)
+        warn_near_chance(job, console)
+    return settings, job, Execution(console, devices, given.clock)
 
 
-def without_padding(subject: Subject) -> Subject:
-    net, splits = subject.net, vars(subject.data).values()
+def without_padding(job: Job) -> Job:
+    net, splits = job.net, vars(job.data).values()
     data = Data(*(unpadded(samples, net.inputs, net.outputs) for samples in splits))
-    return subject if data.train is subject.data.train else dataclasses.replace(subject, data=data)
+    return job if data.train is job.data.train else dataclasses.replace(job, data=data)
 
 
-def deployment_for(settings: Settings, subject: Subject, execution: Execution) -> Deployment:
+def deployment_for(settings: Settings, job: Job, execution: Execution) -> Deployment:
     target, options = targets.deployed(settings), settings.pick(TimingOptions)
     kind = SimulatedDeployment if target.simulated else Deployment
-    return kind(target, bool(settings.deploy), subject, options, execution)
+    return kind(target, bool(settings.deploy), job, options, execution)
 
 
-def digests(subject: Subject) -> dict[str, str]:
+def digests(job: Job) -> dict[str, str]:
     """These tell whether a resumed run has the same inputs. Some samples stand for the data."""
     samples = []
-    data = Data(*map(_as_digested, vars(subject.data).values()))
-    for split in vars(without_wild_labels(subject.task.heads, data)).values():
+    data = Data(*map(_as_digested, vars(job.data).values()))
+    for split in vars(without_wild_labels(job.task.heads, data)).values():
         drawn = split.draw(256, 0, "digest")
         weights = [weight_fingerprints(drawn)] if split.weights else []
         samples.append((len(split), fingerprints(drawn, with_labels=True), *weights))
-    origin = subject.net.origin
-    return {"model": (origin.net if origin else subject.net).digest(), "dataset": digest(samples)}
+    origin = job.net.origin
+    return {"model": (origin.net if origin else job.net).digest(), "dataset": digest(samples)}
 
 
 def _as_digested(samples: Samples) -> Samples:

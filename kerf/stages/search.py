@@ -5,7 +5,7 @@ from functools import cache, partial
 
 from kerf.config.settings import Settings
 from kerf.core.space import Choice, Score
-from kerf.evaluation.subject import Subject
+from kerf.evaluation.job import Job
 from kerf.learners.base import Planner
 from kerf.refit.calibration import is_large, solving_work
 from kerf.rl_agents.ddpg.agent import AgentOptions
@@ -26,15 +26,15 @@ def search_options(settings: Settings) -> SearchOptions:
     return settings.pick(SearchOptions, ddpg=settings.pick(AgentOptions, "ddpg_"))
 
 
-def default_rollouts(subject: Subject, options: SearchOptions) -> int:
-    most = affordable_passes(subject)
+def default_rollouts(job: Job, options: SearchOptions) -> int:
+    most = affordable_passes(job)
     return min(most // 3, _TRAINED_ROLLOUTS) if options.starts_trained else most
 
 
-def affordable_passes(subject: Subject) -> int:
+def affordable_passes(job: Job) -> int:
     """Return as many as about two minutes of a CPU pay for."""
-    scoring = max(subject.profile.flops * len(subject.score_samples), 1)
-    solving = 8 * solving_work(subject) if is_large(subject) else 0
+    scoring = max(job.profile.flops * len(job.score_samples), 1)
+    solving = 8 * solving_work(job) if is_large(job) else 0
     return min(max(int(8e12 / (scoring + solving)), 30), 200)
 
 
@@ -86,7 +86,7 @@ def search(
         options,
         execution.console,
         experience,
-        affordable_passes(planner.subject) if options.starts_trained else 0,
+        affordable_passes(planner.job) if options.starts_trained else 0,
     )
     try:
         SEARCHES[options.search](problem)

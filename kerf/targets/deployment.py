@@ -17,7 +17,7 @@ from kerf.core.execution import Execution
 from kerf.core.quantized import FLOAT_BITS, Quantized
 from kerf.core.workload import Workload
 from kerf.evaluation.fidelity import calibrated
-from kerf.evaluation.subject import Subject
+from kerf.evaluation.job import Job
 from kerf.nets.net import Net
 from kerf.targets.base import Target
 from kerf.targets.checking import write_checked
@@ -42,7 +42,7 @@ class TimingOptions:
     latency_table: str | None
 
 
-class Trial(NamedTuple):
+class TrialExport(NamedTuple):
     """A trial export costs this much. A figure that the target doesn't give is zero."""
 
     bytes: int
@@ -55,33 +55,33 @@ class Deployment:
         self,
         target: Target,
         requested: bool,
-        subject: Subject,
+        job: Job,
         options: TimingOptions,
         execution: Execution,
     ) -> None:
         """`requested` says that --deploy, or a budget on a file, asks for the target's file."""
         self.target, self.requested, self.execution = target, requested, execution
         self.timed_target = target if target.timed or target.simulated else TARGETS[DEFAULT]()
-        self._subject, self.options = subject, options
+        self._job, self.options = job, options
         self._used: dict[str, float] = {}
 
     def calibrated(self, target: Target, quantized: Quantized | None = None) -> Quantized:
         """Add the samples with which a target of only integers rounds what no learner has."""
-        is_original, subject = quantized is None, self._subject
+        is_original, job = quantized is None, self._job
         quantized = quantized or Quantized()
         if not target.only_integers or quantized.calibration:
             return quantized
         bits = target.options.activation_bits or 8
-        found = calibrated(replace(quantized, activation_bits=bits), subject, demanded=True)
+        found = calibrated(replace(quantized, activation_bits=bits), job, demanded=True)
         return self._for_costs(found) if is_original else found
 
     def _for_costs(self, quantized: Quantized) -> Quantized:
         """Ranges seldom change a file's size or time, so these get no long pass over the data."""
-        samples = len(self._subject.data.train)
-        is_short = self._subject.affordable(_SHORT_PASS, 0, _MOST_IN_A_SHORT_PASS) >= samples
+        samples = len(self._job.data.train)
+        is_short = self._job.affordable(_SHORT_PASS, 0, _MOST_IN_A_SHORT_PASS) >= samples
         return quantized if is_short else replace(quantized, training=None)
 
-    def trial(self, net: Net, quantized: Quantized | None = None) -> Trial:
+    def trial(self, net: Net, quantized: Quantized | None = None) -> TrialExport:
         quantized = self._for_costs(self.calibrated(self.target, quantized))
         with tempfile.TemporaryDirectory(prefix="kerf-") as folder:
             path = Path(folder) / self.target.filename
@@ -96,7 +96,7 @@ class Deployment:
                 notes.budgeted_bytes or size_on_disk(path),
                 notes.figures.get("estimated_ms"),
             )
-            return Trial(size, notes.least_ram or 0, time or 0.0)
+            return TrialExport(size, notes.least_ram or 0, time or 0.0)
 
     def file_bytes(self, net: Net, quantized: Quantized) -> int:
         return self.trial(net, quantized).bytes
@@ -104,14 +104,14 @@ class Deployment:
     def runner(self, target: Target, path: Path) -> Callable[[], object]:
         """Return one pass of a written file, at the batch and threads at which files are timed."""
         threads = self.options.latency_threads
-        return target.exporter.runner(self._subject.net, path, threads, self._timed_inputs)
+        return target.exporter.runner(self._job.net, path, threads, self._timed_inputs)
 
     def footprint(self, target: Target, path: Path) -> Footprint:
         """Return what it takes to load a written file and to get its first answer."""
         inputs = self._timed_inputs
 
         def load() -> object:
-            predict = target.exporter.load(self._subject.net, path, self.options.latency_threads)
+            predict = target.exporter.load(self._job.net, path, self.options.latency_threads)
             predict(inputs)
             return predict
 
@@ -119,7 +119,7 @@ class Deployment:
 
     @cached_property
     def _timed_inputs(self) -> list[Array]:
-        samples = self._subject.data.validation
+        samples = self._job.data.validation
         return samples.take(np.arange(self.options.latency_batch) % len(samples)).inputs
 
     @cached_property
@@ -166,9 +166,9 @@ class Deployment:
         return [max(self._used[_key(load)] - self._used[_key(_NOTHING)], 0.0) for load in workloads]
 
     def original_milliseconds(self) -> float:
-        subject = self._subject
-        shapes = [tuple(weight.shape) for weight in subject.net.weights.values()]
-        name = hashlib.sha256(repr((shapes, subject.profile.flops)).encode()).hexdigest()[:16]
+        job = self._job
+        shapes = [tuple(weight.shape) for weight in job.net.weights.values()]
+        name = hashlib.sha256(repr((shapes, job.profile.flops)).encode()).hexdigest()[:16]
         key = f"model {name}"
         self._ensure({key: lambda: fastest(self._original, seconds=0.5)})
         return self._used[key]
@@ -215,12 +215,12 @@ class Deployment:
 
     @cached_property
     def _original(self) -> Callable[[], object]:
-        return self._exported(self._subject.net)
+        return self._exported(self._job.net)
 
     def _exported(self, net: Net, quantized: Quantized | None = None) -> Callable[[], object]:
         target, folder = self.timed_target, Path(tempfile.mkdtemp(prefix="kerf-"))
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
-        inputs = self._subject.data.validation.take(slice(2)).inputs
+        inputs = self._job.data.validation.take(slice(2)).inputs
         try:
             write_checked(target, net, folder, inputs, quantized and self._for_costs(quantized))
         except ExportError as error:

@@ -32,7 +32,7 @@ class SimulatedDeployment(Deployment):
 
     @cached_property
     def _original_milliseconds(self) -> float:
-        return self.trial(self._subject.net).milliseconds
+        return self.trial(self._job.net).milliseconds
 
     def original_milliseconds(self) -> float:
         return self._original_milliseconds

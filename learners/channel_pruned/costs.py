@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from kerf.core.workload import Workload
-from kerf.evaluation.subject import Subject
+from kerf.evaluation.job import Job
 from kerf.nets.channels.coupling import Coupling
 from kerf.nets.kernels import Kernel
 from kerf.targets.deployment import Deployment
@@ -68,25 +68,25 @@ def kernel_shares(
     return lambda counts: (weights(counts), outputs(counts))
 
 
-def parameters(subject: Subject, coupling: Coupling) -> Share:
-    weights = subject.net.weights.items()
+def parameters(job: Job, coupling: Coupling) -> Share:
+    weights = job.net.weights.items()
     return _products(coupling, [(math.prod(w.shape), _axes(coupling, p)) for p, w in weights])
 
 
-def flops(subject: Subject, coupling: Coupling) -> Share:
-    positions, heads = subject.profile.positions, coupling.trace.heads
+def flops(job: Job, coupling: Coupling) -> Share:
+    positions, heads = job.profile.positions, coupling.trace.heads
     terms = [
-        (2.0 * positions.get(k.path, 0) * k.size, _axes(coupling, k.path)) for k in subject.kernels
+        (2.0 * positions.get(k.path, 0) * k.size, _axes(coupling, k.path)) for k in job.kernels
     ]
-    for path, amount in subject.profile.attention_flops.items():
+    for path, amount in job.profile.attention_flops.items():
         terms.append((amount, [heads[path]] if path in heads else []))
     return _products(coupling, terms)
 
 
-def workload(subject: Subject, kernel: Kernel) -> tuple[Workload, int]:
+def workload(job: Job, kernel: Kernel) -> tuple[Workload, int]:
     """Return the kernel as a plain convolution, and how many times that runs."""
     groups, inputs, outputs = kernel.layout.shape
-    positions = subject.profile.positions[kernel.path]
+    positions = job.profile.positions[kernel.path]
     spatial = kernel.kind in ("convolution", "depthwise", "transposed")
     taps = math.prod(kernel.variable.shape[:-2]) if spatial else 1
     if groups > 1 and inputs == taps:
@@ -97,11 +97,9 @@ def workload(subject: Subject, kernel: Kernel) -> tuple[Workload, int]:
 class KernelWidths:
     """This gives the input and output channels that each kernel's workload is left with."""
 
-    def __init__(self, subject: Subject, coupling: Coupling) -> None:
-        self.kernels = [
-            kernel for kernel in subject.kernels if subject.profile.positions.get(kernel.path)
-        ]
-        self.loads = [workload(subject, kernel) for kernel in self.kernels]
+    def __init__(self, job: Job, coupling: Coupling) -> None:
+        self.kernels = [kernel for kernel in job.kernels if job.profile.positions.get(kernel.path)]
+        self.loads = [workload(job, kernel) for kernel in self.kernels]
         axes = []
         for kernel in self.kernels:
             parts = coupling.slices.get(kernel.path, [])
@@ -117,19 +115,19 @@ class KernelWidths:
         return shares[..., 0::2], np.rint(shares[..., 1::2] * self.outputs).astype(int)
 
 
-def has_tiles_to_give(subject: Subject) -> bool:
+def has_tiles_to_give(job: Job) -> bool:
     """Say whether most of the arithmetic is in layers that are more than one tile wide."""
     wide = sum(
-        subject.profile.positions[kernel.path] * kernel.size
-        for kernel in subject.kernels
-        if kernel.path in subject.profile.positions and workload(subject, kernel)[0].outputs > _TILE
+        job.profile.positions[kernel.path] * kernel.size
+        for kernel in job.kernels
+        if kernel.path in job.profile.positions and workload(job, kernel)[0].outputs > _TILE
     )
-    return 2 * wide > subject.profile.flops / 2
+    return 2 * wide > job.profile.flops / 2
 
 
-def tiled_flops(subject: Subject, coupling: Coupling) -> Share:
+def tiled_flops(job: Job, coupling: Coupling) -> Share:
     """Count FLOPs as a CPU spends them: it computes outputs a tile at a time, needed or not."""
-    widths = KernelWidths(subject, coupling)
+    widths = KernelWidths(job, coupling)
     each = np.array(
         [
             n * load.positions * load.taps * (1 if load.depthwise else load.inputs)
@@ -167,10 +165,8 @@ class Timings:
     linear in the inputs.
     """
 
-    def __init__(
-        self, subject: Subject, coupling: Coupling, deployment: Deployment, bits: int
-    ) -> None:
-        self._widths = widths = KernelWidths(subject, coupling)
+    def __init__(self, job: Job, coupling: Coupling, deployment: Deployment, bits: int) -> None:
+        self._widths = widths = KernelWidths(job, coupling)
         self._deployment, self.kernels = deployment, widths.kernels
         grids = [timed_workloads(load._replace(bits=bits)) for load, _ in widths.loads]
         wanted = list(dict.fromkeys(load for grid in grids for load in grid))
@@ -191,7 +187,7 @@ class Timings:
         self._activations = _products(
             coupling,
             [
-                (subject.profile.positions[k.path] * load.outputs, _output_axes(coupling, k.path))
+                (job.profile.positions[k.path] * load.outputs, _output_axes(coupling, k.path))
                 for k, (load, _) in zip(widths.kernels, widths.loads, strict=True)
             ],
         )

@@ -5,11 +5,11 @@ from functools import partial
 import numpy as np
 
 from kerf.core.budgets import Budgets, require_room
-from kerf.evaluation.subject import Subject
+from kerf.evaluation.job import Job
 from kerf.learners.channel_pruned import costs
 from kerf.learners.channel_pruned.ram import Ram
 from kerf.nets.channels.coupling import Coupling
-from kerf.targets.deployment import Deployment, Trial
+from kerf.targets.deployment import Deployment, TrialExport
 from kerf.utils.arrays import Array
 
 _REFIT_ROOM = 1.02
@@ -19,17 +19,17 @@ _REFIT_ROOM = 1.02
 class FileCosts:
     def __init__(
         self,
-        subject: Subject,
+        job: Job,
         coupling: Coupling,
         deployment: Deployment,
         budgets: Budgets,
         ends: tuple[Array, Array],
     ) -> None:
         """`ends` are the counts of the widest plan and of the narrowest."""
-        self._subject, self._coupling, self._deployment = subject, coupling, deployment
-        self._budgets, self._parameters = budgets, costs.parameters(subject, coupling)
-        self._ram = Ram(subject, coupling, deployment.target, False) if budgets.max_ram else None
-        self._trials: dict[bytes, Trial] = {}
+        self._job, self._coupling, self._deployment = job, coupling, deployment
+        self._budgets, self._parameters = budgets, costs.parameters(job, coupling)
+        self._ram = Ram(job, coupling, deployment.target, False) if budgets.max_ram else None
+        self._trials: dict[bytes, TrialExport] = {}
         widest, narrowest = map(self._tried, ends)
         when = "with every group of channels at its narrowest"
         require_room("max_bytes", budgets.max_bytes, narrowest.bytes, when)
@@ -58,13 +58,13 @@ class FileCosts:
     def _bytes(self, counts: Array) -> Array:
         return self._fixed + self._slope * self._parameters(counts)
 
-    def _tried(self, counts: Array) -> Trial:
+    def _tried(self, counts: Array) -> TrialExport:
         """Which channels stay doesn't change the file's size, so no ranking is needed."""
         if (key := counts.tobytes()) not in self._trials:
             keep = np.ones(self._coupling.size, bool)
             for group, count in zip(self._coupling.groups, counts, strict=True):
                 keep[group.channels[max(int(count), 1) :]] = False
-            trial = self._deployment.trial(self._coupling.cut(self._subject.net, keep))
+            trial = self._deployment.trial(self._coupling.cut(self._job.net, keep))
             room = _REFIT_ROOM if self._deployment.target.follows_values else 1
             self._trials[key] = trial._replace(bytes=round(room * trial.bytes))
         return self._trials[key]

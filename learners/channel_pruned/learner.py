@@ -13,21 +13,21 @@ from kerf.core.execution import resumable
 from kerf.core.report import LearnerFigures
 from kerf.core.space import Choice, Score, Space, Unit
 from kerf.evaluation.divergence import closest
-from kerf.learners.base import Learner, Levels
+from kerf.learners.base import BaseLearner, Levels
 from kerf.learners.channel_pruned.ranking import Ranking, producers
 from kerf.learners.channel_pruned.space import ChannelSpace
 from kerf.learners.scorer import Scorer
 from kerf.nets.channels.branches import find_branches, without_branches
 from kerf.nets.channels.coupling import Coupling, Group
-from kerf.nets.channels.silencing import Silencer
+from kerf.nets.channels.masking import ChannelMasker
 from kerf.nets.kernels import Kernel, find_kernels
 from kerf.nets.net import Net
 from kerf.nets.tree import Hook
 from kerf.recovery.compressed import Compressed
 from kerf.recovery.hints import Hint, stage_ends
 from kerf.refit.elimination import without_rows
+from kerf.refit.refitter import Effort, Fit, Refitter, within_constraint
 from kerf.refit.statistics import Statistics
-from kerf.refit.walker import Effort, Fit, Walker, obeyed
 from kerf.rl_agents.problem import starts_trained
 from kerf.utils.arrays import Array
 
@@ -35,9 +35,9 @@ _RATE_FACTOR = 0.7
 """The refit has already moved every weight that stays, so they need less than under a mask."""
 
 
-class ChannelPruned(Learner):
+class ChannelPruned(BaseLearner):
     @dataclass(frozen=True)
-    class Options(Learner.Options):
+    class Options(BaseLearner.Options):
         channel_criterion: str
         channel_multiple: int | None
         rollouts: int
@@ -51,20 +51,20 @@ class ChannelPruned(Learner):
     """Widths then go in half steps, as one channel of a large map is a large part of the RAM."""
 
     def prepare(self) -> None:
-        subject = self.subject
-        if subject.net.graph is None:
+        job = self.job
+        if job.net.graph is None:
             raise KerfError(
                 "channel-pruned reads a model's graph, and this subclassed model could not be "
                 "opened. Rebuild it as a Functional model, or use a learner that takes it: "
                 "weight-sparse, uniform-quant, mixed-quant, non-uniform-quant or full-prec."
             )
-        self.coupling = Coupling(subject.net, subject.left_alone)
-        self.skipped = {**find_kernels(subject.net)[1], **self.coupling.pinned}
-        if not self.coupling.groups or not subject.profile.flops:
+        self.coupling = Coupling(job.net, job.left_alone)
+        self.skipped = {**find_kernels(job.net)[1], **self.coupling.pinned}
+        if not self.coupling.groups or not job.profile.flops:
             raise self.refusal("channels that can be removed")
         self._branches: dict[str, str] = {}
-        if subject.net.origin is not None:
-            self._branches = find_branches(subject.net, subject.kernels, self.coupling)
+        if job.net.origin is not None:
+            self._branches = find_branches(job.net, job.kernels, self.coupling)
         self.for_ram = bool(self.budgets.max_ram) and not self.budgets.keep_latency
         self._refits = self.options.channel_criterion != "l1"
         self._alone: dict[tuple[int, int], Score] = {}
@@ -76,9 +76,7 @@ class ChannelPruned(Learner):
     @cached_property
     def _channels(self) -> ChannelSpace:
         units, tiles = [*map(self._unit, self.coupling.groups)], not self.options.channel_multiple
-        return ChannelSpace(
-            self.subject, self.coupling, units, self.budgets, self.deployment, tiles
-        )
+        return ChannelSpace(self.job, self.coupling, units, self.budgets, self.deployment, tiles)
 
     def make_space(self) -> Space:
         return self._channels.space
@@ -103,9 +101,11 @@ class ChannelPruned(Learner):
             levels = [n for n in levels if n == size or n * each < block or not n * each % block]
         levels += [0] * (group.name in self._branches)
         kept = tuple(max(level, 0.25) / size for level in levels)  # Searches take its logarithm.
-        stride = next((k.stride for k in self.subject.kernels if k.variable is weights[0]), 1)
+        stride = next((k.stride for k in self.job.kernels if k.variable is weights[0]), 1)
         kind = "heads" if heads else "channels"
-        return Unit(group.name, kind, weights, tuple(levels), kept, stride, lever=self.level_name)
+        return Unit(
+            group.name, kind, weights, tuple(levels), kept, stride, level_name=self.level_name
+        )
 
     def broken_rule(self, unit: Unit, level: float) -> str | None:
         least = int(unit.name not in self._branches)
@@ -115,11 +115,11 @@ class ChannelPruned(Learner):
     @cached_property
     def scorer(self) -> Scorer:
         """Lost channels shift each output's mean, and the refit in order always puts that back."""
-        return Scorer(self.subject, self.statistics, self.execution.devices, self._refits)
+        return Scorer(self.job, self.statistics, self.execution.devices, self._refits)
 
     @cached_property
     def _ranking(self) -> Ranking:
-        return Ranking(self.subject.kernels, self.coupling)
+        return Ranking(self.job.kernels, self.coupling)
 
     @cached_property
     def _ranked(self) -> list[tuple[Array, Array]]:
@@ -134,8 +134,8 @@ class ChannelPruned(Learner):
         return self._ranking.rank(group, self.calibration, self.options.channel_criterion)
 
     @cached_property
-    def _silencer(self) -> Silencer:
-        return Silencer(self.coupling, self.scorer.net, handled=self._ranking.rows)
+    def _masker(self) -> ChannelMasker:
+        return ChannelMasker(self.coupling, self.scorer.net, handled=self._ranking.rows)
 
     def _counts(self, levels: Levels) -> Array:
         return np.array([int(levels.get(u.name, u.levels[0])) for u in self.units])
@@ -155,7 +155,7 @@ class ChannelPruned(Learner):
         for path, removed in rows.items():
             if path not in but:
                 self.scorer.load(path, removed.tobytes(), partial(self._without, path, removed))
-        self._silencer.silence(keep)
+        self._masker.mask(keep)
         return {path: removed.tolist() for path, removed in rows.items()}
 
     def _without(self, path: str, removed: Array) -> Array:
@@ -193,7 +193,7 @@ class ChannelPruned(Learner):
         return self._alone[unit, level]
 
     def scoring_hooks(self) -> list[tuple[Any, Hook]]:
-        return self._silencer.hooks
+        return self._masker.hooks
 
     def errors(self, unit: int) -> Array:
         levels = np.array(self.units[unit].levels)
@@ -214,7 +214,7 @@ class ChannelPruned(Learner):
 
     def final_levels(self, choice: Choice) -> dict[str, float]:
         def measure(counts: Array) -> float | None:
-            return self.deployment.measured_share(self.narrowed(counts, self.subject.net))
+            return self.deployment.measured_share(self.narrowed(counts, self.job.net))
 
         return self.space.levels(self._channels.finish(choice, measure))
 
@@ -222,18 +222,18 @@ class ChannelPruned(Learner):
         counts = self._counts(levels)
         self.load_kept(self.keep(counts))
         keep, dropped = self.keep(np.maximum(counts, 1)), self._dropped(counts)
-        net = self.coupling.cut(self.subject.net, keep, weights_from=self.scorer.net)
+        net = self.coupling.cut(self.job.net, keep, weights_from=self.scorer.net)
         for weight in (each for each in net.model.weights if each.constraint and not keep.all()):
-            weight.assign(obeyed(weight, weight.numpy()))
+            weight.assign(within_constraint(weight, weight.numpy()))
         if self._refits and not keep.all():
-            net = closest(self.subject, [net, self._refitted_in_order(net, keep, dropped)])
+            net = closest(self.job, [net, self._refitted_in_order(net, keep, dropped)])
         net = without_branches(net, dropped)
         figures: LearnerFigures = {"budgets": self._channels.gaps(counts)}
         return Compressed(net, figures=figures, rate_factor=_RATE_FACTOR, hints=self._hints(keep))
 
     def narrowed(self, counts: Array, weights_from: Net) -> Net:
         """Return a net of these widths, with no refit."""
-        net = self.coupling.cut(self.subject.net, self.keep(np.maximum(counts, 1)), weights_from)
+        net = self.coupling.cut(self.job.net, self.keep(np.maximum(counts, 1)), weights_from)
         return without_branches(net, self._dropped(counts))
 
     def _dropped(self, counts: Array) -> list[str]:
@@ -241,30 +241,30 @@ class ChannelPruned(Learner):
         return [self._branches[group.name] for group, count in groups if not count]
 
     def _hints(self, keep: Array) -> dict[str, Hint]:
-        assert self.subject.net.graph is not None
+        assert self.job.net.graph is not None
         coupling = self.coupling
         return {
             step.path: Hint(found.axis, np.flatnonzero(keep[coupling.label[found.numbers]]))
-            for step in stage_ends(self.subject.net.graph)
+            for step in stage_ends(self.job.net.graph)
             if (found := coupling.trace.tensors.get(step.outputs[0]))
         }
 
     def _refitted_in_order(self, start: Net, keep: Array, dropped: Container[str]) -> Net:
         columns = {}
         net = start.copy()
-        for old, new in zip(self.subject.kernels, find_kernels(net)[0], strict=True):
+        for old, new in zip(self.job.kernels, find_kernels(net)[0], strict=True):
             groups, _, outputs = old.layout.shape
             places = np.arange(groups * outputs, dtype=np.int32).reshape(groups, 1, outputs)
             spread = old.from_matrix(np.broadcast_to(places, old.layout.shape))
             narrowed = new.to_matrix(self.coupling.narrowed(old.path, spread, keep))
             columns[old.path] = narrowed[:, 0].ravel()
-        free = [k.path for k in self.subject.kernels if k.layer_path not in self.subject.left_alone]
-        walker = Walker(self.subject, self.calibration, self.execution)
+        free = [k.path for k in self.job.kernels if k.layer_path not in self.job.left_alone]
+        refitter = Refitter(self.job, self.calibration, self.execution)
 
         def solve(effort: Effort, kernel: Kernel, matrix: Array, statistics: Statistics) -> Fit:
             return Fit(0 * matrix if kernel.path in dropped else matrix)
 
-        walker.in_order(net, free, solve, columns)
+        refitter.in_order(net, free, solve, columns)
         return net
 
 

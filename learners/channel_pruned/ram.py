@@ -6,7 +6,7 @@ import numpy as np
 from keras import layers
 
 from kerf.core.memory import Dataflow, Op
-from kerf.evaluation.subject import Subject
+from kerf.evaluation.job import Job
 from kerf.learners.channel_pruned import costs
 from kerf.nets.channels.coupling import Coupling
 from kerf.targets.base import Target
@@ -26,12 +26,12 @@ _ORDERS = 6
 class Ram:
     """This estimates the peak of the live activations, with what the runtime keeps beside them."""
 
-    def __init__(self, subject: Subject, coupling: Coupling, target: Target, unpacks: bool) -> None:
+    def __init__(self, job: Job, coupling: Coupling, target: Target, unpacks: bool) -> None:
         """`unpacks` allows for kernels that are narrower than a byte."""
-        graph, arena, kernels = subject.net.graph, target.arena, subject.kernels
+        graph, arena, kernels = job.net.graph, target.arena, job.kernels
         assert graph is not None and arena is not None
         self._arena, self.fixed = arena, 0.0
-        shapes = {t: port.shape for t, port in zip(graph.inputs, subject.net.inputs, strict=True)}
+        shapes = {t: port.shape for t, port in zip(graph.inputs, job.net.inputs, strict=True)}
         for step in graph.steps:
             shapes |= zip(step.outputs, (x.shape[1:] for x in step.node.outputs), strict=True)
         found = [coupling.trace.tensors.get(tensor) for tensor in range(len(shapes))]

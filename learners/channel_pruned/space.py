@@ -9,7 +9,7 @@ from kerf.core.budgets import Budgets, budget_report, require_reachable
 from kerf.core.quantized import FLOAT_BITS
 from kerf.core.report import BudgetReport
 from kerf.core.space import Choice, Space, Unit
-from kerf.evaluation.subject import Subject
+from kerf.evaluation.job import Job
 from kerf.learners.channel_pruned import costs
 from kerf.learners.channel_pruned.files import FileCosts
 from kerf.learners.channel_pruned.ram import together
@@ -31,7 +31,7 @@ _TIMING_NOISE = 1.02
 class ChannelSpace:
     def __init__(
         self,
-        subject: Subject,
+        job: Job,
         coupling: Coupling,
         units: Sequence[Unit],
         budgets: Budgets,
@@ -45,22 +45,22 @@ class ChannelSpace:
             self._asked = {"flops": _DEFAULT_FLOPS}
         self._units, self._table = units, padded([unit.levels for unit in units])
         self._shares: dict[str, costs.Share] = {
-            "flops": costs.flops(subject, coupling),
-            "params": costs.parameters(subject, coupling),
-            "tiles": costs.tiled_flops(subject, coupling),
+            "flops": costs.flops(job, coupling),
+            "params": costs.parameters(job, coupling),
+            "tiles": costs.tiled_flops(job, coupling),
         }
         if "latency" in self._asked:
-            self._shares["latency"] = costs.Timings(subject, coupling, deployment, FLOAT_BITS).share
+            self._shares["latency"] = costs.Timings(job, coupling, deployment, FLOAT_BITS).share
         for name, budget in self._asked.items():
             when = "with every group of channels at its narrowest"
             require_reachable(f"keep_{name}", budget, self._least(name), when)
         ends = (self._table[:, 0], self._table[:, -1])
-        self._file = FileCosts(subject, coupling, deployment, budgets, ends) if for_file else None
+        self._file = FileCosts(job, coupling, deployment, budgets, ends) if for_file else None
         self._slack = 1.0 if deployment.target.simulated else _TIMING_NOISE
         searched = dict(self._asked)
         if "flops" in searched and "latency" not in searched and prefers_tiles:
             goal = 1 - _REAL_SAVING * (1 - searched["flops"])
-            if costs.has_tiles_to_give(subject) and self._least("tiles") < 0.6 * goal:
+            if costs.has_tiles_to_give(job) and self._least("tiles") < 0.6 * goal:
                 searched["tiles"] = goal
         self.space, self.fills = self._space(searched), "tiles" in searched
 

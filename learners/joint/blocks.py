@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from kerf.core.workload import Workload
-from kerf.evaluation.subject import Subject
+from kerf.evaluation.job import Job
 from kerf.learners.channel_pruned.costs import workload
 from kerf.nets.kernels import Kernel
 from kerf.targets.deployment import Deployment
@@ -35,11 +35,11 @@ class BlockSpeeds:
         return self.table[np.arange(len(self.table)), sparsity]
 
 
-def time_blocks(subject: Subject, kernels: Sequence[Kernel], deployment: Deployment) -> Array:
+def time_blocks(job: Job, kernels: Sequence[Kernel], deployment: Deployment) -> Array:
     """Return the table of `BlockSpeeds`. It is 1 wherever blocks gain nothing."""
     table = np.ones((len(kernels), len(SPARSITIES)))
     for row, kernel in enumerate(kernels):
-        loads = _workloads(subject, kernel, deployment)
+        loads = _workloads(job, kernel, deployment)
         if loads and deployment.can_time(loads):
             dense, *sparse = deployment.milliseconds(loads)
             if min(sparse) < _SLOWEST * dense:  # Noise only ever adds time.
@@ -47,10 +47,10 @@ def time_blocks(subject: Subject, kernels: Sequence[Kernel], deployment: Deploym
     return table
 
 
-def _workloads(subject: Subject, kernel: Kernel, deployment: Deployment) -> list[Workload]:
+def _workloads(job: Job, kernel: Kernel, deployment: Deployment) -> list[Workload]:
     blocks, (groups, inputs, _) = deployment.target.fast_blocks, kernel.layout.shape
-    is_dense = kernel.kind == "dense" and groups == 1 and subject.profile.positions.get(kernel.path)
+    is_dense = kernel.kind == "dense" and groups == 1 and job.profile.positions.get(kernel.path)
     if not (blocks and is_dense and _FEWEST_BLOCKS * blocks.inputs <= inputs <= blocks.most_inputs):
         return []
-    load = workload(subject, kernel)[0]._replace(bits=8)
+    load = workload(job, kernel)[0]._replace(bits=8)
     return [load._replace(block_density=round(1 - sparsity, 4)) for sparsity in SPARSITIES]

@@ -13,8 +13,8 @@ from kerf.core.errors import KerfError
 from kerf.core.execution import decided_by_chief, resumable
 from kerf.core.quantized import FLOAT_BITS
 from kerf.core.space import Choice, Space, Unit
-from kerf.evaluation.subject import Subject
-from kerf.learners.base import Learner, Levels, Planner, error_curve
+from kerf.evaluation.job import Job
+from kerf.learners.base import BaseLearner, Levels, Planner, error_curve
 from kerf.learners.channel_pruned.learner import ChannelPruned
 from kerf.learners.channel_pruned.ram import Ram
 from kerf.learners.joint import blocks
@@ -71,7 +71,7 @@ class JointPlanner(Planner):
         self._for_size |= self._fetches
         self.channels: ChannelPruned | None = None
         try:
-            self.channels = ChannelPruned(CHANNELS, *self._arguments(self.subject))
+            self.channels = ChannelPruned(CHANNELS, *self._arguments(self.job))
             self.channels.for_integer_kernels = self._integer and timed
             self.channels.for_ram = bool(self.budgets.max_ram) and not timed
         except KerfError as error:
@@ -84,7 +84,7 @@ class JointPlanner(Planner):
         rows = factorable(self._kernels, self.channels.coupling if self.channels else None)
         if rows and self._for_size:
             with suppress(KerfError):  # No table is wide enough to gain from two factors.
-                learner = LowRank(RANK, *self._arguments(self.subject))
+                learner = LowRank(RANK, *self._arguments(self.job))
                 ranks = Ranks(learner, self._kernels, rows)
                 self._ranks = ranks if ranks.units else None
         self._widths = target.widths
@@ -92,7 +92,7 @@ class JointPlanner(Planner):
             self._widths = (8,) if target.integer_kernels else (FLOAT_BITS,)
         elif timed and self.channels and not self._fetches and not self._narrow_is_fast():
             self._widths = (8,)
-        self._is_large, self._noises = is_large(self.subject), dict[tuple[str, int], Array]()
+        self._is_large, self._noises = is_large(self.job), dict[tuple[str, int], Array]()
         # A few sets of kept inputs for each kernel, since a search stays near its best plan.
         self._solvers = lru_cache(3 * len(self._kernels))(self._make_solver)
 
@@ -115,7 +115,7 @@ class JointPlanner(Planner):
 
     @decided_by_chief
     def _block_times(self) -> list[list[float]]:
-        return blocks.time_blocks(self.subject, self._kernels, self.deployment).tolist()
+        return blocks.time_blocks(self.job, self._kernels, self.deployment).tolist()
 
     @property
     def has_new_levels(self) -> bool:
@@ -125,15 +125,15 @@ class JointPlanner(Planner):
     def stage_options(self) -> dict[str, Any]:
         return {"sparsity_pattern": self._pattern}
 
-    def _arguments(self, subject: Subject) -> tuple[Any, ...]:
-        return subject, self.handed_on(), self.options, self.deployment, self.execution
+    def _arguments(self, job: Job) -> tuple[Any, ...]:
+        return job, self.handed_on(), self.options, self.deployment, self.execution
 
     def handed_on(self) -> Budgets:
         """Of the budgets, the learners get only that which trimming can keep."""
         trims = self.deployment.target.follows_values
         return Budgets(max_bytes=self.budgets.max_bytes if trims else None, levels_given=True)
 
-    def first_learner(self, name: str) -> Learner | None:
+    def first_learner(self, name: str) -> BaseLearner | None:
         return self.channels if name == CHANNELS else None
 
     @decided_by_chief
@@ -144,7 +144,7 @@ class JointPlanner(Planner):
 
     def _time_at(self, widths: tuple[int, ...], fetched: Bytes | None = None) -> Time:
         assert self.channels is not None
-        args = (self.subject, self.channels.coupling, self.deployment, self._kernels)
+        args = (self.job, self.channels.coupling, self.deployment, self._kernels)
         return Time(*args, widths, self._integer, self._blocks, fetched)
 
     @cached_property
@@ -161,9 +161,11 @@ class JointPlanner(Planner):
         return found + [replace(unit, name=f"{RANK} {unit.name}", kind=RANK) for unit in ranks]
 
     def _unit(self, method: str, row: int, levels: tuple[float, ...], kept: list[float]) -> Unit:
-        k, lever = self._kernels[row], "sparsity" if method == SPARSITY else "bits"
+        k, level_name = self._kernels[row], "sparsity" if method == SPARSITY else "bits"
         name = f"{method} {k.name}"
-        return Unit(name, method, [k.variable], levels, tuple(kept), k.stride, lever=lever)
+        return Unit(
+            name, method, [k.variable], levels, tuple(kept), k.stride, level_name=level_name
+        )
 
     @cached_property
     def _rows(self) -> list[int]:
@@ -207,8 +209,8 @@ class JointPlanner(Planner):
         if coupling and budgets.keep_latency:
             time = self._time_at(self._widths, weights if self._fetches else None)
         if coupling and budgets.max_ram:
-            ram = Ram(self.subject, coupling, target, unpacks=self._widths[-1] < 8)
-        places = [*map(self.subject.kernels.index, self._kernels)]
+            ram = Ram(self.job, coupling, target, unpacks=self._widths[-1] < 8)
+        places = [*map(self.job.kernels.index, self._kernels)]
         return JointCosts(budgets, weights, time, ram, self._widths, places)
 
     def _uncorrected_space(self) -> Space:
@@ -260,11 +262,11 @@ class JointPlanner(Planner):
             net = self.channels.narrowed(joint.counts, net)
         if self._ranks and joint.ranks is not None:
             net = self._ranks.factored(net, joint.ranks)
-        subject = self.subject.with_net(net)
+        job = self.job.with_net(net)
         named = self.stages(self._levels(choice)).get(BITS, {})
-        bits = {k.path: int(named[k.name]) for k in subject.kernels if k.name in named}
-        trial = UniformQuant(BITS, *self._arguments(subject)).round_to_nearest(bits)
-        quantized, sized = trial.quantized(subject), self.budgets.max_bytes or not self._costs.time
+        bits = {k.path: int(named[k.name]) for k in job.kernels if k.name in named}
+        trial = UniformQuant(BITS, *self._arguments(job)).round_to_nearest(bits)
+        quantized, sized = trial.quantized(job), self.budgets.max_bytes or not self._costs.time
         file = (
             self.deployment.trial(trial.net, quantized) if sized or self.budgets.max_ram else None
         )

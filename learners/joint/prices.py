@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kerf.core.quantized import FLOAT_BITS
-from kerf.evaluation.subject import Subject
+from kerf.evaluation.job import Job
 from kerf.learners.channel_pruned import costs
 from kerf.learners.joint.blocks import BlockSpeeds
 from kerf.learners.quantization.grids import nearest_grid
@@ -91,7 +91,7 @@ class Time:
 
     def __init__(
         self,
-        subject: Subject,
+        job: Job,
         coupling: Coupling,
         deployment: Deployment,
         kernels: Sequence[Kernel],
@@ -102,9 +102,9 @@ class Time:
     ) -> None:
         """With `fetched`, a kernel may wait for its coded weights to come from flash."""
         self._blocks, self._fetched = blocks, fetched
-        self._original = original = costs.Timings(subject, coupling, deployment, FLOAT_BITS)
+        self._original = original = costs.Timings(job, coupling, deployment, FLOAT_BITS)
         self._timings = [
-            costs.Timings(subject, coupling, deployment, bits) if integer else original
+            costs.Timings(job, coupling, deployment, bits) if integer else original
             for bits in dict.fromkeys((widths[0], widths[-1]))
         ]
         places = {kernel.path: index for index, kernel in enumerate(kernels)}

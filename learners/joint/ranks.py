@@ -11,8 +11,8 @@ from kerf.learners.low_rank import LowRank, factor_path, ranks_of, size_at, with
 from kerf.nets.channels.coupling import Coupling
 from kerf.nets.kernels import Kernel
 from kerf.nets.net import Net
+from kerf.refit.refitter import Effort
 from kerf.refit.statistics import Statistics
-from kerf.refit.walker import Effort
 from kerf.utils.arrays import Array, padded
 
 _LEAST_SHARE = 0.1

@@ -11,7 +11,7 @@ from keras import layers
 from kerf.core.constraint import ActivationRange
 from kerf.core.ranges import Histogram
 from kerf.evaluation.fidelity import Fidelity, hooked_predict, unbounded_inputs
-from kerf.evaluation.subject import Subject
+from kerf.evaluation.job import Job
 from kerf.nets.graph import Graph, Step
 from kerf.nets.kernels import find_kernels, is_stock
 from kerf.nets.net import Net
@@ -19,26 +19,26 @@ from kerf.nets.tree import hooked
 from kerf.recovery.compressed import Compressed
 
 
-def trained_ranges(subject: Subject, compressed: Compressed) -> dict[str, tuple[float, float]]:
+def trained_ranges(job: Job, compressed: Compressed) -> dict[str, tuple[float, float]]:
     """Return the ranges to which fine-tuning rounds layers' outputs, as the file will.
 
     Only a classifier of bounded inputs may learn ranges that cut its activations off. If they cost
     it too much, the exporter gives them up, and the weights must not have adapted to them.
     """
-    clips = compressed.activation_bits == 8 and not subject.task.regresses
-    if not clips or unbounded_inputs(subject.range_batches()):
+    clips = compressed.activation_bits == 8 and not job.task.regresses
+    if not clips or unbounded_inputs(job.range_batches()):
         return {}
     net = compressed.net
-    ranges = _activation_ranges(subject, net, set(compressed.constraints))
+    ranges = _activation_ranges(job, net, set(compressed.constraints))
     if compressed.integers_demanded:
         return ranges
     rounded = replace(compressed, activations={p: ActivationRange(*x) for p, x in ranges.items()})
-    excess = Fidelity(subject, False).excess(hooked_predict(net, rounded.hooks()), net.predict)
+    excess = Fidelity(job, False).excess(hooked_predict(net, rounded.hooks()), net.predict)
     return ranges if excess <= 1 else {}
 
 
 def _activation_ranges(
-    subject: Subject, net: Net, kernel_paths: set[str]
+    job: Job, net: Net, kernel_paths: set[str]
 ) -> dict[str, tuple[float, float]]:
     """Return them by layer path. The exporter calibrates the rest, mostly inside layers."""
     steps = _rounded_steps(net, kernel_paths)
@@ -50,7 +50,7 @@ def _activation_ranges(
         return output
 
     with hooked((step.operation, partial(record, step.path)) for step in steps):
-        for batch in subject.range_samples.batches(subject.profile.batch_size(64)):
+        for batch in job.range_samples.batches(job.profile.batch_size(64)):
             net(batch.inputs)
     return {
         path: found.best_range()

@@ -19,7 +19,7 @@ from kerf.core.quantized import FLOAT_BITS
 from kerf.core.ranges import LEVELS
 from kerf.evaluation.divergence import Comparison
 from kerf.evaluation.fidelity import Fidelity, hooked_predict
-from kerf.evaluation.subject import Subject
+from kerf.evaluation.job import Job
 from kerf.learners.channel_pruned.costs import workload
 from kerf.nets.kernels import Kernel, watching
 from kerf.nets.net import Net
@@ -37,25 +37,25 @@ _TIMED_WEIGHTS = 250_000
 _BATCHES = 4
 
 
-def integers_pay(subject: Subject, kernels: Sequence[Kernel], deployment: Deployment) -> bool:
+def integers_pay(job: Job, kernels: Sequence[Kernel], deployment: Deployment) -> bool:
     """Tell whether the kernel that does the most work is no slower in integers."""
-    positions = subject.profile.positions
+    positions = job.profile.positions
     kernel = max(kernels, key=lambda k: k.size * positions.get(k.path, 0))
     if kernel.size < _TIMED_WEIGHTS or not positions.get(kernel.path):
         return True
-    loads = [workload(subject, kernel)[0]._replace(bits=bits) for bits in (8, FLOAT_BITS)]
+    loads = [workload(job, kernel)[0]._replace(bits=bits) for bits in (8, FLOAT_BITS)]
     if not deployment.timed_target.integer_kernels or not deployment.can_time(loads):
         return True
     integers, floats = deployment.milliseconds(loads)
     return integers <= 1.2 * floats
 
 
-def choose_outliers(subject: Subject, net: Net, kernels: Sequence[Kernel]) -> dict[str, Array]:
+def choose_outliers(job: Job, net: Net, kernels: Sequence[Kernel]) -> dict[str, Array]:
     """Return the kernels that can round their inputs, each with the inputs that stay float."""
-    candidates, gains = _candidates(subject, net, kernels)
+    candidates, gains = _candidates(job, net, kernels)
     rounded = {k.path: tf.Variable(tf.ones(k.layout.shape[1]), trainable=False) for k in kernels}
     hooks = [(k.source, partial(_rounding, k, rounded[k.path])) for k in kernels]
-    divergence = Comparison(subject, net, subject.score_samples, hooks)
+    divergence = Comparison(job, net, job.score_samples, hooks)
     ranked = sorted((path for path in gains if len(candidates[path])), key=lambda p: -gains[p])
 
     def assign(apart: Sequence[str], floats: Collection[str]) -> None:
@@ -72,7 +72,7 @@ def choose_outliers(subject: Subject, net: Net, kernels: Sequence[Kernel]) -> di
     while count < len(ranked) and with_apart(ranked[:count]) > goal:
         count = max(2 * count, 1)
     apart, floats, noisiest = ranked[:count], list[str](), list[str]()
-    fidelity, predict = Fidelity(subject, demanded=False), hooked_predict(net, hooks)
+    fidelity, predict = Fidelity(job, demanded=False), hooked_predict(net, hooks)
     assign(apart, floats)
     while len(floats) < len(kernels) and fidelity.excess(predict, net.predict) > 1:
         noisiest = noisiest or _noisiest(net, kernels, rounded, fidelity.batches[0])
@@ -101,11 +101,11 @@ def _noisiest(
 
 
 def _candidates(
-    subject: Subject, net: Net, kernels: Sequence[Kernel]
+    job: Job, net: Net, kernels: Sequence[Kernel]
 ) -> tuple[dict[str, Array], dict[str, float]]:
     """Return each kernel's largest inputs, and how far the largest stands out."""
     squares = {kernel.path: np.zeros(kernel.layout.shape[1]) for kernel in kernels}
-    padding, calls = Padding(subject), Counter[str]()
+    padding, calls = Padding(job), Counter[str]()
 
     def record(kernel: Kernel, x: Any) -> None:
         rows, counted = np.square(kernel.rows(x)[0]), real(kernel.path, calls[kernel.path])
@@ -114,7 +114,7 @@ def _candidates(
             rows = rows[np.repeat(counted.ravel(), len(rows) // counted.size)]
         squares[kernel.path] += (rows / (rows.max(axis=1, keepdims=True) + 1e-30)).sum(axis=0)
 
-    for batch in islice(subject.batches(subject.calibration_samples), _BATCHES):
+    for batch in islice(job.batches(job.calibration_samples), _BATCHES):
         real = padding.of(batch.inputs)
         calls.clear()
         with hooked(watching(kernels, record)):

@@ -12,7 +12,7 @@ from kerf.core.execution import decided_by_chief, resumable
 from kerf.core.quantized import FLOAT_BITS
 from kerf.core.report import LearnerFigures
 from kerf.core.space import Space, Unit
-from kerf.evaluation.subject import Subject
+from kerf.evaluation.job import Job
 from kerf.learners.base import Levels
 from kerf.learners.kernel_learner import KernelLearner, Solver
 from kerf.learners.quantization.activations import trained_ranges
@@ -29,8 +29,8 @@ from kerf.recovery.compressed import Compressed
 from kerf.recovery.trainer import project
 from kerf.refit.calibration import is_large
 from kerf.refit.gptq import GPTQ, Rounded
+from kerf.refit.refitter import Effort, Fit
 from kerf.refit.statistics import Statistics
-from kerf.refit.walker import Effort, Fit
 from kerf.utils.arrays import Array
 
 _ENTROPY_MARGIN = 0.1
@@ -69,10 +69,8 @@ class UniformQuant(KernelLearner):
         self._trims = self.deployment.requested and self._target.follows_values
         self._folded: list[str] = []
         asked = self.options.activation_scales
-        free = asked == "by-model" or (not asked and self.subject.net.from_hub and self._rounds)
-        self.is_dynamic = asked == "dynamic" or (
-            free and bool(self.subject.profile.attention_flops)
-        )
+        free = asked == "by-model" or (not asked and self.job.net.from_hub and self._rounds)
+        self.is_dynamic = asked == "dynamic" or (free and bool(self.job.profile.attention_flops))
         if self.budgets.max_bytes and not (
             self.budgets.levels_given or self._target.follows_values
         ):
@@ -83,7 +81,7 @@ class UniformQuant(KernelLearner):
         bits = self._target.widths[-1]
         if sum(kernel.size for kernel in self.kernels) * bits / 8 > most:
             trial = self.round_to_nearest({kernel.path: bits for kernel in self.kernels})
-            least = self.deployment.file_bytes(trial.net, trial.quantized(self.subject))
+            least = self.deployment.file_bytes(trial.net, trial.quantized(self.job))
             if least > most:
                 raise out_of_reach(most, least + _PADDING * len(self.kernels), self._target)
 
@@ -105,14 +103,14 @@ class UniformQuant(KernelLearner):
         return bit_space(self.units, self.budgets, self._target, self._prices)
 
     @cached_property
-    def source(self) -> Subject:
-        subject = self.subject
-        if subject.net.graph is None or self._codebooks:
-            return subject
-        net, self._folded = fold_batch_norms(subject.net, {k.path for k in self.kernels})
+    def source(self) -> Job:
+        job = self.job
+        if job.net.graph is None or self._codebooks:
+            return job
+        net, self._folded = fold_batch_norms(job.net, {k.path for k in self.kernels})
         # Folded, the original gives the same outputs in less time.
-        teacher = net if subject.teacher is subject.net else subject.teacher
-        return replace(subject, net=net, teacher=teacher) if self._folded else subject
+        teacher = net if job.teacher is job.net else job.teacher
+        return replace(job, net=net, teacher=teacher) if self._folded else job
 
     def fixed_levels(self) -> dict[str, float]:
         return {k.name: self.budgets.weight_bits or self._default_bits for k in self.kernels}
@@ -170,7 +168,7 @@ class UniformQuant(KernelLearner):
         trial = self._compressed(
             self.scorer.net.copy(), fits, dict.fromkeys(fits, target.widths[-1])
         )
-        costs, fixed = [], self.deployment.file_bytes(trial.net, trial.quantized(self.subject))
+        costs, fixed = [], self.deployment.file_bytes(trial.net, trial.quantized(self.job))
         for kernel in self.kernels:
             each = [
                 target.kernel_bytes(kernel, b, partial(self._integers, kernel, b))
@@ -239,7 +237,7 @@ class UniformQuant(KernelLearner):
 
     def _fit_into_bytes(self, compressed: Compressed, room: float) -> None:
         def measure() -> int:
-            return self.deployment.file_bytes(compressed.net, compressed.quantized(self.subject))
+            return self.deployment.file_bytes(compressed.net, compressed.quantized(self.job))
 
         if self._shortens:
             shorten_floats(compressed)

@@ -13,13 +13,13 @@ import tensorflow as tf
 
 from kerf.core.constraint import Mask
 from kerf.core.execution import Execution
-from kerf.evaluation.subject import Subject
+from kerf.evaluation.job import Job
 from kerf.nets.kernels import Kernel
 from kerf.refit.admm import Pruner
 from kerf.refit.calibration import Calibration
 from kerf.refit.patterns import Pattern
+from kerf.refit.refitter import within_constraint
 from kerf.refit.statistics import Statistics
-from kerf.refit.walker import obeyed
 from kerf.utils.arrays import Array
 
 _PRUNING_SHARE = 0.7
@@ -45,7 +45,7 @@ class Stages:
     """The masks of one net share its statistics at each stage."""
 
     def __init__(
-        self, student: Subject, pattern: Pattern, first: Calibration, execution: Execution
+        self, student: Job, pattern: Pattern, first: Calibration, execution: Execution
     ) -> None:
         # There are a dozen calibrations, so each gets a quarter of the samples.
         count = max(
@@ -103,4 +103,4 @@ class GradualMask(Mask):
         zeros = round(self._first + share * (self._last - self._first))
         matrix, mask = pruner.prune(zeros, _ITERATIONS)
         self.keep.assign(kernel.from_matrix(mask))
-        weight.assign(obeyed(weight, kernel.from_matrix(matrix)))
+        weight.assign(within_constraint(weight, kernel.from_matrix(matrix)))

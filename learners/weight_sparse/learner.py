@@ -17,8 +17,8 @@ from kerf.recovery.compressed import Compressed
 from kerf.recovery.hints import whole_hints
 from kerf.refit.admm import Pruner
 from kerf.refit.patterns import NOfM, parse_pattern, zeros_for
+from kerf.refit.refitter import Effort, Fit
 from kerf.refit.statistics import Statistics
-from kerf.refit.walker import Effort, Fit
 from kerf.utils.arrays import Array
 
 _DEFAULT_SPARSITY = 0.75
@@ -46,8 +46,8 @@ class WeightSparse(KernelLearner):
 
     def prepare(self) -> None:
         self._pattern = parse_pattern(self.options.sparsity_pattern)
-        others = sum(math.prod(each.shape) for each in uncompressed_matrices(self.subject.net))
-        self._total = sum(kernel.size for kernel in self.subject.kernels) + others
+        others = sum(math.prod(each.shape) for each in uncompressed_matrices(self.job.net))
+        self._total = sum(kernel.size for kernel in self.job.kernels) + others
         super().prepare()
 
     def misfit(self, kernel: Kernel) -> str | None:
@@ -134,7 +134,7 @@ class WeightSparse(KernelLearner):
             schedule == "auto" and self.options.finetune_steps < _GRADUAL
         ):
             return Compressed(net, {k.path: [Mask(keep[k.path])] for k in pruned}, hints=hints)
-        stages = Stages(self.subject.with_net(net), self._pattern, self.calibration, self.execution)
+        stages = Stages(self.job.with_net(net), self._pattern, self.calibration, self.execution)
         masks = {k.path: GradualMask(keep[k.path], k, zeros[k.name], stages) for k in pruned}
 
         def loosen() -> None:

@@ -38,7 +38,7 @@ class Slice:
     axis: int
     numbers: Array
     summed: bool
-    """It is true where the layer sums over this axis, so that zeros there silence a channel."""
+    """It is true where the layer sums over this axis, so that zeros there turn a channel off."""
 
 
 @dataclass

@@ -13,7 +13,7 @@ from kerf.data_sources.loading import load_data
 from kerf.data_sources.options import DataOptions
 from kerf.utils.console import Console
 from tests.data_sources.reading import loaded, x_and_y
-from tests.helpers import chain, noise, subject_for
+from tests.helpers import chain, job_for, noise
 
 X = np.arange(300, dtype=np.float32)[:, None]
 
@@ -62,8 +62,8 @@ def test_cifar_binary_files_are_read_from_a_folder(tmp_path):
 
 def test_values_reach_the_model_unscaled_unless_asked():
     model, pixels = chain((1,), layers.Dense(2)), np.arange(100, dtype=np.uint8)
-    plain = values(subject_for(model, pixels).data.test)
-    scaled = values(subject_for(model, pixels, input_scale=0.5, input_offset=-1).data.test)
+    plain = values(job_for(model, pixels).data.test)
+    scaled = values(job_for(model, pixels, input_scale=0.5, input_offset=-1).data.test)
     assert plain <= set(range(100))
     assert scaled == {value / 2 - 1 for value in plain}
 
@@ -71,7 +71,7 @@ def test_values_reach_the_model_unscaled_unless_asked():
 def test_labels_in_any_form_give_the_same_accuracy(convnet, digits):
     x, y = digits
     for labels in (y, y[:, None], y.astype(float), np.eye(10)[y]):
-        subject = subject_for(
+        job = job_for(
             convnet,
             {
                 "x_train": x[:99, ..., 0],
@@ -81,7 +81,7 @@ def test_labels_in_any_form_give_the_same_accuracy(convnet, digits):
             },
         )
         by_hand = np.mean(np.argmax(convnet(x[99:]), -1) == y[99:])
-        assert subject.evaluate(subject.net, subject.data.test, "") == pytest.approx(by_hand)
+        assert job.evaluate(job.net, job.data.test, "") == pytest.approx(by_hand)
 
 
 @pytest.mark.parametrize(
@@ -96,8 +96,8 @@ def test_labels_in_any_form_give_the_same_accuracy(convnet, digits):
     ],
 )
 def test_the_meaning_of_the_outputs_is_inferred(units, activation, labels, kind):
-    subject = subject_for(chain((4,), layers.Dense(units, activation)), (noise(60, 4), labels))
-    assert subject.task.heads[0].kind.name == kind
+    job = job_for(chain((4,), layers.Dense(units, activation)), (noise(60, 4), labels))
+    assert job.task.heads[0].kind.name == kind
 
 
 def test_augmentation_only_moves_and_mirrors():

@@ -6,7 +6,7 @@ from keras import layers
 
 import kerf
 from kerf.stages.inputs import digests
-from tests.helpers import chain, noise, subject_for
+from tests.helpers import chain, job_for, noise
 
 X, Y = noise(60, 2), np.arange(60) % 2
 TABLE = pd.DataFrame({"b": X[:, 1], "kind": Y, "a": X[:, 0]})
@@ -43,7 +43,7 @@ FORMS = {
 def test_splits_in_different_forms_feed_the_same_inputs(inputs, train, test):
     model = by_columns() if inputs == 2 else chain((2,), layers.Dense(2, "softmax"))
     data = {"train": FORMS[train](slice(40)), "test": FORMS[test](slice(40, 60))}
-    batch = subject_for(model, data, label_column=("kind",)).data.test.take(slice(None))
+    batch = job_for(model, data, label_column=("kind",)).data.test.take(slice(None))
     np.testing.assert_array_equal(np.hstack(batch.inputs), X[40:] if inputs == 2 else X[40:, ::-1])
     np.testing.assert_array_equal(batch.labels[0], Y[40:])
 
@@ -51,16 +51,16 @@ def test_splits_in_different_forms_feed_the_same_inputs(inputs, train, test):
 def test_a_matrix_that_fits_no_table_is_refused():
     data = {"train": (FEATURES, Y), "test": (noise(9, 3), Y[:9])}
     with pytest.raises(kerf.KerfError, match=r"x_test has 1 array.*x_train 2 array\(s\) \(a, b\)"):
-        subject_for(by_columns(), data)
+        job_for(by_columns(), data)
 
 
 def test_a_tables_text_gets_the_spaces_that_the_vocabulary_has(tmp_path):
     (table := tmp_path / "t.csv").write_text("age, job\n" + "1, Sales\n2, Crafts\n3, New\n" * 9)
-    subjects = []
+    jobs = []
     for words in ([" Sales", "Crafts"], ["Sales"]):
         job = keras.Input((1,), dtype="string", name="job")
         code = layers.StringLookup(vocabulary=words, output_mode="one_hot")(job)
-        subjects.append(subject_for(keras.Model(job, layers.Dense(2)(code)), table))
-    (jobs,) = subjects[0].data.train.take(slice(None)).inputs
-    assert set(jobs.flat) == {b" Sales", b"Crafts", b"New"}
-    assert digests(subjects[0])["dataset"] == digests(subjects[1])["dataset"]
+        jobs.append(job_for(keras.Model(job, layers.Dense(2)(code)), table))
+    (read,) = jobs[0].data.train.take(slice(None)).inputs
+    assert set(read.flat) == {b" Sales", b"Crafts", b"New"}
+    assert digests(jobs[0])["dataset"] == digests(jobs[1])["dataset"]

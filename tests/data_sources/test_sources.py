@@ -10,7 +10,7 @@ from kerf.data_sources.loading import load_data
 from kerf.data_sources.options import DataOptions
 from kerf.utils.console import Console
 from tests.data_sources.reading import rows, taking, warnings_of
-from tests.helpers import chain, noise, subject_for
+from tests.helpers import chain, job_for, noise
 
 X = np.round(noise(40, 2), 2).astype(float)
 Y = np.arange(40) % 2
@@ -127,4 +127,4 @@ def test_wrong_preprocessing_is_noticed(convnet, digits):
 
 def test_classes_that_the_model_lacks_are_refused():
     with pytest.raises(kerf.KerfError, match="has 3 classes, and the labels name 2"):
-        subject_for(chain((2,), layers.Dense(3, "softmax")), (X, NAMES[Y]))
+        job_for(chain((2,), layers.Dense(3, "softmax")), (X, NAMES[Y]))

@@ -10,7 +10,7 @@ from kerf.data_sources.windows import find_series
 from kerf.stages.inputs import digests
 from kerf.utils.console import Console
 from tests.data_sources.reading import loaded
-from tests.helpers import chain, noise, subject_for
+from tests.helpers import chain, job_for, noise
 
 RANDOM = np.random.default_rng(0)
 
@@ -96,5 +96,5 @@ def test_other_data_is_not_taken_for_windows(x):
 
 def test_windows_keep_the_digest_that_earlier_releases_stored():
     x = windows(300)
-    subject = subject_for(chain((12,), layers.Dense(1)), (x, x[:, -1] + 1), input_scale=1)
-    assert digests(subject)["dataset"] == "6bdb9cbcb059aa80f023299f"
+    job = job_for(chain((12,), layers.Dense(1)), (x, x[:, -1] + 1), input_scale=1)
+    assert digests(job)["dataset"] == "6bdb9cbcb059aa80f023299f"

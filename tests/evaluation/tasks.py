@@ -1,4 +1,4 @@
-"""Subjects whose three splits are the same arrays, so that a figure can be checked by hand."""
+"""Jobs whose three splits are the same arrays, so that a figure can be checked by hand."""
 
 import keras
 import numpy as np
@@ -8,7 +8,7 @@ from kerf.config.settings import Settings
 from kerf.core.column import Column
 from kerf.core.data import Data, Samples
 from kerf.evaluation.inference import TaskOptions, infer_task
-from kerf.evaluation.subject import Subject, SubjectOptions
+from kerf.evaluation.job import Job, JobOptions
 from kerf.nets.net import Net
 from tests.helpers import chain
 
@@ -18,7 +18,7 @@ def echo(output):
     return chain(output.shape[1:], layers.Identity())
 
 
-def subject_with(original, x, y=None, weights=None, **options):
+def job_with(original, x, y=None, weights=None, **options):
     net = Net.of(original, None)
     x, names = x.astype(net.inputs[0].dtype), [port.name for port in net.outputs]
 
@@ -32,13 +32,15 @@ def subject_with(original, x, y=None, weights=None, **options):
     task, data = infer_task(
         outputs, Data(*[samples] * 3), TaskOptions(original=original, **options)
     )
-    return Subject(net, net, task, data, Settings().pick(SubjectOptions))
+    return Job(net, net, task, data, Settings().pick(JobOptions))
 
 
 def task_of(*given, **options):
-    return subject_with(*given, **options).task
+    return job_with(*given, **options).task
 
 
-def figures(subject):
-    measurement = subject.measure(subject.net.predict, subject.data.test, parts=1)
-    return {g.title: float(row[0]) for g, row in zip(subject.task.gauges, measurement, strict=True)}
+def figures(job):
+    measurement = job.measure(job.net.predict, job.data.test, parts=1)
+    return {
+        g.title: float(row[0]) for g, row in zip(job.task.output_metrics, measurement, strict=True)
+    }

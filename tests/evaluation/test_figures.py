@@ -10,7 +10,7 @@ from sklearn import metrics as sk
 
 from kerf.core.errors import KerfError
 from kerf.evaluation.measurement import standard_error
-from tests.evaluation.tasks import echo, figures, subject_with, task_of
+from tests.evaluation.tasks import echo, figures, job_with, task_of
 from tests.helpers import chain, noise
 
 
@@ -52,7 +52,7 @@ def test_metrics_by_name_equal_scikit_learns(kind, seed, count, weighted, as_log
     output, truth, wanted = by_scikit_learn(kind, rng, count, weights)
     if as_logits and kind != "values":
         output = np.log(output / (1 - output) if kind == "binary" else output)
-    found = figures(subject_with(echo(output), output, truth, weights, metric=",".join(wanted)))
+    found = figures(job_with(echo(output), output, truth, weights, metric=",".join(wanted)))
     if "auc" in wanted:  # Keras's has 200 thresholds.
         assert found.pop("auc") == pytest.approx(wanted.pop("auc"), abs=5e-3)
     assert found == pytest.approx(wanted, rel=1e-4)
@@ -93,8 +93,8 @@ def compiled_case(name):
 def test_a_compiled_models_figures_equal_those_of_evaluate(name):
     model, x, y, weights = compiled_case(name)
     wanted = model.evaluate(x, y, len(x), 0, weights, return_dict=True)
-    found = figures(subject_with(model, x, y, weights))
-    found |= figures(subject_with(model, x, y, weights, metric="loss"))
+    found = figures(job_with(model, x, y, weights))
+    found |= figures(job_with(model, x, y, weights, metric="loss"))
     assert found == pytest.approx(wanted, rel=1e-4)
 
 
@@ -105,14 +105,16 @@ def test_a_file_gives_its_loss_and_metrics_and_a_missing_one_is_a_note(tmp_path)
     model.save(path := tmp_path / "model.keras")
     task = task_of(keras.saving.load_model(path, compile=False), x, x[:, 0] > 0, model=str(path))
     assert task.losses[0].formula.function.get_config()["label_smoothing"] == 0.1
-    assert [gauge.title for gauge in task.gauges] == ["root_mean_squared_error"]
+    assert [output_metric.title for output_metric in task.output_metrics] == [
+        "root_mean_squared_error"
+    ]
     assert "half_error" in task.notes[0]
 
 
 def test_a_perfect_sigmoid_classifier_has_an_f1_of_one():
     truth = np.arange(50) % 3 == 0
     output = 0.1 + 0.8 * truth[:, None]
-    assert figures(subject_with(echo(output), output, truth, metric="f1_score"))["f1_score"] == 1
+    assert figures(job_with(echo(output), output, truth, metric="f1_score"))["f1_score"] == 1
 
 
 def test_a_metric_knows_its_direction():
@@ -127,7 +129,7 @@ def test_a_metric_knows_its_direction():
     higher = ["auc", "recall", "accuracy", "mean_iou", overlap, metrics.Precision(name="errors")]
     output = np.linspace(0.1, 0.9, 40)[:, None]
     task = task_of(echo(output), output, output > 0.5, metric=lower + higher)
-    found = [gauge.metric.higher_is_better for gauge in task.gauges]
+    found = [output_metric.metric.higher_is_better for output_metric in task.output_metrics]
     assert found == [False] * len(lower) + [True] * len(higher)
 
 
@@ -139,10 +141,8 @@ def test_a_linear_output_aimed_at_0_and_1_is_no_logit(compiled):
     if compiled:
         model.compile(loss="mse")
     error = sk.mean_squared_error(truth, output)
-    assert figures(subject_with(model, output, truth)) == {
-        "mean_squared_error": pytest.approx(error)
-    }
-    found = figures(subject_with(model, output, truth, metric="accuracy"))
+    assert figures(job_with(model, output, truth)) == {"mean_squared_error": pytest.approx(error)}
+    found = figures(job_with(model, output, truth, metric="accuracy"))
     assert found["accuracy"] == pytest.approx(sk.accuracy_score(truth, output > 0.5))
 
 
@@ -157,11 +157,9 @@ def test_an_ignored_label_counts_in_no_figure(ignored):
         "mean_iou": sk.jaccard_score(theirs, ours.argmax(-1), average="macro"),
         "loss": sk.log_loss(theirs, softmax(ours), labels=range(3)),
     }
-    assert figures(subject_with(echo(logits), logits, truth, **flags)) == pytest.approx(
-        wanted, 1e-5
-    )
+    assert figures(job_with(echo(logits), logits, truth, **flags)) == pytest.approx(wanted, 1e-5)
     loss = losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=ignored)
-    found = figures(subject_with(echo(logits), logits, truth, loss=loss, metric="loss"))
+    found = figures(job_with(echo(logits), logits, truth, loss=loss, metric="loss"))
     assert found["loss"] == pytest.approx(float(loss(truth, logits)), rel=1e-5)
     if ignored:
         with pytest.raises(KerfError, match=f"give --ignore_label {ignored}"):
@@ -173,12 +171,10 @@ def test_perplexity_weighs_tokens_and_leaves_out_padding():
     logits, truth = noise(25, 6, 9), rng.integers(9, size=(25, 6))
     weights = rng.integers(3, size=(25, 6)).astype(float)
     entropies = -np.log(np.take_along_axis(softmax(logits), truth[..., None], -1)[..., 0])
-    subject = subject_with(
-        echo(logits), logits, truth, weights, metric="perplexity", ignore_label=0
-    )
+    job = job_with(echo(logits), logits, truth, weights, metric="perplexity", ignore_label=0)
     wanted = np.exp(np.average(entropies, weights=weights * (truth != 0)))
-    assert figures(subject)["perplexity"] == pytest.approx(wanted, rel=1e-5)
-    assert not subject.task.metric.higher_is_better
+    assert figures(job)["perplexity"] == pytest.approx(wanted, rel=1e-5)
+    assert not job.task.metric.higher_is_better
 
 
 def test_ctc_is_judged_by_its_edits():
@@ -186,25 +182,23 @@ def test_ctc_is_judged_by_its_edits():
     logits, truth = 4 * np.eye(4)[paths] - 1, np.tile([[1, 1, 2], [3, 2, 0]], (10, 1))
     model = echo(logits)
     model.compile(loss=losses.CTC())
-    assert figures(subject_with(model, logits, truth)) == {"edit_distance": pytest.approx(1 / 5)}
+    assert figures(job_with(model, logits, truth)) == {"edit_distance": pytest.approx(1 / 5)}
     wanted = float(losses.CTC()(truth, logits))
-    assert figures(subject_with(model, logits, truth, metric="loss"))["loss"] == pytest.approx(
-        wanted
-    )
+    assert figures(job_with(model, logits, truth, metric="loss"))["loss"] == pytest.approx(wanted)
 
 
 def test_vectors_without_labels_are_judged_by_their_cosine():
     x = noise(40, 8)
-    subject = subject_with(echo(x), x, metric="cosine")
+    job = job_with(echo(x), x, metric="cosine")
     wanted = np.diag(sk.pairwise.cosine_similarity(x, x + 1)).mean()
-    moved = subject.evaluate(lambda inputs: [inputs[0] + 1], subject.data.test)
-    assert moved == pytest.approx(wanted) and figures(subject) == {"cosine": pytest.approx(1)}
+    moved = job.evaluate(lambda inputs: [inputs[0] + 1], job.data.test)
+    assert moved == pytest.approx(wanted) and figures(job) == {"cosine": pytest.approx(1)}
 
 
 def test_the_standard_error_is_that_of_a_mean_even_if_the_samples_are_sorted():
     output = np.sort(np.abs(noise(2000, 1)), axis=0)
-    subject = subject_with(echo(output), output, np.full(2000, -0.5), metric="mae")
-    (row,) = subject.measure(subject.net.predict, subject.data.test)
+    job = job_with(echo(output), output, np.full(2000, -0.5), metric="mae")
+    (row,) = job.measure(job.net.predict, job.data.test)
     assert standard_error(row) == pytest.approx(output.std() / 2000**0.5, rel=0.35)
 
 

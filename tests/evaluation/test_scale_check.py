@@ -9,7 +9,7 @@ from sklearn.datasets import load_wine
 from sklearn.linear_model import LogisticRegression
 
 import kerf
-from tests.helpers import chain, noise, subject_for
+from tests.helpers import chain, job_for, noise
 
 
 def classifier(x, y, *first, sharpness=1.0):
@@ -24,7 +24,7 @@ def classifier(x, y, *first, sharpness=1.0):
 
 def advice(model, data):
     with pytest.raises(kerf.KerfError, match="trained on another scale") as caught:
-        subject_for(model, data)
+        job_for(model, data)
     flags = re.search(r"Give --input_scale (\S+?)(?: --input_offset=(\S+))?, if", str(caught.value))
     return [np.array((part or "0").split(","), float) for part in flags.groups()]
 
@@ -41,7 +41,7 @@ def test_a_folder_of_images_without_its_scale_stops_the_run(convnet, pixels, tmp
     scale, offset = advice(convnet, tmp_path)
     assert (scale, offset) == (pytest.approx(1 / 255), 0)
     for given in (float(scale[0]), 1):
-        train = subject_for(convnet, tmp_path, input_scale=given).data.train
+        train = job_for(convnet, tmp_path, input_scale=given).data.train
         assert train.take(slice(None)).inputs[0].max() == pytest.approx(255 * given)
 
 
@@ -83,7 +83,7 @@ def test_without_labels_the_first_batch_norm_tells_imagenets_statistics(pixels):
     model = chain(x.shape[1:], layers.Conv2D(8, 3), layers.BatchNormalization(momentum=0.0))
     model(right := (x / 255 - mean) / deviation, training=True)
     np.testing.assert_allclose(advice(model, x / 255), [1 / deviation, -mean / deviation], 1e-6)
-    assert subject_for(model, right)
+    assert job_for(model, right)
 
 
 @pytest.mark.parametrize("labelled", [True, False])
@@ -97,7 +97,7 @@ def test_right_inputs_raise_no_alarm(pixels, scale, rescales, sharpness, labelle
     model = classifier(
         x[:200], y[:200], *[layers.Rescaling(1 / 255)] * rescales, sharpness=sharpness
     )
-    assert len(subject_for(model, (x, y) if labelled else x).data.test) == 120
+    assert len(job_for(model, (x, y) if labelled else x).data.test) == 120
 
 
 def test_running_statistics_that_training_has_hardly_moved_raise_no_alarm(pixels):
@@ -105,4 +105,4 @@ def test_running_statistics_that_training_has_hardly_moved_raise_no_alarm(pixels
     model = keras.Sequential([keras.Input((64,)), layers.Dense(32), layers.BatchNormalization()])
     for _ in range(5):
         model(x, training=True)
-    assert len(subject_for(model, x).data.test) == 120
+    assert len(job_for(model, x).data.test) == 120

@@ -12,7 +12,7 @@ from kerf.evaluation.corrupt import usual_outputs, without_wild_labels
 from kerf.evaluation.drop import judge_drop
 from kerf.evaluation.metric import Metric
 from kerf.evaluation.weighting import Weights
-from tests.evaluation.tasks import echo, figures, subject_with, task_of
+from tests.evaluation.tasks import echo, figures, job_with, task_of
 from tests.helpers import chain, noise
 
 
@@ -22,9 +22,9 @@ def test_the_divergence_ignores_positions_of_weight_zero(centred, kept, monkeypa
     monkeypatch.setattr(divergence, "_MOST_KEPT", kept)
     model = chain((5,), layers.Embedding(4, 3, name="table"), dtype="int32")
     tokens = np.random.default_rng(0).integers(4, size=(160, 5))
-    subject = subject_with(model, tokens, tokens % 3, tokens != 0)
-    net = subject.net.copy()
-    comparison = divergence.Comparison(subject, net, subject.data.validation, centred=centred)
+    job = job_with(model, tokens, tokens % 3, tokens != 0)
+    net = job.net.copy()
+    comparison = divergence.Comparison(job, net, job.data.validation, centred=centred)
     net.weights["table/embeddings"].assign_add(np.eye(4, 3) * [9, 0, 0])
     assert comparison() == pytest.approx(0, abs=1e-6)
     net.weights["table/embeddings"].assign_add(np.eye(4, 3) * [0, 9, 0])
@@ -42,13 +42,11 @@ def test_the_answer_to_a_corrupt_sample_sets_no_scale(cell, width):
 
 def test_a_wild_label_is_named_and_stays_in_the_data():
     output = noise(200, 1)
-    subject = subject_with(
-        echo(output), output, np.where(np.arange(200) == 42, -9999, output[:, 0])
-    )
-    assert subject.task.notes[0].startswith("Row 42 of the training data")
-    assert all(42 in split.rows for split in vars(subject.data).values())
+    job = job_with(echo(output), output, np.where(np.arange(200) == 42, -9999, output[:, 0]))
+    assert job.task.notes[0].startswith("Row 42 of the training data")
+    assert all(42 in split.rows for split in vars(job.data).values())
     # Stored runs took their digest without it.
-    digested = without_wild_labels(subject.task.heads, subject.data)
+    digested = without_wild_labels(job.task.heads, job.data)
     assert [42 in x.rows for x in vars(digested).values()] == [False, False, True]
 
 
@@ -67,9 +65,9 @@ def test_one_extreme_answer_does_not_decide_the_divergence(cell, centred):
 def test_many_classes_take_memory_for_a_batch_alone():
     x, names = noise(1500, 2), "accuracy,mean_iou,perplexity,top_k_categorical_accuracy"
     model = chain((2,), layers.Dense(32_000))
-    subject = subject_with(model, x, np.arange(1500), metric=names)
+    job = job_with(model, x, np.arange(1500), metric=names)
     tracemalloc.start()
-    found = figures(subject)
+    found = figures(job)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert found["perplexity"] == pytest.approx(32_000, rel=0.01)
@@ -84,14 +82,14 @@ def test_the_worst_output_sets_the_drop_and_an_error_may_be_relative():
     )
     kinds, sizes = (np.asarray(each) for each in model(x))
     truth = sizes + 0.01 * noise(300, 1, seed=1)
-    subject = subject_with(model, x, [kinds.argmax(-1), truth])
-    net = subject.net.copy()
+    job = job_with(model, x, [kinds.argmax(-1), truth])
+    net = job.net.copy()
     net.weights["size/bias"].assign_add([0.01])
     before, after = (np.square(sizes + shift - truth).mean() for shift in (0, 0.01))
-    drop = judge_drop(subject, net, relative=True)
+    drop = judge_drop(job, net, relative=True)
     assert (drop.metric, drop.unit) == ("size mean_squared_error", "%")
     assert drop.value == pytest.approx(100 * (after / before - 1), rel=1e-3)
-    assert judge_drop(subject, net).bound < 1
+    assert judge_drop(job, net).bound < 1
 
 
 def test_a_relative_drop_is_points_of_a_share_and_percent_of_all_else():

@@ -13,7 +13,7 @@ import kerf
 from kerf.nets.hub import presets
 from kerf.refit.calibration import Calibration
 from kerf.stages.inputs import without_padding
-from tests.helpers import chain_for, quick, subject_for
+from tests.helpers import chain_for, job_for, quick
 from tests.hub import models
 from tests.kerf.test_inspect import inspected
 
@@ -45,11 +45,11 @@ def test_a_preset_folder_and_a_table_give_files_that_need_no_kerf(tmp_path):
 
 def test_perplexity_is_that_of_the_real_tokens():
     model, text = models.with_data("gpt2")
-    subject = subject_for(model, {"train": text[:100], "test": text[100:]})
+    job = job_for(model, {"train": text[:100], "test": text[100:]})
     tokens, labels, mask = model.preprocessor(text[100:].tolist())
     losses = keras.losses.sparse_categorical_crossentropy(labels, model(tokens), from_logits=True)
-    assert subject.task.metric.name == "perplexity"
-    assert subject.evaluate(subject.net.predict, subject.data.test) == pytest.approx(
+    assert job.task.metric.name == "perplexity"
+    assert job.evaluate(job.net.predict, job.data.test) == pytest.approx(
         np.exp(np.asarray(losses)[np.asarray(mask)].mean()), rel=1e-4
     )
 
@@ -70,14 +70,14 @@ def test_padding_counts_in_no_statistic():
     model, (text, y) = models.with_data("bert")
     tokens = keras.tree.map_structure(np.asarray, model.preprocessor(text.tolist()))
     chain = chain_for(model, (text, y), calibration_samples=24)
-    padded = without_padding(subject_for(model, (tokens, y), calibration_samples=24))
+    padded = without_padding(job_for(model, (tokens, y), calibration_samples=24))
     path = next(k.path for k in padded.kernels if "layer_0/feedforward_output" in k.path)
     layer = padded.net.layers[path.replace("output_dense/kernel", "intermediate_dense")]
     inner = keras.Model(padded.net.model.input, layer.output)
-    for subject in (chain.subject, padded):
-        rows = {name: x[subject.calibration_samples.rows] for name, x in tokens.items()}
+    for job in (chain.job, padded):
+        rows = {name: x[job.calibration_samples.rows] for name, x in tokens.items()}
         real = keras.activations.gelu(inner(rows), approximate=True)[rows["padding_mask"]]
-        mean = Calibration(subject, chain.execution)[path].mean[0]
+        mean = Calibration(job, chain.execution)[path].mean[0]
         np.testing.assert_allclose(mean, np.mean(real, axis=0), atol=1e-4)
 
 
@@ -95,7 +95,7 @@ def test_a_classifiers_head_is_loaded_from_its_safetensors(tmp_path):
 def test_a_random_head_gets_a_warning(capsys):
     model, (x, y) = models.with_data("bert")
     model.output_dense.bias.assign([9, 0])
-    subject_for(model, (x, y))
+    job_for(model, (x, y))
     assert "leaves many heads random" in capsys.readouterr().err
 
 

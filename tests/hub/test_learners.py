@@ -6,7 +6,7 @@ import pytest
 from ai_edge_litert.interpreter import Interpreter
 
 from kerf.nets.kernels import find_kernels
-from tests.helpers import quick, subject_for
+from tests.helpers import job_for, quick
 from tests.hub import models
 
 FEW = {"calibration_samples": 3, "score_samples": 2}
@@ -73,13 +73,13 @@ def test_every_learner_meets_its_budget(name, learner):
 @pytest.mark.parametrize("name", MODELS)
 def test_every_matrix_is_a_kernel_and_attention_is_counted(name):
     model, data = with_data(name)
-    subject = subject_for(model, data)
-    kernels, skipped = find_kernels(subject.net)
+    job = job_for(model, data)
+    kernels, skipped = find_kernels(job.net)
     found = sum(kernel.size for kernel in kernels)
     tokens = [w for w in model.weights if w.name == "class_token"]
     assert not skipped and found == sum(x.size for x in [*matrices(model), *map(np.array, tokens)])
-    length = 17 if name == "vit" else subject.data.train.lengths.typical
-    assert sum(subject.profile.attention_flops.values()) == 4 * length**2 * 32
+    length = 17 if name == "vit" else job.data.train.lengths.typical
+    assert sum(job.profile.attention_flops.values()) == 4 * length**2 * 32
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama"])

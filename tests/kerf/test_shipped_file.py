@@ -19,7 +19,7 @@ from kerf.reports.summary import summary
 from kerf.run import exports
 from kerf.targets.exporter import ExportNotes
 from kerf.utils.console import Console
-from tests.helpers import chain, noise, quick, subject_for
+from tests.helpers import chain, job_for, noise, quick
 
 BOTH = {"learner": "full-prec", "exports": "keras,packed", "deploy": "packed"}
 
@@ -134,13 +134,13 @@ def test_an_output_without_labels_must_match_too(spoil, tmp_path):
 
 @pytest.mark.parametrize(("room", "passes"), [(1 << 20, 1), (0, 2)])
 def test_the_original_runs_once_if_its_answers_fit(room, passes, classifier, monkeypatch):
-    subject, rows, predict = subject_for(*classifier), [], Net.predict
+    job, rows, predict = job_for(*classifier), [], Net.predict
     monkeypatch.setattr(scores, "_KEPT_BYTES", room)
     monkeypatch.setattr(Net, "predict", lambda net, x: rows.append(len(x[0])) or predict(net, x))
-    monkeypatch.setattr(type(subject.profile), "batch_size", lambda *_: 100)
-    examiner = scores.Examiner(subject, Console(quiet=True))
+    monkeypatch.setattr(type(job.profile), "batch_size", lambda *_: 100)
+    examiner = scores.Examiner(job, Console(quiet=True))
     examiner.measure(examiner.original, "original")
-    examiner.measure(lambda x: predict(subject.net, x), "file")
+    examiner.measure(lambda x: predict(job.net, x), "file")
     assert sum(rows) == 500 * passes
 
 

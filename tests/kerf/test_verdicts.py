@@ -15,8 +15,8 @@ from kerf.config.settings import Settings
 from kerf.evaluation.drop import judge_drop
 from kerf.reports import json_report
 from kerf.stages.builtin_training import _cache_path
-from tests.evaluation.tasks import echo, subject_with
-from tests.helpers import Mystery, chain, noise, quick, subject_for
+from tests.evaluation.tasks import echo, job_with
+from tests.helpers import Mystery, chain, job_for, noise, quick
 
 PRUNING = {"sparsity": 0.6, "skip_layers": "kind"}
 
@@ -71,9 +71,9 @@ def test_a_rare_classs_fall_is_shown_and_fails_a_gate_that_accuracy_passes(run, 
 
 
 def test_a_search_by_the_drop_sees_a_rare_class_fall(run, two_outputs):
-    subject = subject_for(*two_outputs)
-    subject = replace(subject, data=replace(subject.data, validation=subject.data.train))
-    drop = judge_drop(subject, subject.net.with_model(run[0].model))
+    job = job_for(*two_outputs)
+    job = replace(job, data=replace(job.data, validation=job.data.train))
+    drop = judge_drop(job, job.net.with_model(run[0].model))
     assert drop.metric == "rare recall of class 1" and drop.value > 20
 
 
@@ -119,5 +119,5 @@ def test_a_built_in_nets_cache_tells_weights_and_losses_apart():
     changes = [{"class_weight": "1:2"}, {"class_weight": "1:3"}, {"weights": y}, {"weights": y + 1}]
     changes += [{"ignore_label": 0}, {"loss": smoothed}, {"loss": type(smoothed)(True)}, {}, {}]
     changes += [{"loss": lambda truth, output: output}]
-    *paths, own = (_cache_path(Settings(), subject_with(model, x, y, **c), 5) for c in changes)
+    *paths, own = (_cache_path(Settings(), job_with(model, x, y, **c), 5) for c in changes)
     assert len(set(paths)) == len(paths) - 1 and own is None

@@ -271,19 +271,19 @@ def test_a_plan_that_the_exported_file_shows_too_slow_is_tightened(convnet, digi
 
 def test_hints_are_the_kept_channels_of_the_maps_that_everything_passes_through(convnet, digits):
     learner = learner_for(convnet, digits, channel_criterion="l1")
-    subject, compressed = learner.subject, learner.apply({"stem": 8})
-    kinds = [type(subject.net.layers[path]) for path in compressed.hints]
+    job, compressed = learner.job, learner.apply({"stem": 8})
+    kinds = [type(job.net.layers[path]) for path in compressed.hints]
     assert kinds == [layers.ReLU, layers.MaxPooling2D]
-    stems = [net.layers["stem"].kernel.numpy() for net in (subject.net, compressed.net)]
+    stems = [net.layers["stem"].kernel.numpy() for net in (job.net, compressed.net)]
     for hint in compressed.hints.values():
         np.testing.assert_array_equal(stems[0][..., hint.kept], stems[1])
     inputs = [digits[0][:8]]
     errors = []
     for student, hints in (
-        (subject.net.copy(), {path: Hint(3, np.arange(16)) for path in compressed.hints}),
+        (job.net.copy(), {path: Hint(3, np.arange(16)) for path in compressed.hints}),
         (compressed.net, compressed.hints),
     ):
-        loss = HintLoss(subject.net, student, hints, inputs)
+        loss = HintLoss(job.net, student, hints, inputs)
         with hooked(loss.hooks):
             student(inputs)
         errors.append(float(loss(lambda x: x)))

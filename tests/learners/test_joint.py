@@ -11,7 +11,7 @@ from kerf.config import flags
 from kerf.config.checks import UserObjects, resolve
 from kerf.evaluation.drop import judge_drop
 from kerf.utils.console import Console
-from tests.helpers import ROOT, Subclassed, chain, noise, quick, subject_for
+from tests.helpers import ROOT, Subclassed, chain, job_for, noise, quick
 
 
 @pytest.mark.parametrize(
@@ -38,11 +38,11 @@ def test_max_drop_keeps_the_smallest_try_that_passes_with_its_margin(convnet, di
     passed = [each for each in stage["tries"] if each["drop"] + 2 * each["margin"] <= 4]
     assert 0 < len(passed) < len(stage["tries"])
     smallest = min(passed, key=lambda each: each["share_of_8_bits"])
-    subject = subject_for(convnet, digits)
-    kept = judge_drop(subject, subject.net.with_model(result.model))
+    job = job_for(convnet, digits)
+    kept = judge_drop(job, job.net.with_model(result.model))
     assert kept.value == pytest.approx(smallest["drop"], abs=1e-3)
     assert any("cut from x_train" in warning for warning in result.report["warnings"])
-    test = subject.data.test.take(slice(None))
+    test = job.data.test.take(slice(None))
     (x,), (y,) = test.inputs, test.labels
     before, after = (np.argmax(model(x), -1) == y for model in (convnet, result.model))
     losses = 100 * (before.astype(float) - after)
@@ -53,12 +53,12 @@ def test_max_drop_keeps_the_smallest_try_that_passes_with_its_margin(convnet, di
 
 def test_held_out_labels_judge_a_drop_directly(convnet, digits):
     x, y = digits
-    subject = subject_for(convnet, {"train": (x[:1000], y[:1000]), "val": (x[1000:], y[1000:])})
-    net = subject.net.copy()
+    job = job_for(convnet, {"train": (x[:1000], y[:1000]), "val": (x[1000:], y[1000:])})
+    net = job.net.copy()
     net.weights["digit/bias"].assign_add(np.eye(10, dtype=np.float32)[0] * 8)
-    right = [each.predict([x[1000:]])[0].argmax(-1) == y[1000:] for each in (subject.net, net)]
+    right = [each.predict([x[1000:]])[0].argmax(-1) == y[1000:] for each in (job.net, net)]
     losses = 100 * (right[0].astype(float) - right[1])
-    drop = judge_drop(subject, net)
+    drop = judge_drop(job, net)
     assert not drop.by_agreement and drop.value == pytest.approx(losses.mean())
     assert drop.margin == pytest.approx(losses.std() / len(losses) ** 0.5, rel=0.5)
 

@@ -13,11 +13,11 @@ from tests.helpers import (
     Subclassed,
     chain,
     chain_for,
+    job_for,
     noise,
     quick,
     randomised,
     same_weights,
-    subject_for,
 )
 
 
@@ -50,8 +50,8 @@ def test_folding_keeps_the_function_and_only_folds_where_that_is_exact():
     read_twice = layers.Dense(4)(shared(x))
     x = layers.Dense(3)(read_twice + layers.BatchNormalization(name="branch")(read_twice))
     model = randomised(keras.Model(image, layers.BatchNormalization(name="output")(x)))
-    subject = subject_for(model, x := noise(16, 6, 6, 4))
-    net, folded = fold_batch_norms(subject.net, {kernel.path for kernel in subject.kernels})
+    job = job_for(model, x := noise(16, 6, 6, 4))
+    net, folded = fold_batch_norms(job.net, {kernel.path for kernel in job.kernels})
     assert folded == [f"{inner.name}/in", "depthwise", "separable", "transposed"]
     np.testing.assert_allclose(net.model(x), model(x), atol=1e-4)
 
@@ -174,7 +174,7 @@ def test_only_widths_that_the_deployed_file_stores_are_searched(mlp):
 def test_the_file_keeps_within_max_bytes(mlp, learner, deploy, budget, steps):
     run = chain_for(*mlp, learner=learner, deploy=deploy, max_bytes=budget, finetune_steps=steps)
     result = run.run()
-    net, weights = result.compressed.net, result.compressed.quantized(run.subject)
+    net, weights = result.compressed.net, result.compressed.quantized(run.job)
     assert 0.85 * budget < run.deployment.file_bytes(net, weights) <= budget
     assert result.stages[0]["average_bits"] < 8
 

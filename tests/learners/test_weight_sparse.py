@@ -12,10 +12,10 @@ from tests.helpers import (
     Subclassed,
     chain,
     chain_for,
+    job_for,
     noise,
     quick,
     same_weights,
-    subject_for,
     zero_share,
 )
 
@@ -55,12 +55,12 @@ def test_fine_tuning_that_does_harm_is_undone(convnet, digits):
 
 def test_labels_count_for_more_where_the_original_still_gets_them_wrong(convnet, digits):
     learned = convnet.predict(digits[0], verbose=0).argmax(-1)
-    subjects = [subject_for(convnet, (digits[0], y)) for y in (learned, np.minimum(learned, 8))]
-    pruned = Compressed(subjects[0].net, hints=whole_hints(subjects[0].net))
-    assert [distill_weight(subject, pruned, 9, 0.01) for subject in subjects] == [0.5, 0.15]
-    rounded, runs = Compressed(subjects[1].net), [(9, 0.01), (2, 0.5), (2, 0.01)]
-    assert [distill_weight(subjects[1], rounded, *run) for run in runs] == [0.5, 0.15, 0]
-    assert distill_weight(subjects[0], rounded, 2, 0.01) == 0.5
+    jobs = [job_for(convnet, (digits[0], y)) for y in (learned, np.minimum(learned, 8))]
+    pruned = Compressed(jobs[0].net, hints=whole_hints(jobs[0].net))
+    assert [distill_weight(job, pruned, 9, 0.01) for job in jobs] == [0.5, 0.15]
+    rounded, runs = Compressed(jobs[1].net), [(9, 0.01), (2, 0.5), (2, 0.01)]
+    assert [distill_weight(jobs[1], rounded, *run) for run in runs] == [0.5, 0.15, 0]
+    assert distill_weight(jobs[0], rounded, 2, 0.01) == 0.5
 
 
 def test_zero_sparsity_changes_nothing(convnet, digits):

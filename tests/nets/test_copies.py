@@ -8,7 +8,7 @@ import kerf
 from kerf.nets.kernels import find_kernels, uncompressed_matrices
 from kerf.utils.console import Console
 from tests.data_sources.reading import warnings_of
-from tests.helpers import Mystery, chain, noise, quick, randomised, subject_for
+from tests.helpers import Mystery, chain, job_for, noise, quick, randomised
 from tests.nets.test_kernels import net_of
 
 RNG = np.random.default_rng(0)
@@ -92,7 +92,7 @@ def test_a_subclassed_model_takes_text():
     model = Reader()
     model.lookup.adapt(WORDS)
     wanted = model(tf.constant(WORDS))
-    np.testing.assert_allclose(subject_for(model, WORDS).net.copy()([WORDS])[0], wanted, atol=1e-6)
+    np.testing.assert_allclose(job_for(model, WORDS).net.copy()([WORDS])[0], wanted, atol=1e-6)
 
 
 def test_a_vocabulary_that_knows_none_of_the_data_gets_a_warning():
@@ -147,7 +147,7 @@ class Tied(layers.Layer):
 def test_a_tied_embedding_stays_one_kernel(tmp_path):
     embedding = layers.Embedding(9, 4)
     model = chain((5,), embedding, layers.Dense(4), Tied(embedding), dtype="int32")
-    assert [kernel.size for kernel in subject_for(model, TOKENS).kernels] == [36, 16]
+    assert [kernel.size for kernel in job_for(model, TOKENS).kernels] == [36, 16]
     for loaded in exported(model, TOKENS, tmp_path):
         assert loaded.count_params() == 36 + 20
         np.testing.assert_allclose(loaded(TOKENS), model(TOKENS), atol=1e-6)
@@ -202,7 +202,7 @@ class Sampling(layers.Layer):
 def test_a_layer_that_samples_at_inference_is_named():
     encoder = chain((4,), layers.Dense(2), Sampling(name="z"))
     with pytest.raises(kerf.KerfError, match=r"/z' \(Sampling\) is random.*only when training"):
-        subject_for(chain((4,), encoder, layers.Dense(4)), noise(20, 4))
+        job_for(chain((4,), encoder, layers.Dense(4)), noise(20, 4))
 
 
 def test_a_wrapper_that_channel_pruning_cannot_open_is_named():

@@ -6,7 +6,7 @@ from keras import layers, ops
 import kerf
 from kerf.core.data import Samples
 from kerf.nets.channels.coupling import Coupling
-from kerf.nets.channels.silencing import Silencer
+from kerf.nets.channels.masking import ChannelMasker
 from kerf.nets.net import Net
 from kerf.nets.tree import hooked
 from tests.helpers import chain, noise, randomised
@@ -22,17 +22,17 @@ def sizes(coupling):
     return {group.name: len(group.channels) for group in coupling.groups}
 
 
-def check_the_cut_equals_the_silenced(net, coupling, seed=0):
+def check_the_cut_equals_the_masked(net, coupling, seed=0):
     rng = np.random.default_rng(seed)
     keep = np.ones(coupling.size, dtype=bool)
     for group in coupling.groups:
         keep[rng.permutation(group.channels)[rng.integers(1, len(group.channels)) :]] = False
     inputs = [noise(3, *port.shape) for port in net.inputs]
-    cut, silenced = coupling.cut(net, keep), net.copy()
-    silencer = Silencer(coupling, silenced)
-    silencer.silence(keep)
-    with hooked(silencer.hooks):
-        wanted = silenced(inputs)
+    cut, masked = coupling.cut(net, keep), net.copy()
+    masker = ChannelMasker(coupling, masked)
+    masker.mask(keep)
+    with hooked(masker.hooks):
+        wanted = masked(inputs)
     for ours, theirs, original in zip(cut(inputs), wanted, net(inputs), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-3 * np.abs(theirs).max())
         assert ours.shape == original.shape
@@ -42,10 +42,10 @@ def check_the_cut_equals_the_silenced(net, coupling, seed=0):
 
 
 @pytest.mark.parametrize("seed", range(32))
-def test_a_cut_graph_equals_the_original_with_those_channels_silenced(seed, tmp_path):
+def test_a_cut_graph_equals_the_original_with_those_channels_masked(seed, tmp_path):
     net, coupling = coupled(random_model(seed))
     assert all("Cumsum" in why or "outputs of" in why for why in coupling.pinned.values())
-    cut = check_the_cut_equals_the_silenced(net, coupling, seed)
+    cut = check_the_cut_equals_the_masked(net, coupling, seed)
     if seed < 16:
         cut.model.save(tmp_path / "cut.keras")
         loaded = cut.with_model(keras.saving.load_model(tmp_path / "cut.keras"))
@@ -113,7 +113,7 @@ def test_channels_that_meet_an_obstacle_stay_whole_and_the_rest_is_cut(obstacle)
     net, coupling = coupled(keras.Model(given, layers.Dense(2)(layers.Dense(5, name="free")(x))))
     assert sizes(coupling) == {"free": 5}
     assert "they pass through" in coupling.pinned["held"]
-    check_the_cut_equals_the_silenced(net, coupling)
+    check_the_cut_equals_the_masked(net, coupling)
 
 
 def test_registered_layers_are_cut():
@@ -125,7 +125,7 @@ def test_registered_layers_are_cut():
     kerf.register_layer(Project, inputs={"matrix": 1}, outputs={"matrix": 0}, width="size")
     net, coupling = coupled(model)
     assert sizes(coupling) == {"first": 6, "own": 5}
-    check_the_cut_equals_the_silenced(net, coupling)
+    check_the_cut_equals_the_masked(net, coupling)
 
 
 def test_a_recurrent_layer_loses_inputs_but_no_state():
@@ -138,4 +138,4 @@ def test_a_recurrent_layer_loses_inputs_but_no_state():
         )
     )
     assert sizes(coupling) == {"conv": 6}
-    check_the_cut_equals_the_silenced(net, coupling)
+    check_the_cut_equals_the_masked(net, coupling)

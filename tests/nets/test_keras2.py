@@ -13,7 +13,7 @@ from tf_keras.protobuf.saved_metadata_pb2 import SavedMetadata
 import kerf
 from kerf.nets.loading import load_model
 from kerf.utils.tfmot import load_tfmot
-from tests.helpers import noise, subject_for, zero_share
+from tests.helpers import job_for, noise, zero_share
 
 IMAGES = noise(40, 6, 6, 3)
 
@@ -71,7 +71,7 @@ def test_tfmots_wrappers_are_taken_off(tmp_path, method):
         model = tfmot.quantization.keras.quantize_model(plain)
     model.save(tmp_path / "wrapped.h5")
     for given in (model, load_model(tmp_path / "wrapped.h5")):
-        net = subject_for(given, IMAGES).net
+        net = job_for(given, IMAGES).net
         assert is_plain(net.model)
         got = net([IMAGES])[0]
         np.testing.assert_allclose(

@@ -8,7 +8,7 @@ from keras import layers
 
 import kerf
 from kerf.nets.loading import load_model
-from tests.helpers import chain, noise, quick, same_weights, subject_for
+from tests.helpers import chain, job_for, noise, quick, same_weights
 
 MODULE = """
 import keras
@@ -36,12 +36,12 @@ def own_module(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("suffix", [".keras", ".h5"])
 def test_the_users_own_functions_and_layers_are_imported(own_module, suffix):
-    made = subject_for(None, None, model="mine:model", dataset="mine.py:data").net.model
+    made = job_for(None, None, model="mine:model", dataset="mine.py:data").net.model
     made.save(f"model{suffix}")
     flags = {"model": f"model{suffix}", "dataset": "mine:data"}
     with pytest.raises(kerf.KerfError, match=r"'Doubled'.*--custom_objects"):
-        subject_for(None, None, **flags)
-    assert same_weights(subject_for(None, None, custom_objects="mine", **flags).net.model, made)
+        job_for(None, None, **flags)
+    assert same_weights(job_for(None, None, custom_objects="mine", **flags).net.model, made)
 
 
 @pytest.mark.parametrize("suffix", [".keras", ".h5"])
@@ -85,4 +85,4 @@ def test_adapted_preprocessing_survives_the_copy():
     lookup.adapt(codes)
     normalise.adapt(5 * noise(30, 2, 4) + 1)
     model = chain((2,), lookup, layers.Embedding(4, 4), normalise, layers.Dense(2), dtype="int64")
-    np.testing.assert_allclose(subject_for(model, codes).net([codes])[0], model(codes), atol=1e-6)
+    np.testing.assert_allclose(job_for(model, codes).net([codes])[0], model(codes), atol=1e-6)

@@ -8,7 +8,7 @@ from keras import layers, ops
 import kerf
 from kerf.nets.opening.opener import CannotOpenError, opened
 from kerf.nets.tree import weights_as_named, weights_by_path
-from tests.helpers import Mystery, noise, quick, randomised, subject_for
+from tests.helpers import Mystery, job_for, noise, quick, randomised
 
 
 class Block(layers.Layer):
@@ -63,7 +63,7 @@ def test_a_subclassed_model_is_pruned_into_stock_layers(tmp_path):
 def test_a_free_length_stays_free_and_an_unknown_layer_stays_whole():
     given = keras.Input((None, 16))
     model = keras.Model(given, Mystery(name="mystery")(Block(name="block")(given)))
-    net = opened(subject_for(model, noise(40, 5, 16)).net, [noise(3, 5, 16)])
+    net = opened(job_for(model, noise(40, 5, 16)).net, [noise(3, 5, 16)])
     custom = [x for x in net.model.layers if not type(x).__module__.startswith("keras.")]
     assert [type(x) for x in custom] == [Mystery] and list(net.origin.whole) == ["mystery"]
     np.testing.assert_allclose(net([x := noise(2, 9, 16)])[0], model(x), atol=1e-5)
@@ -85,7 +85,7 @@ def test_a_block_whose_branches_do_nothing_is_dropped_with_its_biases_kept(tmp_p
 def test_a_model_that_cannot_be_opened_says_why():
     model = built(Eager, x := noise(100, 6))
     with pytest.raises(CannotOpenError, match="weights of another layer"):
-        opened(subject_for(model, x).net, [x[:3]])
+        opened(job_for(model, x).net, [x[:3]])
     for learner in ("channel-pruned", "low-rank"):
         with pytest.raises(kerf.KerfError, match=r"could not be opened.*weight-sparse"):
             quick(model, x, learner=learner)

@@ -3,10 +3,10 @@ import numpy as np
 import pytest
 from keras import layers
 
-from kerf.evaluation import subject
+from kerf.evaluation import job
 from kerf.nets.net import Net
 from kerf.nets.speedups import sped_up
-from tests.helpers import Subclassed, chain, noise, quick, subject_for
+from tests.helpers import Subclassed, chain, job_for, noise, quick
 
 
 def transformer():
@@ -29,7 +29,7 @@ def test_dense_and_attention_layers_are_lowered_but_for_the_last(precision):
 
 def test_a_subclassed_model_is_lowered_too():
     (model := Subclassed())(x := noise(40, 12))
-    with sped_up(net := subject_for(model, x).net, "float16"):
+    with sped_up(net := job_for(model, x).net, "float16"):
         assert [layer.compute_dtype for layer in net.model.blocks] == ["float16", "float32"]
         assert net([x])[0].dtype == "float32"
 
@@ -43,7 +43,7 @@ def test_a_transformer_trains_in_float16_as_in_float32():
 
 
 def test_auto_lowers_only_where_convolutions_do_most_of_the_work(monkeypatch):
-    monkeypatch.setattr(subject, "cpu_has_bfloat16", lambda: True)
+    monkeypatch.setattr(job, "cpu_has_bfloat16", lambda: True)
     x, wide = noise(20, 16, 16, 32), (layers.Conv2D(128, 3), layers.Dense(1024))
-    found = [subject_for(chain(x.shape[1:], layer), x).precision for layer in wide]
+    found = [job_for(chain(x.shape[1:], layer), x).precision for layer in wide]
     assert found == ["bfloat16", "float32"]

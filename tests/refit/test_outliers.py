@@ -5,9 +5,9 @@ from keras import layers
 
 import kerf
 from kerf.core.execution import Execution
-from kerf.refit import walker
+from kerf.refit import refitter
 from kerf.refit.calibration import Calibration
-from tests.helpers import chain, noise, quick, subject_for
+from tests.helpers import chain, job_for, noise, quick
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +59,7 @@ def test_data_that_overflows_throughout_is_refused():
 
 
 def test_weights_that_are_not_finite_are_never_a_result(monkeypatch):
-    monkeypatch.setattr(walker, "obeyed", lambda _, values: values * np.nan)
+    monkeypatch.setattr(refitter, "within_constraint", lambda _, values: values * np.nan)
     with pytest.raises(kerf.KerfError, match="not finite"):
         quick(chain((4,), layers.Dense(8)), noise(200, 4))
 
@@ -80,6 +80,6 @@ def test_one_corrupt_cell_does_not_spoil_the_refit_of_a_regression(cell):
 def test_the_large_rows_that_every_sample_has_keep_their_weight():
     x = 0.001 * noise(200, 100, 2)
     x[:, 0] = noise(200, 2, seed=1)
-    subject = subject_for(chain((100, 2), layers.Dense(2, name="only")), x)
-    found = Calibration(subject, Execution())["only/kernel"]
+    job = job_for(chain((100, 2), layers.Dense(2, name="only")), x)
+    found = Calibration(job, Execution())["only/kernel"]
     np.testing.assert_allclose(found.diagonal, 0.01, rtol=0.4)

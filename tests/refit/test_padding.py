@@ -7,7 +7,7 @@ from keras import layers, ops
 
 from kerf.core.execution import Execution
 from kerf.refit.calibration import Calibration
-from tests.helpers import chain, chain_for, noise, quick, randomised, same_weights, subject_for
+from tests.helpers import chain, chain_for, job_for, noise, quick, randomised, same_weights
 
 LENGTH = 6
 REAL = np.arange(LENGTH) < np.random.default_rng(0).integers(1, LENGTH, (80, 1))
@@ -21,8 +21,8 @@ def embedded(*stack):
 
 
 def calibrated(model, data):
-    subject = subject_for(model, data)
-    return Calibration(subject, Execution()), subject.calibration_samples.rows
+    job = job_for(model, data)
+    return Calibration(job, Execution()), job.calibration_samples.rows
 
 
 def assert_mean(found, path, rows):

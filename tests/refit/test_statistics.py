@@ -10,7 +10,7 @@ from kerf.refit.elimination import Reader, eliminate, lasso_order, without_rows
 from kerf.refit.gptq import GPTQ, snap_between
 from kerf.refit.patterns import Unstructured
 from kerf.refit.statistics import Moments, Statistics
-from tests.helpers import chain, noise, subject_for
+from tests.helpers import chain, job_for, noise
 
 
 def summed(rows, targets=None, **options):
@@ -51,9 +51,9 @@ def test_a_scaled_row_has_the_weight_of_its_scale_squared():
 
 def test_calibration_gives_the_covariance_even_far_from_zero():
     x = noise(400, 3) @ noise(3, 3, seed=1) + 1000
-    subject = subject_for(chain((3,), layers.Dense(2, name="only")), x, calibration_samples=400)
-    found = Calibration(subject, Execution())["only/kernel"]
-    seen = subject.data.train.take(slice(None)).inputs[0]
+    job = job_for(chain((3,), layers.Dense(2, name="only")), x, calibration_samples=400)
+    found = Calibration(job, Execution())["only/kernel"]
+    seen = job.data.train.take(slice(None)).inputs[0]
     np.testing.assert_allclose(found.mean[0], seen.mean(axis=0), rtol=1e-5)
     np.testing.assert_allclose(found.hessian[0][0], np.cov(seen.T), rtol=0.03, atol=0.01)
 
@@ -61,18 +61,18 @@ def test_calibration_gives_the_covariance_even_far_from_zero():
 def test_an_output_that_later_layers_ignore_has_the_least_importance():
     model = chain((4,), layers.Dense(3, name="first"), layers.Dense(1, name="second"))
     model.layers[1].kernel.assign([[2.0], [1.0], [0.0]])
-    found = Calibration(subject_for(model, noise(300, 4)), Execution())["first/kernel"]
+    found = Calibration(job_for(model, noise(300, 4)), Execution())["first/kernel"]
     # The gradients are in the ratio 2 : 1 : 0, the mean is 1, and the floor is 0.05.
     np.testing.assert_allclose(found.importance[0], np.array([2.4, 0.6, 0]) + 0.05, rtol=1e-4)
 
 
 def test_calibration_by_blocks_gives_what_one_pass_does(monkeypatch):
     model = chain((100, 6), *(layers.Dense(6, "tanh") for _ in range(3)))
-    subject = subject_for(model, noise(200, 100, 6))  # That is more rows than are taken.
-    whole = Calibration(subject, Execution())
+    job = job_for(model, noise(200, 100, 6))  # That is more rows than are taken.
+    whole = Calibration(job, Execution())
     monkeypatch.setattr(calibration, "BLOCK_BYTES", 2 * 4 * 6 * 6)
-    blocks = Calibration(subject, Execution())
-    for path in (kernel.path for kernel in reversed(subject.kernels)):
+    blocks = Calibration(job, Execution())
+    for path in (kernel.path for kernel in reversed(job.kernels)):
         np.testing.assert_array_equal(blocks[path].hessian[0], whole[path].hessian[0])
         np.testing.assert_array_equal(blocks[path].importance, whole[path].importance)
         np.testing.assert_allclose(blocks.diagonals[path].diagonal, whole[path].diagonal, rtol=1e-4)

@@ -30,7 +30,7 @@ def damage(choice, together):
 
 def problem_with(together, scale=1.0, size=10):
     space = make_space([(size, size)] * 6, 31, 0.4)
-    units = [dataclasses.replace(unit, lever="sparsity") for unit in space.units]
+    units = [dataclasses.replace(unit, level_name="sparsity") for unit in space.units]
     return Problem(
         RLHelper(dataclasses.replace(space, units=units)),
         lambda choice, limit: Score(*[scale * damage(choice, together)] * 2),
@@ -96,7 +96,7 @@ def test_the_default_search_is_short_and_its_agent_serves_another_model(
 def test_an_agent_of_the_first_release_brings_its_own_state_and_roll_outs(convnet, digits):
     stored = {"agent": str(ROOT / "tests/stored/agent-v1.json"), "ddpg_hidden": "4"}
     chains = [chain_for(convnet, digits, search="ddpg", **given) for given in (stored, {})]
-    assert [chain.rollouts(chain.subject) for chain in chains] == [200, 20]
+    assert [chain.rollouts(chain.job) for chain in chains] == [200, 20]
 
 
 def test_a_flagfile_repeats_the_search_of_the_release_that_wrote_it(tmp_path):

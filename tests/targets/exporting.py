@@ -10,13 +10,13 @@ from kerf.core.quantized import Integers, Quantized, integer_limits
 from kerf.nets.kernels import find_kernels
 from kerf.targets.checking import write_checked
 from kerf.targets.serving import Serving
-from tests.helpers import noise, randomised, subject_for
+from tests.helpers import job_for, noise, randomised
 
 
 def net_of(model, inputs):
     """Return the model as Kerf holds it, and a batch for it."""
-    subject = subject_for(model, {"x_train": inputs})
-    return subject.net, subject.data.train.take(slice(16)).inputs
+    job = job_for(model, {"x_train": inputs})
+    return job.net, job.data.train.take(slice(16)).inputs
 
 
 def rounded(net, bits=8, calibration=None):

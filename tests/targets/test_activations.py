@@ -27,8 +27,8 @@ def shipped(model, x, folder, target=None, **flags):
     """Return the loaded file, the compressed model's own function, and the file's figures."""
     run = chain_for(model, {"x_train": x}, learner="uniform-quant", **flags)
     result = run.run().compressed
-    inputs = run.subject.data.validation.take(slice(8)).inputs
-    quantized = result.quantized(run.subject)
+    inputs = run.job.data.validation.take(slice(8)).inputs
+    quantized = result.quantized(run.job)
     predict, _, notes = write_checked(target or LiteRT(), result.net, folder, inputs, quantized)
     return predict, result.net.predict, notes.figures
 

@@ -62,5 +62,5 @@ def test_auto_prunes_in_blocks_only_where_the_timings_say_so(monkeypatch, pays):
     if pays:
         assert stages["weight-sparse"].options["sparsity_pattern"] == "16x1"
         assert list(stages["weight-sparse"].levels) == ["wide"]
-        weights = result.compressed.quantized(run.subject).weights
+        weights = result.compressed.quantized(run.job).weights
         assert is_worth_skipping(weights["wide/kernel"].values.T)

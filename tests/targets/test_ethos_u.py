@@ -39,7 +39,7 @@ def test_zeros_and_few_values_are_priced_by_the_coder_and_auto_is_offered_both(c
     planner = chain_for(convnet, digits, learner="auto", deploy="ethos-u", max_bytes=4000).first
     levels = {unit.kind: unit.levels for unit in planner.units}
     assert levels["mixed-quant"][-1] == 2 and levels["weight-sparse"][-1] > 0.9
-    kernel, values = planner.subject.kernels[1], np.rint(40 * noise(2304)).clip(-127, 127)
+    kernel, values = planner.job.kernels[1], np.rint(40 * noise(2304)).clip(-127, 127)
     forms = (values, values * (np.abs(values) > 50), np.rint(values / 50) * 50)
     dense, sparse, few = (EthosU().kernel_bytes(kernel, 8, lambda x=x: x) for x in forms)
     assert 2000 < dense < 2500 and max(sparse, few) < 0.4 * dense

@@ -14,15 +14,13 @@ TYPES = schema.TensorType
 
 def compressed(model, data, learner="uniform-quant", **settings):
     run = chain_for(model, data, **{"learner": learner, "weight_bits": 4, **settings})
-    return run.subject, run.run().compressed
+    return run.job, run.run().compressed
 
 
-def exported(subject, result, folder):
+def exported(job, result, folder):
     """The file's figures, and its outputs' relative distance from the model's."""
-    inputs = subject.data.test.take(slice(None)).inputs
-    predict, _, written = write_checked(
-        LiteRT(), result.net, folder, inputs, result.quantized(subject)
-    )
+    inputs = job.data.test.take(slice(None)).inputs
+    predict, _, written = write_checked(LiteRT(), result.net, folder, inputs, result.quantized(job))
     pairs = zip(predict(inputs), result.net.predict(inputs), strict=True)
     return written.figures, max(np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs)
 
@@ -34,14 +32,12 @@ def unpacked(model, tensor):
 
 
 def test_the_integers_and_scales_that_were_trained_are_those_that_ship(convnet, digits, tmp_path):
-    subject, result = compressed(
-        convnet, digits, finetune_steps=40, weight_bits=3, activation_bits=8
-    )
-    figures, error = exported(subject, result, tmp_path)
+    job, result = compressed(convnet, digits, finetune_steps=40, weight_bits=3, activation_bits=8)
+    figures, error = exported(job, result, tmp_path)
     assert error < 0.03 and (figures["kernel_types"], figures["float_ops"]) == ({"int4": 4}, [])
     assert figures["oldest_runtime"] == "TensorFlow Lite 2.19, or LiteRT 1.1"
     model = schema.ModelT.InitFromPackedBuf((tmp_path / "model.tflite").read_bytes(), 0)
-    (graph,), trained = model.subgraphs, result.quantized(subject)
+    (graph,), trained = model.subgraphs, result.quantized(job)
     floats = [index for index, tensor in enumerate(graph.tensors) if tensor.type == TYPES.FLOAT32]
     assert floats == [*graph.inputs, *graph.outputs]
     kernels = [tensor for tensor in graph.tensors if tensor.type == TYPES.INT4]
@@ -114,8 +110,8 @@ def test_ops_that_stay_float_are_reported_and_their_weights_are_still_integers(t
 
 def test_with_float_activations_the_file_computes_what_the_model_does(tmp_path):
     model = chain((4, 4, 4, 2), layers.Conv3D(5, 2), layers.Flatten(), layers.Dense(3))
-    subject, result = compressed(model, noise(64, 4, 4, 4, 2), activation_bits=32)
-    figures, error = exported(subject, result, tmp_path)
+    job, result = compressed(model, noise(64, 4, 4, 4, 2), activation_bits=32)
+    figures, error = exported(job, result, tmp_path)
     assert figures["kernel_types"] == {"int4": 2} and error < 1e-5
 
 

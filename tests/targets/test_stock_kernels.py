@@ -12,7 +12,7 @@ from kerf.nets.profile import profile
 from kerf.targets.serving.session import session_config
 from kerf.targets.serving.timing_process import TimingProcess
 from kerf.utils import onednn
-from tests.helpers import subject_for
+from tests.helpers import job_for
 
 
 @pytest.fixture
@@ -67,19 +67,19 @@ def test_serving_is_timed_without_the_command_lines_choice(
 
 
 def test_no_lone_sample_is_convolved(convnet, digits, monkeypatch):
-    subject, sizes, convolve = subject_for(convnet, digits), [], layers.Conv2D.convolution_op
+    job, sizes, convolve = job_for(convnet, digits), [], layers.Conv2D.convolution_op
 
     def counted(layer, inputs, kernel):
         sizes.append(inputs.shape[0])
         return convolve(layer, inputs, kernel)
 
     monkeypatch.setattr(layers.Conv2D, "convolution_op", counted)
-    found = profile(subject.net, [digits[0]])
+    found = profile(job.net, [digits[0]])
     assert set(sizes) == {2}
     found.all_tensors = 10**9
     assert found.batch_size() == 2
     for count, size, wanted in ((9, 4, [4, 5]), (8, 4, [4, 4]), (1, 4, [1]), (2, 1, [1, 1])):
-        samples = subject.data.train.select(slice(count))
+        samples = job.data.train.select(slice(count))
         batches = [batch.inputs[0] for batch in samples.batches(size)]
         assert [len(each) for each in batches] == wanted
         assert np.array_equal(np.concatenate(batches), samples.take(slice(None)).inputs[0])

@@ -18,11 +18,11 @@ from kerf.nets.net import Net
 from kerf.targets.exporter import Exporter, ExportNotes
 from kerf.targets.litert.converter import MissingOpsError
 from kerf.targets.litert.floats import write_floats
-from kerf.targets.litert.integer.dialect import Dialect
 from kerf.targets.litert.integer.dynamic import BLOCKS
 from kerf.targets.litert.integer.flatbuffer import File
 from kerf.targets.litert.integer.precision import choose_activations
 from kerf.targets.litert.integer.rewrite import FOLLOWS, FloatFile, Rewritten
+from kerf.targets.litert.integer.support import RuntimeSupport
 from kerf.targets.litert.integer.versions import runtime_name
 from kerf.targets.litert.ports import port_ranges, put_in_order
 from kerf.targets.litert.running import has_fixed_batch, loaded, predictor
@@ -101,14 +101,14 @@ def float_notes(rewritten: Rewritten, demanded: bool) -> list[str]:
 
 def _make_integer(net: Net, path: Path, quantized: Quantized, integer_io: bool) -> ExportNotes:
     floats = FloatFile(path.read_bytes(), net, quantized)
-    dialect = Dialect(quantized.activation_bits, integer_io)
-    calibration = choose_activations(floats, dialect) if quantized.calibration else None
+    support = RuntimeSupport(quantized.activation_bits, integer_io)
+    calibration = choose_activations(floats, support) if quantized.calibration else None
     rewrite = partial(floats.to_integers, calibration)
-    content = (written := rewrite(dialect)).file.finished()
+    content = (written := rewrite(support)).file.finished()
     most_bytes, error = len(content), max(written.dense_errors, default=math.inf)
     # Fine-tuning may move the error across the limit, so a trial's size allows for either form.
     if error < 2 * _HARMLESS:
-        older = rewrite(older_dialect := replace(dialect, one_dense_scale=True))
+        older = rewrite(older_support := replace(support, one_dense_scale=True))
         size = len(older_content := older.file.finished())
         if (
             older.file.oldest_runtime < written.file.oldest_runtime
@@ -116,11 +116,11 @@ def _make_integer(net: Net, path: Path, quantized: Quantized, integer_io: bool) 
         ):
             most_bytes = max(most_bytes, size)
             if error < _HARMLESS and _is_within_tolerance(older_content, floats):
-                written, content, dialect = older, older_content, older_dialect
+                written, content, support = older, older_content, older_support
     path.write_bytes(content)
     at_8_bits = None
     if "int4" in written.kernel_types and not quantized.dynamic:
-        at_8_bits = rewrite(replace(dialect, nibbles=frozenset())).file.finished()
+        at_8_bits = rewrite(replace(support, nibbles=frozenset())).file.finished()
     figures, demanded = integer_figures(written, net), bool(calibration) and quantized.demanded
     return ExportNotes(
         float_notes(written, demanded),

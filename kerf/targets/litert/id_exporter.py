@@ -17,7 +17,7 @@ from kerf.targets.exporter import ExportNotes
 from kerf.targets.litert import VOCABULARIES
 from kerf.targets.litert.exporter import LiteRTExporter
 from kerf.targets.litert.lookups import ABSENT
-from kerf.targets.litert.token_ids import IdNet, Site, encoder_of, taking_ids
+from kerf.targets.litert.token_ids import IdNet, TextCall, encoder_of, taking_ids
 from kerf.utils.arrays import Array
 
 FORMAT = "kerf-vocabularies"
@@ -40,7 +40,7 @@ class IdExporter(LiteRTExporter):
             return super().write(net, path, quantized)
         written = super().write(behind, path, _on_ids(quantized, behind))
         pairs = zip(behind.inputs, behind.feeds, strict=True)
-        made = {port.name: _recipe(behind, x) for port, x in pairs if isinstance(x, Site)}
+        made = {port.name: _recipe(behind, x) for port, x in pairs if isinstance(x, TextCall)}
         document = {"format": FORMAT, "version": VERSION, "inputs": made}
         path.with_name(VOCABULARIES).write_text(json.dumps(document, default=_name) + "\n", "utf-8")
         note = (
@@ -82,7 +82,7 @@ class _ToleranceOnIds:
 def _on_ids(quantized: Quantized, net: IdNet) -> Quantized:
     training, tolerance = quantized.training, quantized.tolerance
     # A longer text has larger counts.
-    grows = (isinstance(feed, Site) or feed in quantized.unbounded for feed in net.feeds)
+    grows = (isinstance(feed, TextCall) or feed in quantized.unbounded for feed in net.feeds)
     return replace(
         quantized,
         calibration=[*map(net.from_raw, quantized.calibration)],
@@ -92,7 +92,7 @@ def _on_ids(quantized: Quantized, net: IdNet) -> Quantized:
     )
 
 
-def _recipe(net: IdNet, site: Site) -> dict[str, Any]:
+def _recipe(net: IdNet, site: TextCall) -> dict[str, Any]:
     layer = net.layers[site.path]
     config, encoder = layer.get_config(), encoder_of(layer)
     recipe = {

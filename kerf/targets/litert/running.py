@@ -9,8 +9,8 @@ from ai_edge_litert.interpreter import Interpreter
 
 from kerf.evaluation.task import Predict
 from kerf.nets.net import Net
-from kerf.targets.litert.integer.dialect import to_levels
 from kerf.targets.litert.integer.flatbuffer import File
+from kerf.targets.litert.integer.support import to_levels
 from kerf.targets.signature import SIGNATURE, as_served
 from kerf.utils.arrays import Array
 

@@ -21,7 +21,7 @@ from kerf.targets.litert.lookups import ABSENT, encoded_by, ids_of
 _KINDS = (layers.TextVectorization, layers.Hashing, layers.HashedCrossing)
 
 
-class Site(NamedTuple):
+class TextCall(NamedTuple):
     """A site is one call of a layer that LiteRT has no ops for."""
 
     path: str
@@ -51,9 +51,9 @@ class IdNet(Net):
     """This is the same model, entered behind the layers that LiteRT has no ops for."""
 
     raw_inputs: tuple[Port, ...]
-    feeds: tuple[int | Site, ...]
+    feeds: tuple[int | TextCall, ...]
     """Each input is the raw input at this place, or the ids of this site."""
-    sources: Mapping[Site, Sequence[int]]
+    sources: Mapping[TextCall, Sequence[int]]
     """For each site, these are the places of the raw inputs that its ids are made from."""
     from_raw: Predict
     """It turns a batch of the raw inputs into a batch of this net's."""
@@ -61,7 +61,7 @@ class IdNet(Net):
     def __call__(self, inputs: Sequence[Any], training: bool = False) -> list[Any]:
         given = dict(zip(self.feeds, inputs, strict=True))
 
-        def entered(site: Site, layer: Any, call: Callable[..., Any], x: Any) -> Any:
+        def entered(site: TextCall, layer: Any, call: Callable[..., Any], x: Any) -> Any:
             if site not in given:  # Only another site reads it.
                 return call(x)
             return encoded_by(encoder_of(layer), tf.convert_to_tensor(given[site]))
@@ -81,7 +81,7 @@ def taking_ids(net: Net) -> IdNet | None:
     made = tf.nest.pack_sequence_as(recorded.structured_outputs, recorded.outputs)
     sources = {site: _read_by([ids], recorded, len(places)) for site, ids in made.items()}
 
-    def fed_by(feeds: Sequence[int | Site]) -> IdNet:
+    def fed_by(feeds: Sequence[int | TextCall]) -> IdNet:
         def from_raw(raw: Sequence[Any]) -> list[Any]:
             ids = recorded(*raw)
             return [raw[x] if isinstance(x, int) else ids[x].numpy() for x in feeds]
@@ -104,9 +104,9 @@ def taking_ids(net: Net) -> IdNet | None:
 
 def _ports(
     net: Net,
-    feeds: Sequence[int | Site],
-    made: Mapping[Site, Any],
-    sources: Mapping[Site, Sequence[int]],
+    feeds: Sequence[int | TextCall],
+    made: Mapping[TextCall, Any],
+    sources: Mapping[TextCall, Sequence[int]],
 ) -> tuple[Port, ...]:
     """Ids are named after the inputs that they are made from."""
     ports: list[Port] = []
@@ -127,24 +127,24 @@ def _at_sites(net: Net, hook: Callable[..., Any]) -> Any:
 
     def counted(path: str, layer: Any, call: Callable[..., Any], inputs: Any) -> Any:
         calls[path] += 1
-        return hook(Site(path, calls[path]), layer, call, inputs)
+        return hook(TextCall(path, calls[path]), layer, call, inputs)
 
     return hooked((x, partial(counted, path, x)) for path, x in text_layers(net).items())
 
 
-def _ids(net: Net, *inputs: Any) -> dict[Site, Any]:
-    found: dict[Site, Any] = {}
+def _ids(net: Net, *inputs: Any) -> dict[TextCall, Any]:
+    found: dict[TextCall, Any] = {}
 
-    def keep(site: Site, ids: Any) -> None:
+    def keep(site: TextCall, ids: Any) -> None:
         if isinstance(ids, tf.RaggedTensor):  # One more place keeps an empty text from having none.
             ids = tf.pad(ids.to_tensor(ABSENT), [[0, 0], [0, 1]], constant_values=ABSENT)
         found[site] = tf.cast(ids, tf.int32)
 
-    def at_encoder(site: Site, layer: Any, call: Callable[..., Any], x: Any) -> Any:
+    def at_encoder(site: TextCall, layer: Any, call: Callable[..., Any], x: Any) -> Any:
         keep(site, ids_of(layer, call, x))
         return call(x)
 
-    def record(site: Site, layer: Any, call: Callable[..., Any], x: Any) -> Any:
+    def record(site: TextCall, layer: Any, call: Callable[..., Any], x: Any) -> Any:
         if (encoder := encoder_of(layer)) is layer:
             return at_encoder(site, layer, call, x)
         if encoder.output_mode == "int":  # The layer pads and cuts the ids itself.

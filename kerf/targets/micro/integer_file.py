@@ -49,9 +49,9 @@ def integer_file(
     ):
         graph.tensors[tensor].name = port.name
     floats = FloatFile(file.finished(), net, quantized)
-    dialect = operators.dialect(quantized.activation_bits, nibbles)
-    calibration = choose_activations(floats, dialect)
-    written = floats.to_integers(calibration, dialect)
+    support = operators.support(quantized.activation_bits, nibbles)
+    calibration = choose_activations(floats, support)
+    written = floats.to_integers(calibration, support)
     notes = [*recurrent.unrolled_notes(net, fused), *float_notes(written, True)]
     if calibration.wide:
         notes.append(

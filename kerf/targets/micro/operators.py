@@ -9,8 +9,8 @@ from ai_edge_litert import schema_py_generated as schema
 from kerf.core.errors import ExportError
 from kerf.nets.net import Net
 from kerf.targets.litert.integer import ops
-from kerf.targets.litert.integer.dialect import Dialect
 from kerf.targets.litert.integer.flatbuffer import File, Type
+from kerf.targets.litert.integer.support import RuntimeSupport
 from kerf.targets.micro.tracing import SCOPE, operations
 
 _KERNELS = """
@@ -42,11 +42,11 @@ _MOST_JOINED = 10
 """TFLite Micro's CONCATENATION takes no more inputs than this."""
 
 
-def dialect(activation_bits: int, nibbles: bool) -> Dialect:
-    return Dialect(
+def support(activation_bits: int, nibbles: bool) -> RuntimeSupport:
+    return RuntimeSupport(
         activation_bits,
         integer_io=True,
-        nibbles=Dialect.nibbles - {"DEQUANTIZE"} if nibbles else frozenset(),
+        nibbles=RuntimeSupport.nibbles - {"DEQUANTIZE"} if nibbles else frozenset(),
         one_dense_scale=True,
         embedded=True,
         only_8_bits=ops.ONLY_8_BITS | _ONLY_8_BITS,

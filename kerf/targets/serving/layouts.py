@@ -11,7 +11,7 @@ _CODE_BYTES = 720
 """These are the bytes of the nodes that expand a mask and codes, so small weights stay plain."""
 
 
-class Layout(NamedTuple):
+class Storage(NamedTuple):
     size: float
     """This is in bytes."""
     masked: bool
@@ -20,7 +20,7 @@ class Layout(NamedTuple):
     """Each stored value is a code of this many bits, which indexes a table."""
 
 
-def best_layout(values: Array, count: int) -> Layout:
+def best_layout(values: Array, count: int) -> Storage:
     """Return the layout for `count` values like these. Only integers are given codes."""
     nonzero, item_bytes = count * np.count_nonzero(values) / max(values.size, 1), values.itemsize
     widths = (8, 8)  # These bits tell all the values apart, and these the nonzero ones.
@@ -30,10 +30,10 @@ def best_layout(values: Array, count: int) -> Layout:
     layouts = []
     for masked, stored, width in ((False, count, widths[0]), (True, nonzero, widths[1])):
         mask = masked * (count / 8 + _MASK_BYTES)
-        layouts.append(Layout(mask + stored * item_bytes, masked, None))
+        layouts.append(Storage(mask + stored * item_bytes, masked, None))
         if width < 8:
             codes = stored * width / 8 + 2**width * item_bytes + _CODE_BYTES
-            layouts.append(Layout(mask + codes, masked, width))
+            layouts.append(Storage(mask + codes, masked, width))
     return min(layouts, key=lambda layout: layout.size)
 
 

@@ -29,7 +29,7 @@ _LOGITS_KEPT = 20_000
 
 
 @dataclass(frozen=True)
-class Calibration:
+class ActivationPlan:
     ranges: Mapping[int, tuple[float, float]]
     """The keys are tensors. One that holds infinities has no range."""
     spared: Mapping[int, str] = field(default_factory=dict)
@@ -40,7 +40,7 @@ class Calibration:
     """These tensors have 16 bits in a file of 8."""
 
 
-def calibrate(content: bytes, net: Net, quantized: Quantized) -> Calibration:
+def calibrate(content: bytes, net: Net, quantized: Quantized) -> ActivationPlan:
     file = File(content)
     graph = file.model.subgraphs[0]
     inputs = [int(t) for t in graph.inputs if graph.tensors[t].type == Type.FLOAT32]
@@ -98,7 +98,7 @@ def calibrate(content: bytes, net: Net, quantized: Quantized) -> Calibration:
         else:
             same = (ends for sums, ends in trained if _is_same(sums, fingerprints[tensor]))
             ranges[tensor] = next(same, None) or histogram.best_range()
-    return Calibration(ranges, spared)
+    return ActivationPlan(ranges, spared)
 
 
 def _extend(

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from kerf.targets.litert.integer.dialect import Affine, Dialect
 from kerf.targets.litert.integer.flatbuffer import File, Type
+from kerf.targets.litert.integer.support import Affine, RuntimeSupport
 from kerf.targets.litert.integer.weights import ScaleMatcher, with_room
 
 _KERNEL, _RECURRENT, _BIAS, _STATE, CELL = 1, 5, 12, 18, 19
@@ -21,13 +21,13 @@ def to_integers(
     graph: Any,
     operator: Any,
     matcher: ScaleMatcher,
-    dialect: Dialect,
+    support: RuntimeSupport,
     output: Affine,
     cell: tuple[float, float],
 ) -> None:
     """The op's input is already an integer. `cell` is the range of the cell after the last step."""
     inputs, tensors = operator.inputs, graph.tensors
-    input_scale, (bias_type, largest) = tensors[inputs[0]].quantization.scale[0], dialect.bias
+    input_scale, (bias_type, largest) = tensors[inputs[0]].quantization.scale[0], support.bias
 
     def floats(place: int) -> Any:
         return file.constant(tensors[inputs[place]])
@@ -47,9 +47,9 @@ def to_integers(
         swap(_BIAS + gate, bias_type, scale, values=np.rint(bias / scale))
     # Earlier steps may go further than the last, so the cell gets twice the room.
     bits = np.clip(math.ceil(math.log2(2 * max(-cell[0], cell[1], 1))), *_CELL_BITS)
-    swap(_STATE, dialect.type, *output)
+    swap(_STATE, support.type, *output)
     swap(CELL, Type.INT16, 2.0 ** (bits - 15))
     # These empty tensors carry the scales of the four gates' sums, and of the hidden state.
     empty = schema.TensorT([0])
     operator.intermediates = [file.add_tensor(graph, empty, Type.INT16, 2.0**-12) for _ in range(4)]
-    operator.intermediates.append(file.add_tensor(graph, empty, dialect.type, *output))
+    operator.intermediates.append(file.add_tensor(graph, empty, support.type, *output))

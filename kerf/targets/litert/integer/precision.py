@@ -11,11 +11,11 @@ from functools import partial, reduce
 from kerf.core.quantized import Tolerance
 from kerf.evaluation.task import Predict
 from kerf.nets.net import Net
-from kerf.targets.litert.integer.calibration import Calibration, calibrate
-from kerf.targets.litert.integer.dialect import Dialect
+from kerf.targets.litert.integer.calibration import ActivationPlan, calibrate
 from kerf.targets.litert.integer.flatbuffer import File
 from kerf.targets.litert.integer.flow import Flow
 from kerf.targets.litert.integer.rewrite import FloatFile, Rewritten
+from kerf.targets.litert.integer.support import RuntimeSupport
 from kerf.targets.litert.integer.walk import blamed, tensor_errors
 from kerf.targets.litert.running import exposed, loaded
 
@@ -23,28 +23,28 @@ COSTLY = "rounding it to a calibrated range costs too much"
 _GROWTH = 1.5
 
 
-def choose_activations(floats: FloatFile, dialect: Dialect) -> Calibration:
+def choose_activations(floats: FloatFile, support: RuntimeSupport) -> ActivationPlan:
     net, tolerance = floats.net, floats.quantized.tolerance
     calibration = calibrate(floats.content, net, floats.quantized)
-    if tolerance is None or (dialect.embedded and dialect.activation_bits == 16):
+    if tolerance is None or (support.embedded and support.activation_bits == 16):
         return calibration
-    rewrite = partial(floats.to_integers, dialect=dialect)
+    rewrite = partial(floats.to_integers, support=support)
     first = loaded(rewrite(calibration).file.finished(), net)
     if tolerance.excess(first, loaded(floats.content, net)) <= 1:
         return calibration
-    return _refined(Flow(File(floats.content)), net, rewrite, calibration, tolerance, dialect)
+    return _refined(Flow(File(floats.content)), net, rewrite, calibration, tolerance, support)
 
 
 def _refined(
     flow: Flow,
     net: Net,
-    rewrite: Callable[[Calibration], Rewritten],
-    calibration: Calibration,
+    rewrite: Callable[[ActivationPlan], Rewritten],
+    calibration: ActivationPlan,
     tolerance: Tolerance,
-    dialect: Dialect,
-) -> Calibration:
+    support: RuntimeSupport,
+) -> ActivationPlan:
     """Make the tensors at which the most error enters finer, in ever larger steps."""
-    finer = partial(_widened if dialect.embedded else _spared, flow)
+    finer = partial(_widened if support.embedded else _spared, flow)
     tensors = [t for t in (*flow.inputs, *flow.makers) if t in calibration.ranges]
 
     def with_tensors(written: Rewritten) -> Predict:
@@ -55,7 +55,7 @@ def _refined(
     standard = loaded(rewrite(finest).file.finished(), net)
     inside = with_tensors(rewrite(finest))
 
-    def is_close(tried: Calibration) -> bool:
+    def is_close(tried: ActivationPlan) -> bool:
         return tolerance.excess(loaded(rewrite(tried).file.finished(), net), standard) <= 1
 
     steps, current = list[list[int]](), calibration
@@ -73,13 +73,13 @@ def _refined(
     return current
 
 
-def _spared(flow: Flow, calibration: Calibration, tensors: Iterable[int]) -> Calibration:
+def _spared(flow: Flow, calibration: ActivationPlan, tensors: Iterable[int]) -> ActivationPlan:
     spared, tensors = calibration.spared, set(tensors)
     exact = calibration.exact | tensors.intersection(spared)
     return replace(calibration, spared=dict.fromkeys(tensors, COSTLY) | dict(spared), exact=exact)
 
 
-def _widened(flow: Flow, calibration: Calibration, tensors: Iterable[int]) -> Calibration:
+def _widened(flow: Flow, calibration: ActivationPlan, tensors: Iterable[int]) -> ActivationPlan:
     """Not every runtime can go from 8 bits to 16, so all that comes before is widened too."""
     tensors = set(tensors)
     wide = flow.upstream(tensors | flow.readers(tensors), lambda _: False)

@@ -11,12 +11,12 @@ from kerf.core.quantized import Quantized, fits_nibbles
 from kerf.nets.kernels import find_kernels
 from kerf.nets.net import Net
 from kerf.targets.litert.integer import lstm, ops
-from kerf.targets.litert.integer.calibration import Calibration
-from kerf.targets.litert.integer.dialect import Affine, Dialect, to_levels
+from kerf.targets.litert.integer.calibration import ActivationPlan
 from kerf.targets.litert.integer.dynamic import DynamicLayers, pays
 from kerf.targets.litert.integer.flatbuffer import File, Type, dtype_of
 from kerf.targets.litert.integer.grouped import KnownKernels
 from kerf.targets.litert.integer.hybrid import OUTLIERS, Hybrids
+from kerf.targets.litert.integer.support import Affine, RuntimeSupport, to_levels
 from kerf.targets.litert.integer.weights import (
     IntegerKernel,
     ScaleMatcher,
@@ -72,17 +72,17 @@ class FloatFile:
         hybrid = self.quantized.dynamic or looks_up
         return KnownKernels(self.net, self.quantized) if hybrid else None
 
-    def to_integers(self, calibration: Calibration | None, dialect: Dialect) -> Rewritten:
+    def to_integers(self, calibration: ActivationPlan | None, support: RuntimeSupport) -> Rewritten:
         result = Rewritten(file := File(self.content))
-        if not dialect.embedded and self._known:
+        if not support.embedded and self._known:
             for graph in file.model.subgraphs:
-                hybrids = Hybrids(file, graph, self._known, self.quantized, bool(dialect.nibbles))
+                hybrids = Hybrids(file, graph, self._known, self.quantized, bool(support.nibbles))
                 result.kernel_types += hybrids.rewrite()
         for index, graph in enumerate(file.model.subgraphs):
             # The other graphs are the bodies of loops, whose tensors calibration can't see.
             own = None if index else calibration
-            rewriter = _Rewriter(file, graph, self._matcher, own, dialect)
-            rewriter.run(dialect.integer_io and not index)
+            rewriter = _Rewriter(file, graph, self._matcher, own, support)
+            rewriter.run(support.integer_io and not index)
             result.kernel_types += rewriter.kernel_types
             result.dense_errors += rewriter.dense_errors.values()
             for (name, reason), count in rewriter.left_float.items() if calibration else ():
@@ -101,20 +101,20 @@ class _Rewriter:
         file: File,
         graph: Any,
         matcher: ScaleMatcher,
-        calibration: Calibration | None,
-        dialect: Dialect,
+        calibration: ActivationPlan | None,
+        support: RuntimeSupport,
     ) -> None:
         """Without a calibration, only weights become integers."""
         self._file, self._graph, self._matcher = file, graph, matcher
-        self._calibration, self._usual = calibration or Calibration({}), dialect
-        self._dialect = dialect
-        """This is the dialect of the op at hand, which may have more bits than the usual one."""
+        self._calibration, self._usual = calibration or ActivationPlan({}), support
+        self._support = support
+        """This is the support for the op at hand, which may have more bits than the usual one."""
         self._integers: dict[int, dict[tuple[int, Affine], int]] = {}
         """A tensor's integer forms are kept by their bits, scale and zero point."""
         self._floats: dict[int, int] = {}
         self._kernels: dict[tuple[int, int], IntegerKernel | None] = {}
         self._stored: dict[tuple[int, bytes, bool], int] = {}
-        self._dynamic = DynamicLayers(file, graph) if calibration and not dialect.embedded else None
+        self._dynamic = DynamicLayers(file, graph) if calibration and not support.embedded else None
         self._rounds = calibration is not None
         self._operators: list[Any] = []
         self.left_float: Counter[tuple[str, str]] = Counter()
@@ -129,7 +129,7 @@ class _Rewriter:
 
     def _set_bits(self, tensors: list[int]) -> None:
         wide = self._calibration.wide.intersection(tensors)
-        self._dialect = replace(self._usual, activation_bits=16) if wide else self._usual
+        self._support = replace(self._usual, activation_bits=16) if wide else self._usual
 
     def run(self, integer_io: bool) -> None:
         graph, ranges = self._graph, self._calibration.ranges
@@ -165,7 +165,7 @@ class _Rewriter:
 
     def _convert(self, name: str, operator: Any) -> None:
         floats = [t for t in operator.inputs if self._is_float(t)]
-        reads = name in ops.READING and not self._dialect.lacks(name)
+        reads = name in ops.READING and not self._support.lacks(name)
         if reads and floats and self._forms(floats[0]):
             operator.inputs[0] = self._as_integer(floats[0])
             return
@@ -217,14 +217,14 @@ class _Rewriter:
             return reason
         if name in ops.TOO_COARSE:
             return "8 bits are too coarse for it"
-        if name not in (*ops.INTEGER, *ops.PRODUCTS, ops.LSTM) or self._dialect.lacks(name):
+        if name not in (*ops.INTEGER, *ops.PRODUCTS, ops.LSTM) or self._support.lacks(name):
             return "it has no integer kernel"
         if name == ops.LSTM:
             known = {operator.inputs[0], *operator.outputs} <= ranges.keys()
             return None if known else "its values have no finite range"
         constants = [values for t in floats if (values := self._constant(t)) is not None]
         live = [t for t in floats if self._constant(t) is None]
-        if name == "GATHER" and constants and self._dialect.embedded:
+        if name == "GATHER" and constants and self._support.embedded:
             return None if operator.outputs[0] in ranges else "its values have no finite range"
         if name in ops.ONE_SCALE and constants:
             return "its integer kernel can't give each channel a scale"
@@ -246,24 +246,24 @@ class _Rewriter:
     def _make_integer(self, name: str, operator: Any, floats: list[int]) -> None:
         if name == "AVERAGE_POOL_2D" and self._file.global_pool_to_mean(self._graph, operator):
             name = "MEAN"
-        dialect = self._dialect
-        wanted = dialect.fixed(name) or self._affine(operator.outputs[0])
+        support = self._support
+        wanted = support.fixed(name) or self._affine(operator.outputs[0])
         if name in ops.PRODUCTS:
             self._product(name, operator)
         elif name == ops.LSTM:
             operator.inputs[0] = self._as_integer(operator.inputs[0])
             cell = self._calibration.ranges[operator.inputs[lstm.CELL]]
             lstm.to_integers(
-                self._file, self._graph, operator, self._matcher, dialect, wanted, cell
+                self._file, self._graph, operator, self._matcher, support, wanted, cell
             )
             self.kernel_types["int8"] += 2
         else:
             common = wanted if name in ops.JOINING else None
             forms = {tensor: self._as_integer(tensor, common) for tensor in floats}
             operator.inputs = [forms.get(tensor, tensor) for tensor in operator.inputs]
-            if name in ops.MOVING or name in dialect.keep_their_scale:
+            if name in ops.MOVING or name in support.keep_their_scale:
                 wanted = self._forms(floats[0])[0]
-            if name in ("ADD", "SUB") and dialect.activation_bits == 16:
+            if name in ("ADD", "SUB") and support.activation_bits == 16:
                 operator.builtinOptions.potScaleInt16 = False
         made = set(operator.outputs)
         operator.outputs = [self._declare(tensor, wanted) for tensor in operator.outputs]
@@ -277,21 +277,21 @@ class _Rewriter:
         input_scale = tensors[inputs[product.data]].quantization.scale[0]
         bias = self._constant(inputs[product.bias]) if product.bias < len(inputs) else None
         if bias is not None:
-            kind, largest = self._dialect.bias
+            kind, largest = self._support.bias
             kernel = with_room(kernel, np.abs(bias) / (input_scale * largest))
             scales = input_scale * kernel.scales
             bias = np.rint(bias.astype(float) / scales)
             inputs[product.bias] = self._add(inputs[product.bias], kind, scales, values=bias)
-        inputs[1] = self._store(inputs[1], kernel, self._dialect.takes_nibbles(name))
+        inputs[1] = self._store(inputs[1], kernel, self._support.takes_nibbles(name))
 
     def _kernel(self, tensor: int, name: str) -> IntegerKernel | None:
         axis, values = ops.PRODUCTS[name].channel_axis, self._constant(tensor)
         apart = self._graph.tensors[tensor].name == OUTLIERS
         if values is not None and (tensor, axis) not in self._kernels and not apart:
             found = self._matcher.along(values, axis, True)
-            if found is None and self._dialect.embedded:
+            if found is None and self._support.embedded:
                 found = nearest(values, axis, False)
-            if found and name == "FULLY_CONNECTED" and self._dialect.one_dense_scale:
+            if found and name == "FULLY_CONNECTED" and self._support.one_dense_scale:
                 found = self._matcher.whole(values, axis)
             if found and name == "FULLY_CONNECTED" and len(found.scales) > 1 and self._rounds:
                 self.dense_errors[tensor] = error_with_one_scale(found)
@@ -308,17 +308,17 @@ class _Rewriter:
         return self._stored[key]
 
     def _affine(self, tensor: int) -> Affine:
-        return self._dialect.affine(*self._calibration.ranges[tensor])
+        return self._support.affine(*self._calibration.ranges[tensor])
 
     def _as_integer(self, tensor: int, wanted: Affine | None = None) -> int:
         forms, values = self._integers.get(tensor, {}), self._constant(tensor)
         if values is not None:
-            wanted = wanted or self._dialect.affine(min(values.min(), 0), max(values.max(), 0))
+            wanted = wanted or self._support.affine(min(values.min(), 0), max(values.max(), 0))
         wanted = wanted or next(iter(self._forms(tensor)), None) or self._affine(tensor)
-        if (key := (self._dialect.activation_bits, wanted)) in forms:
+        if (key := (self._support.activation_bits, wanted)) in forms:
             return forms[key]
         if values is not None:
-            return self._declare(tensor, wanted, to_levels(values, *wanted, self._dialect.dtype))
+            return self._declare(tensor, wanted, to_levels(values, *wanted, self._support.dtype))
         source = self._floats[tensor] if tensor in self._floats else next(iter(forms.values()))
         added = self._declare(tensor, wanted)
         self._operators.append(self._file.operator("QUANTIZE", [source], [added]))
@@ -326,7 +326,7 @@ class _Rewriter:
 
     def _forms(self, tensor: int) -> list[Affine]:
         """Return those of a tensor's integer forms that the op at hand can take."""
-        bits = self._dialect.activation_bits
+        bits = self._support.activation_bits
         return [form for width, form in self._integers.get(tensor, ()) if width == bits]
 
     def _as_float(self, tensor: int, product: str | None = None) -> int:
@@ -334,12 +334,12 @@ class _Rewriter:
             return self._floats.get(tensor, tensor)
         self._floats[tensor] = tensor
         if (values := self._constant(tensor)) is not None:
-            if self._dialect.embedded:  # Expanded, the constant would take RAM in place of flash.
+            if self._support.embedded:  # Expanded, the constant would take RAM in place of flash.
                 return tensor
             kernel = self._kernel(tensor, product) if product else self._matcher.anywhere(values)
             if kernel is None:
                 return tensor
-            source = self._store(tensor, kernel, "DEQUANTIZE" in self._dialect.nibbles)
+            source = self._store(tensor, kernel, "DEQUANTIZE" in self._support.nibbles)
             self._floats[tensor] = self._add(tensor, Type.FLOAT32, [])
         elif tensor in self._integers:
             source = next(iter(self._integers[tensor].values()))
@@ -349,9 +349,9 @@ class _Rewriter:
         return self._floats[tensor]
 
     def _declare(self, tensor: int, form: Affine, values: Any = None) -> int:
-        added = self._add(tensor, self._dialect.type, *form, values=values)
-        self._integers.setdefault(tensor, {})[self._dialect.activation_bits, form] = added
-        if self._dialect is self._usual:
+        added = self._add(tensor, self._support.type, *form, values=values)
+        self._integers.setdefault(tensor, {})[self._support.activation_bits, form] = added
+        if self._support is self._usual:
             self.rounded.update({tensor} & self._calibration.ranges.keys())
         return added
 

@@ -1,4 +1,4 @@
-"""The subject is the model that is being compressed, with its teacher, its task and its data."""
+"""The job is the model that is being compressed, with its teacher, its task and its data."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -11,9 +11,9 @@ import tensorflow as tf
 from kerf.core.data import Batch, Data, Port, Samples
 from kerf.core.errors import KerfError
 from kerf.data_sources.augment import multiplied
-from kerf.evaluation.gauges import Gauge
 from kerf.evaluation.measurement import PARTS, Measurement, measure
 from kerf.evaluation.meters import KERAS_BATCH, Answers
+from kerf.evaluation.output_metrics import OutputMetric
 from kerf.evaluation.task import Predict, Task
 from kerf.evaluation.weighting import mask_of
 from kerf.nets.kernels import Kernel, find_kernels
@@ -27,7 +27,7 @@ from kerf.utils.text import suggestion
 
 
 @dataclass(frozen=True)
-class SubjectOptions:
+class JobOptions:
     skip_layers: tuple[str, ...]
     skip_first_last: bool
     precision: str
@@ -37,15 +37,15 @@ class SubjectOptions:
 
 
 @dataclass(frozen=True, eq=False)
-class Subject:
+class Job:
     net: Net
     """This is a copy of the original, or an earlier stage's result. Its weights never change."""
     teacher: Net
     task: Task
     data: Data
-    options: SubjectOptions
+    options: JobOptions
 
-    def with_net(self, net: Net) -> "Subject":
+    def with_net(self, net: Net) -> "Job":
         return replace(self, net=net)
 
     @cached_property
@@ -169,7 +169,7 @@ class Subject:
         self, predict: Predict, samples: Samples, console: Console | None = None, label: str = ""
     ) -> float:
         """Return the main metric of a model or a loaded file."""
-        main = self.task.gauges[:1]
+        main = self.task.output_metrics[:1]
         return float(self.measure(predict, samples, console, label, main, parts=1)[0, 0])
 
     def measure(
@@ -178,32 +178,41 @@ class Subject:
         samples: Samples,
         console: Console | None = None,
         label: str = "",
-        gauges: Sequence[Gauge] = (),
+        output_metrics: Sequence[OutputMetric] = (),
         parts: int = PARTS,
     ) -> Measurement:
-        """Return every metric, or those of `gauges`. A console shows the progress."""
-        gauges, size = gauges or self.task.gauges, -(-len(samples) // parts)
-        if any(gauge.meter.pools for gauge in gauges):
+        """Return every metric, or those of `output_metrics`. A console shows the progress."""
+        output_metrics, size = output_metrics or self.task.output_metrics, -(-len(samples) // parts)
+        if any(output_metric.meter.pools for output_metric in output_metrics):
             size = -(-size // KERAS_BATCH) * KERAS_BATCH
         else:  # Files are often sorted by class, and the parts must be alike.
             samples = samples.draw(len(samples), 0, "parts")
         count = len(samples.batch_positions(self.profile.batch_size()))
-        batches = self.answers(predict, samples, gauges)
-        return measure(gauges, (console or Console(quiet=True)).track(batches, label, count), size)
+        batches = self.answers(predict, samples, output_metrics)
+        return measure(
+            output_metrics, (console or Console(quiet=True)).track(batches, label, count), size
+        )
 
     def answers(
-        self, predict: Predict, samples: Samples, gauges: Sequence[Gauge], compared: bool = False
+        self,
+        predict: Predict,
+        samples: Samples,
+        output_metrics: Sequence[OutputMetric],
+        compared: bool = False,
     ) -> Iterator[list[Answers]]:
-        """Yield what each gauge needs of each batch."""
-        task, compared = self.task, compared or any(gauge.meter.compares for gauge in gauges)
+        """Yield what each metric needs of each batch."""
+        task, compared = (
+            self.task,
+            compared or any(output_metric.meter.compares for output_metric in output_metrics),
+        )
         for batch in self.batches(samples):
             outputs, masks = predict(batch.inputs), self._masks(*batch.inputs)
             theirs = self.teacher.predict(batch.inputs) if compared else None
             labels, weights = task.by_output(batch.labels), task.by_output(batch.weights)
             found = []
-            for gauge in gauges:
-                index, truth = gauge.output, labels.get(gauge.output)
-                given = weights.get(index) if gauge.weighted else None
+            for output_metric in output_metrics:
+                index, truth = output_metric.output, labels.get(output_metric.output)
+                given = weights.get(index) if output_metric.weighted else None
                 counts = task.heads[index].weights(truth, given, masks.get(index))
                 output = np.asarray(outputs[index], np.float32)
                 teacher = theirs and np.asarray(theirs[index], np.float32)

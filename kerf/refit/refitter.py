@@ -1,4 +1,4 @@
-"""The block walker takes a model a layer at a time, and hands each kernel to a learner's solver.
+"""The refitter takes a model a layer at a time, and hands each kernel to a learner's solver.
 
 A kernel is refitted on the inputs that the compressed layers before it give, and towards the
 teacher's output, so it also makes up for their errors. Its statistics are then freed.
@@ -15,7 +15,7 @@ from keras import layers
 
 from kerf.core.execution import Execution
 from kerf.evaluation.divergence import closest
-from kerf.evaluation.subject import Subject
+from kerf.evaluation.job import Job
 from kerf.nets.graph import Step, Walk
 from kerf.nets.kernels import Kernel, find_kernels
 from kerf.nets.net import Net
@@ -23,7 +23,7 @@ from kerf.nets.tree import layers_by_path
 from kerf.refit.calibration import Calibration, is_large
 from kerf.refit.offsets import find_offset
 from kerf.refit.padding import RealPositions
-from kerf.refit.regression import Site, regress
+from kerf.refit.regression import KernelStep, regress
 from kerf.refit.statistics import Statistics
 from kerf.utils.arrays import Array, generator
 
@@ -49,9 +49,9 @@ Solve = Callable[[Effort, Kernel, Array, Statistics], Fit]
 """A solver compresses the matrix that would be best for a kernel, given its statistics."""
 
 
-class Walker:
-    def __init__(self, subject: Subject, calibration: Calibration, execution: Execution) -> None:
-        self._subject, self._calibration, self._execution = subject, calibration, execution
+class Refitter:
+    def __init__(self, job: Job, calibration: Calibration, execution: Execution) -> None:
+        self._job, self._calibration, self._execution = job, calibration, execution
 
     def refit(self, levels: Mapping[str, float], solve: Solve) -> tuple[Net, dict[str, Any]]:
         """Return a copy with these kernels compressed, and each one's details, both by path.
@@ -61,8 +61,8 @@ class Walker:
         """
         if levels:
             _ = self._calibration.importances  # The copy can then take their gradients' memory.
-        net = self._subject.net.copy()
-        both = not is_large(self._subject)
+        net = self._job.net.copy()
+        both = not is_large(self._job)
         reached = {k.path for each in _kernels_by_step(net).values() for k in each} & set(levels)
         first = [path for path in levels if both or path not in reached]
         details = self._independently(net, first, levels, solve, self._calibration.__getitem__)
@@ -74,7 +74,7 @@ class Walker:
         if rest := [path for path in levels if path not in later]:
             diagonals = self._calibration.diagonals
             later |= self._independently(rival, rest, levels, solve, diagonals.__getitem__)
-        first_wins = both and closest(self._subject, [net, rival]) is net
+        first_wins = both and closest(self._job, [net, rival]) is net
         return (net, details) if first_wins else (rival, later)
 
     def _independently(
@@ -93,14 +93,16 @@ class Walker:
                 statistics_of(path),
                 kernels[path].matrix(),
             )
-            work = partial(_obeying, solve, Effort.INDEPENDENT, kernel, original, statistics)
+            work = partial(
+                _solved_within_constraint, solve, Effort.INDEPENDENT, kernel, original, statistics
+            )
             key = ("solve", path, levels[path], statistics.is_diagonal)
             matrix, details[path] = self._execution.checkpoint.remember(key, work)
             kernel.variable.assign(kernel.from_matrix(matrix))
             if offset := find_offset(net, kernel):
                 lost = statistics.mean[:, None, :] @ (original - matrix)
                 shifted = offset.shifted(offset.variable.numpy(), lost)
-                offset.variable.assign(obeyed(offset.variable, shifted))
+                offset.variable.assign(within_constraint(offset.variable, shifted))
         return details
 
     def in_order(
@@ -114,13 +116,13 @@ class Walker:
 
         `columns` gives, for a kernel that lost outputs, those of the teacher's that it keeps.
         """
-        subject, execution = self._subject, self._execution
-        assert student.graph is not None and subject.net.graph is not None
-        ours, theirs, held = Walk(student.graph, []), Walk(subject.net.graph, []), 0
-        counts, padding = _sample_counts(subject), list[RealPositions]()
-        originals = {kernel.path: kernel for kernel in subject.kernels}
+        job, execution = self._job, self._execution
+        assert student.graph is not None and job.net.graph is not None
+        ours, theirs, held = Walk(student.graph, []), Walk(job.net.graph, []), 0
+        counts, padding = _sample_counts(job), list[RealPositions]()
+        originals = {kernel.path: kernel for kernel in job.kernels}
         by_step, importances = _kernels_by_step(student), self._calibration.importances
-        pairs = list(zip(student.graph.steps, subject.net.graph.steps, strict=True))
+        pairs = list(zip(student.graph.steps, job.net.graph.steps, strict=True))
         # What follows the last of these kernels, such as a vocabulary's logits, is not needed.
         needed = (
             i for i, (step, _) in enumerate(pairs) for k in by_step.get(step, []) if k.path in paths
@@ -133,41 +135,39 @@ class Walker:
                 break
             # As the maps shrink, more samples fit, and the wider kernels there need them.
             if counts[index] >= min(2 * held, counts[-1]) and counts[index] > held:
-                for batch in subject.batches(
-                    subject.refit_samples.select(slice(held, counts[index]))
-                ):
+                for batch in job.batches(job.refit_samples.select(slice(held, counts[index]))):
                     ours.join(batch.inputs, student.graph.steps[:index])
-                    theirs.join(batch.inputs, subject.net.graph.steps[:index])
+                    theirs.join(batch.inputs, job.net.graph.steps[:index])
                     padding.append(self._calibration.padding.of(batch.inputs))
                 held = counts[index]
             for kernel in (k for k in by_step.get(step, []) if k.path in paths):
                 kept = (columns or {}).get(kernel.path, slice(None))
                 work = partial(
                     regress,
-                    Site(student, kernel, step, ours),
-                    Site(subject.net, originals[kernel.path], original_step, theirs),
+                    KernelStep(student, kernel, step, ours),
+                    KernelStep(job.net, originals[kernel.path], original_step, theirs),
                     padding,
                     kept,
                     importances[kernel.path].ravel()[kept],
-                    partial(_obeying, solve, Effort.SEQUENTIAL),
-                    generator(subject.options.seed, "refit rows", index),
+                    partial(_solved_within_constraint, solve, Effort.SEQUENTIAL),
+                    generator(job.options.seed, "refit rows", index),
                 )
                 if found := execution.checkpoint.remember(("refit", start, kernel.path), work):
                     matrix, shifted, details[kernel.path] = found
                     kernel.variable.assign(kernel.from_matrix(matrix))
                     if shifted is not None and (offset := find_offset(student, kernel)):
-                        offset.variable.assign(obeyed(offset.variable, shifted))
+                        offset.variable.assign(within_constraint(offset.variable, shifted))
             ours.advance(step)
             theirs.advance(original_step)
         return details
 
 
-def _sample_counts(subject: Subject) -> list[int]:
+def _sample_counts(job: Job) -> list[int]:
     """Return, for each step, how many samples a walk can hold from there on."""
-    graph, samples = subject.net.graph, subject.refit_samples
+    graph, samples = job.net.graph, job.refit_samples
     assert graph is not None
-    count = max(_LIVE_VALUES // subject.profile.largest_tensor, 16, subject.least_calibration)
-    if count >= len(samples) or not subject.net.takes_an_image:
+    count = max(_LIVE_VALUES // job.profile.largest_tensor, 16, job.least_calibration)
+    if count >= len(samples) or not job.net.takes_an_image:
         return [min(count, len(samples))] * len(graph.steps)
     walk, sizes = Walk(graph, [samples.take(slice(2)).inputs]), []
     for step in graph.steps:
@@ -177,12 +177,12 @@ def _sample_counts(subject: Subject) -> list[int]:
     return [*np.clip(_LIVE_VALUES // ahead, count, len(samples)).tolist()]
 
 
-def obeyed(variable: Any, values: Array) -> Array:
+def within_constraint(variable: Any, values: Array) -> Array:
     """Return the values under the variable's own Keras constraint, such as NonNeg."""
     return values if variable.constraint is None else np.asarray(variable.constraint(values))
 
 
-def _obeying(
+def _solved_within_constraint(
     solve: Solve, effort: Effort, kernel: Kernel, matrix: Array, statistics: Statistics
 ) -> Fit:
     """A constraint may undo a solver's compensation, so a solve without any competes with it."""
@@ -190,7 +190,7 @@ def _obeying(
         return solve(effort, kernel, matrix, statistics)
 
     def allowed(values: Array) -> Array:
-        return kernel.to_matrix(obeyed(kernel.variable, kernel.from_matrix(values)))
+        return kernel.to_matrix(within_constraint(kernel.variable, kernel.from_matrix(values)))
 
     starts = ((allowed(matrix), statistics), (allowed(kernel.matrix()), statistics.only_diagonal()))
     fits = (solve(effort, kernel, *start) for start in starts)

@@ -1,6 +1,6 @@
 """This module masks channels in place of removing them, so one traced graph serves any plan.
 
-Zeros in the weights that sum over a channel silence it, whatever BatchNorm offset lies between.
+Zeros in the weights that sum over a channel turn it off, whatever BatchNorm offset lies between.
 The one thing left is the normalisations whose statistics run across channels.
 """
 
@@ -17,8 +17,8 @@ from kerf.nets.tree import Hook
 from kerf.utils.arrays import Array
 
 
-class Silencer:
-    """A silencer masks channels in a copy of the traced net, which must run under its `hooks`."""
+class ChannelMasker:
+    """A masker masks channels in a copy of the traced net, which must run under its `hooks`."""
 
     def __init__(self, coupling: Coupling, net: Net, handled: Container[str] = ()) -> None:
         """Prepare the masks, but for the weights at the `handled` paths, which the caller sets."""
@@ -36,7 +36,7 @@ class Silencer:
                 self._masks.append((mask, coupling.label[found.numbers]))
                 self.hooks.append((layer, partial(_masked_norm, layer, mask, found.axis)))
 
-    def silence(self, keep: Array) -> None:
+    def mask(self, keep: Array) -> None:
         for path, (weight, values) in self._weights.items():
             for part in self._coupling.slices[path]:
                 values = values * self._coupling.along(part, keep) if part.summed else values

@@ -1,4 +1,4 @@
-"""A metric comes as a name, a function or an object, and becomes a gauge on one output."""
+"""A metric comes as a name, a function or an object, and is bound to one output."""
 
 import re
 from collections.abc import Mapping
@@ -24,7 +24,7 @@ _LOWER_IS_BETTER = re.compile(
 
 
 @dataclass(frozen=True)
-class Gauge:
+class OutputMetric:
     metric: Metric
     meter: Meter
     output: int

@@ -7,19 +7,19 @@ from keras import layers
 
 from kerf.core.execution import Execution
 from kerf.data_sources.augment import multiplied
-from kerf.refit import calibration, statistics, walker
+from kerf.refit import calibration, refitter, statistics
 from kerf.refit.calibration import Calibration
-from kerf.refit.walker import Fit, Walker
-from tests.helpers import Subclassed, chain, noise, quick, randomised, same_weights, subject_for
+from kerf.refit.refitter import Fit, Refitter
+from tests.helpers import Subclassed, chain, job_for, noise, quick, randomised, same_weights
 
 
 def walked(model, x, changes):
     """Refit `second` in order, after the student's other weights were changed."""
-    subject = subject_for(model, x, calibration_samples=len(x))
-    student = subject.net.copy(weights=changes)
-    walker = Walker(subject, Calibration(subject, Execution()), Execution())
-    walker.in_order(student, ["second/kernel"], lambda effort, kernel, matrix, _: Fit(matrix))
-    return student.model, subject.calibration_samples.take(slice(None)).inputs[0]
+    job = job_for(model, x, calibration_samples=len(x))
+    student = job.net.copy(weights=changes)
+    refitter = Refitter(job, Calibration(job, Execution()), Execution())
+    refitter.in_order(student, ["second/kernel"], lambda effort, kernel, matrix, _: Fit(matrix))
+    return student.model, job.calibration_samples.take(slice(None)).inputs[0]
 
 
 def assert_least_squares(layer, inputs, targets):
@@ -123,21 +123,21 @@ def test_more_samples_join_a_walk_as_the_maps_shrink(monkeypatch):
         layers.Dense(3),
     )
     x, options = noise(300, 16, 16, 1), {"learner": "weight-sparse", "calibration_samples": 256}
-    held, regress = [], walker.regress
+    held, regress = [], refitter.regress
 
     def counting(ours, theirs, *args):
         assert [[*each] for each in ours.walk.values] == [[*each] for each in theirs.walk.values]
         held.append(sum(len(ours.inputs(batch)[0]) for batch in range(len(ours.walk.values))))
         return regress(ours, theirs, *args)
 
-    monkeypatch.setattr(walker, "regress", counting)
-    monkeypatch.setattr(walker, "_LIVE_VALUES", 20 * 16 * 16 * 4)
+    monkeypatch.setattr(refitter, "regress", counting)
+    monkeypatch.setattr(refitter, "_LIVE_VALUES", 20 * 16 * 16 * 4)
     quick(model, x, **options)
     assert held == [20, 180, 180]  # That is all of the training split.
 
 
 def test_too_few_images_are_followed_by_varied_copies():
-    samples = subject_for(chain((8, 8, 1), layers.Conv2D(2, 3)), noise(40, 8, 8, 1)).data.train
+    samples = job_for(chain((8, 8, 1), layers.Conv2D(2, 3)), noise(40, 8, 8, 1)).data.train
     (images,) = multiplied(samples, 3 * len(samples), seed=0).take(slice(None)).inputs
     first, *copies = np.split(images, 3)
     np.testing.assert_array_equal(first, samples.take(slice(None)).inputs[0])

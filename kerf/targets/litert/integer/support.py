@@ -15,7 +15,7 @@ Affine = tuple[float, int]
 
 
 @dataclass(frozen=True)
-class Dialect:
+class RuntimeSupport:
     """The defaults are LiteRT's."""
 
     activation_bits: int = 8
