@@ -22,7 +22,7 @@ def compress(model: Any = None, data: Any = None, **settings: Any) -> Result:
             `tf.data.Dataset`, a `keras.utils.PyDataset`, a dict of these under `train`, `val` and
             `test`, a dict with a .npz file's keys, or anything that `--dataset` takes. For several
             inputs or outputs, `x` and `y` are dicts by name or lists in the model's order.
-        **settings: Any flag of the command line; `kerf --help` lists them. `loss`, `metric` and
+        **settings: Any flag of the command line; `kerf --helpfull` lists them. `loss`, `metric` and
             `class_weight` also take what Keras's `compile` and `fit` do, `custom_objects` a dict,
             and `strategy` a `tf.distribute.Strategy`. No file is written unless `output_dir` is
             given or `Result.export` is called.

@@ -26,7 +26,7 @@ from kerf.utils.text import printable
 def main() -> None:
     arguments = sys.argv[1:]
     if {"-h", "-help", "--help", "--helpshort", "--helpfull"} & set(arguments):
-        print(flags.help_text())
+        print(flags.help_text(full="--helpfull" in arguments))
         return
     if "--version" in arguments:
         print(f"kerf {kerf.__version__}")

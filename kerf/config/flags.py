@@ -29,6 +29,16 @@ Kerf compresses a Keras model to a budget, and writes files for TF-Serving and L
   kerf --learner uniform-quant --model model.keras --dataset data.npz --weight_bits 4
 
 A switch --x is turned off by --nox. --flagfile FILE reads flags from a file, one to a line."""
+_BY_TASK = {
+    "Give the model and its data": "model custom_objects allow_code dataset label_column "
+    "class_names input_scale input_offset metric",
+    "Set a budget": "learner inspect max_bytes max_ram keep_latency max_drop",
+    "Prune": "sparsity sparsity_pattern keep_flops keep_params skip_layers",
+    "Quantize": "weight_bits average_bits activation_bits integer_io",
+    "Spend less time, or more": "search rollouts finetune_steps batch_size time_limit resume plan",
+    "Deploy": "output_dir overwrite exports deploy serving_dir serving_runtime quiet",
+}
+"""--help shows these flags."""
 
 
 def parse(arguments: Sequence[str]) -> Settings:
@@ -49,7 +59,9 @@ def read(arguments: Sequence[str]) -> dict[str, Any]:
         _, *extra = values(["kerf", *_expanded(arguments, ())])
     except flags.UnrecognizedFlagError as error:
         near = suggestion(f"--{error.flagname}", [f"--{name}" for name in OPTIONS])
-        raise KerfError(f"There is no flag --{error.flagname}.{near or ' See --help.'}") from error
+        raise KerfError(
+            f"There is no flag --{error.flagname}.{near or ' See --helpfull.'}"
+        ) from error
     except flags.Error as error:
         raise KerfError(f"{gist(error)}. See --help.") from error
     if extra:
@@ -122,19 +134,24 @@ def describe(name: str, spec: Option) -> str:
     return " ".join(filter(None, parts))
 
 
-def help_text() -> str:
-    lines, group = [_USAGE], None
+def help_text(full: bool) -> str:
+    """Describe the flags for common tasks, or all of them."""
+    groups: dict[str, list[str]] = {}
     for name, spec in OPTIONS.items():
-        if spec.group != group:
-            group = spec.group
-            lines += ["", f"{group}:"]
-        lines += textwrap.wrap(
-            describe(name, spec),
-            100,
-            initial_indent=f"  --{name:<22}",
-            subsequent_indent=" " * 26,
-            break_on_hyphens=False,
-        )
+        groups.setdefault(spec.group, []).append(name)
+    lines = [_USAGE]
+    for title, names in (groups if full else {x: y.split() for x, y in _BY_TASK.items()}).items():
+        lines += ["", f"{title}:"]
+        for name in names:
+            lines += textwrap.wrap(
+                describe(name, OPTIONS[name]),
+                100,
+                initial_indent=f"  --{name:<22}",
+                subsequent_indent=" " * 26,
+                break_on_hyphens=False,
+            )
+    if not full:
+        return "\n".join([*lines, "", "--helpfull lists every flag."])
     lines += ["", "PocketFlow's names:"]
     lines += [f"  --{alias:<22}--{name}" for alias, name in aliases.FLAGS.items()]
     return "\n".join(lines)

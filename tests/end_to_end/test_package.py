@@ -33,13 +33,14 @@ def test_the_wheel_works_beside_a_users_own_utils(tmp_path):
     assert "--learner" in python(site / "bin/kerf", "--help", **options)
 
 
-def test_help_lists_every_flag_without_loading_tensorflow():
+def test_help_is_short_and_helpfull_lists_every_flag_without_loading_tensorflow():
     script = (
         "import sys, kerf; assert 'absl.flags' not in sys.modules; import kerf.cli; "
-        "sys.argv = ['kerf', '--help']; kerf.cli.main(); assert 'tensorflow' not in sys.modules"
+        "kerf.cli.main(); assert 'tensorflow' not in sys.modules"
     )
-    text = python("-c", script, cwd=ROOT)
-    assert [name for name in OPTIONS if f"  --{name} " not in text] == []
+    short, full = (python("-c", script, flag, cwd=ROOT) for flag in ("--help", "--helpfull"))
+    assert [name for name in OPTIONS if f"  --{name} " not in full] == []
+    assert 20 < short.count("\n  --") < 50 and "--helpfull" in short
 
 
 def test_tfmot_leaves_keras_and_the_environment_alone():
