@@ -34,13 +34,12 @@ def mismatch(model: Scores, file: Scores, samples: int, integers_demanded: bool)
             if integers_demanded or abs(noise) < _UNNOTICED:
                 continue
         lost = (wanted[0] - got[0]) * (1 if output_metric.metric.higher_is_better else -1)
-        if not lost <= _allowance(output_metric, wanted[0], samples) + 2 * standard_error(
-            got, wanted
-        ):
+        chance = 2 * standard_error(got, wanted)
+        if not lost <= _allowance(output_metric, wanted[0], samples) + chance:
             ours, theirs = map(output_metric.metric.text, (got[0], wanted[0]))
             return (
-                f"its {output_metric.title} is {ours} on {samples:,} test samples, and the compressed "
-                f"model's is {theirs}"
+                f"its {output_metric.title} is {ours} on {samples:,} test samples, and the "
+                f"compressed model's is {theirs}"
             )
     return None
 

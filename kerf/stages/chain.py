@@ -102,8 +102,12 @@ class Chain:
 
     def _planner(self, name: str, job: Job, budgets: Budgets, execution: Execution) -> Planner:
         kind, rollouts = learner_class(name), self.rollouts(job)
-        resolved = {"finetune_steps": self.steps, "ddpg_state": self._search.ddpg_state}
-        options = self._settings.pick(kind.Options, rollouts=rollouts, **resolved)
+        options = self._settings.pick(
+            kind.Options,
+            finetune_steps=self.steps,
+            rollouts=rollouts,
+            ddpg_state=self._search.ddpg_state,
+        )
         return kind(name, job, budgets, options, self.deployment, execution)
 
     def rollouts(self, job: Job) -> int:
