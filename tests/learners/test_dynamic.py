@@ -29,7 +29,7 @@ def test_attention_gets_dynamic_activations_with_its_outliers_apart(tmp_path, fl
     ).report
     file = report["files"]["litert"]
     assert file["kernel_types"] == {kind: 5} and file["activation_bits"] == 8
-    assert file["largest_output_error"] < 0.03
+    assert file["largest_output_error"] < 0.03 and file["activations"] == {"dynamic": 5}
 
 
 def test_only_the_layer_that_needs_it_has_inputs_apart():

@@ -78,7 +78,7 @@ def integer_figures(written: Rewritten, net: Net) -> FileReport:
     return {
         "kernel_types": dict(written.kernel_types),
         "float_ops": written.float_ops(),
-        "activations": written.activations(),
+        "activations": written.activations,
         "port_ranges": port_ranges(written.file, net),
         **runtime_figures(written.file),
     }

@@ -55,7 +55,7 @@ def integer_file(
     notes = [*recurrent.unrolled_notes(net, fused), *float_notes(written, True)]
     if calibration.wide:
         notes.append(
-            f"its inputs and its first {written.activations().get('int16', 0)} layer(s) with "
+            f"its inputs and its first {written.activations.get('int16', 0)} layer(s) with "
             "weights are int16, because 8 bits would change its answers"
         )
     content = operators.split_concatenations(written.file).finished()

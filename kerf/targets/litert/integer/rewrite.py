@@ -1,6 +1,7 @@
 """Each op of a graph gets its integer form, with conversions where float ops remain."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -42,18 +43,8 @@ class Rewritten:
     """This gives the tensor that now stands for each calibrated one of the float file."""
     rounded: set[int] = field(default_factory=set)
     """These tensors of the float file have 8 bits of their own, or come from a dynamic layer."""
-
-    def activations(self) -> dict[str, int]:
-        """Count the layers with weights by the activations that they compute with."""
-        found: Counter[str] = Counter()
-        for graph in self.file.model.subgraphs:
-            for operator in graph.operators:
-                if product := ops.PRODUCTS.get(self.file.name(operator)):
-                    data, kernel = (graph.tensors[operator.inputs[x]] for x in (product.data, 1))
-                    is_dynamic = data.type == Type.FLOAT32 != kernel.type
-                    if kernel.name != OUTLIERS:
-                        found["dynamic" if is_dynamic else dtype_of(data).name] += 1
-        return dict(found)
+    activations: dict[str, int] = field(default_factory=dict)
+    """This counts the layers with weights by the activations that they compute with."""
 
     def float_ops(self) -> list[dict[str, Any]]:
         return [{"op": op, "count": n, "reason": why} for (op, why), n in self.left_float.items()]
@@ -90,7 +81,18 @@ class FloatFile:
             if own:
                 result.forms = {tensor: rewriter.coarsest(tensor) for tensor in own.ranges}
                 result.rounded = rewriter.rounded
+        result.activations = dict(Counter(_activations(file)))
         return result
+
+
+def _activations(file: File) -> Iterator[str]:
+    for graph in file.model.subgraphs:
+        for operator in graph.operators:
+            if product := ops.PRODUCTS.get(file.name(operator)):
+                data, kernel = (graph.tensors[operator.inputs[x]] for x in (product.data, 1))
+                is_dynamic = data.type == Type.FLOAT32 != kernel.type
+                if kernel.name != OUTLIERS:
+                    yield "dynamic" if is_dynamic else dtype_of(data).name
 
 
 class _Rewriter:
