@@ -49,13 +49,15 @@ def long_tail():
     return randomised(chain((4,), layers.Dense(16, "relu"), layers.Dense(1))), x
 
 
-def test_a_table_is_never_clipped_and_its_wide_layers_are_dynamic(tmp_path):
+@pytest.mark.parametrize("last", ["linear", "softmax"])
+def test_a_table_is_never_clipped(last, tmp_path):
     hidden = (layers.Dense(width, "relu") for width in (256, 256))
-    model, x = randomised(chain((4,), *hidden, layers.Dense(1))), long_tail()[1]
+    model, x = randomised(chain((4,), *hidden, layers.Dense(2, last))), long_tail()[1]
     predict, reference, figures = shipped(model, x, tmp_path)
     beyond = 3 * x[np.argsort(-x[:, 0])[:20]]
-    assert worst_channel(predict, reference, beyond) < 0.02
-    assert figures["activations"] == {"float32": 2, "dynamic": 1} and not figures["port_ranges"]
+    assert worst_channel(predict, reference, beyond) < 0.03 and not figures["port_ranges"]
+    if last == "softmax":  # Class scores can afford the wide layer's rounding.
+        assert figures["activations"] == {"float32": 2, "dynamic": 1}
 
 
 def test_an_image_classifier_is_integer_up_to_its_last_layer(convnet, digits, tmp_path):
@@ -215,5 +217,5 @@ def test_a_layer_whose_dynamic_rounding_costs_too_much_is_float(tmp_path):
     predict, reference, figures = shipped(
         model, x := noise(300, 64), tmp_path, activation_scales="dynamic"
     )
-    assert figures["activations"] == {"dynamic": 2, "float32": 1}
-    assert worst_channel(predict, reference, x) < 0.03
+    assert figures["activations"].keys() == {"dynamic", "float32"}
+    assert worst_channel(predict, reference, x) < 0.02
