@@ -20,8 +20,9 @@ from kerf.targets.litert.converter import MissingOpsError
 from kerf.targets.litert.floats import write_floats
 from kerf.targets.litert.integer.dynamic import BLOCKS
 from kerf.targets.litert.integer.flatbuffer import File
+from kerf.targets.litert.integer.float_file import FloatFile, Rewritten
 from kerf.targets.litert.integer.precision import choose_activations
-from kerf.targets.litert.integer.rewrite import FOLLOWS, FloatFile, Rewritten
+from kerf.targets.litert.integer.rewrite import FOLLOWS
 from kerf.targets.litert.integer.support import RuntimeSupport
 from kerf.targets.litert.integer.versions import runtime_name
 from kerf.targets.litert.ports import port_ranges, put_in_order

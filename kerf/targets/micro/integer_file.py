@@ -12,8 +12,8 @@ from kerf.targets.litert.converter import MissingOpsError
 from kerf.targets.litert.exporter import float_notes, integer_figures
 from kerf.targets.litert.floats import write_floats
 from kerf.targets.litert.integer.flatbuffer import File
+from kerf.targets.litert.integer.float_file import FloatFile
 from kerf.targets.litert.integer.precision import choose_activations
-from kerf.targets.litert.integer.rewrite import FloatFile
 from kerf.targets.litert.ports import put_in_order
 from kerf.targets.micro import operators, recurrent, tracing
 from kerf.utils.arrays import Array, generator

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.special
@@ -40,8 +40,50 @@ class ActivationPlan:
     """These tensors have 16 bits in a file of 8."""
 
 
+class _Seen(NamedTuple):
+    """This is what the calibration samples have shown, by tensor."""
+
+    histograms: dict[int, Histogram]
+    fed: dict[int, list[Array]]
+    logits: dict[int, list[Array]]
+    fingerprints: dict[int, Array]
+
+
 def calibrate(content: bytes, net: Net, quantized: Quantized) -> ActivationPlan:
-    file = File(content)
+    flow, batches = Flow(file := File(content)), quantized.calibration
+    first = file.model.subgraphs[0].tensors[flow.inputs[0]]
+    if (first.shape if first.shapeSignature is None else first.shapeSignature)[0] == 1:
+        batches = [row for batch in batches for row in one_by_one(batch)]
+    histograms, fed, logits, fingerprints = _observed(file, _runs(content, net, batches))
+    unbounded = flow.unbounded(quantized.unbounded)
+    unclipped = dict.fromkeys(flow.last_stretch(), LAST) | dict.fromkeys(unbounded, UNBOUNDED)
+    spared = {} if quantized.demanded else unclipped
+    # Only a classifier gains from giving up a tensor's rare large values for finer steps.
+    covered, room = set(histograms), _HEADROOM
+    if quantized.activation_bits == 8 and not quantized.regresses:
+        covered &= fed.keys() | unbounded | (unclipped.keys() - logits.keys())
+    if quantized.training and (quantized.demanded or quantized.regresses):
+        watched = (covered - spared.keys()).intersection([*fed, *flow.makers])
+        _extend({t: histograms[t] for t in watched}, file, net, quantized.training())
+        room = _ROOM_PAST_ALL
+    trained, ranges = _trained_ranges(net, quantized, batches[0]), {}
+    for tensor, histogram in histograms.items():
+        whole = (histogram.low, histogram.high)
+        if not histogram.is_finite:
+            continue
+        if tensor in fed and tensor not in unbounded:
+            ranges[tensor] = _input_range(fed[tensor], *whole, room)
+        elif tensor in covered or tensor in spared:
+            ranges[tensor] = (room * histogram.low, room * histogram.high)
+        elif tensor in logits:
+            ranges[tensor] = _softmax_range(np.concatenate(logits[tensor]), *whole)
+        else:
+            same = (ends for sums, ends in trained if _is_same(sums, fingerprints[tensor]))
+            ranges[tensor] = next(same, None) or histogram.best_range()
+    return ActivationPlan(ranges, spared)
+
+
+def _observed(file: File, runs: Iterable[Callable[[int], Array]]) -> _Seen:
     graph = file.model.subgraphs[0]
     inputs = [int(t) for t in graph.inputs if graph.tensors[t].type == Type.FLOAT32]
     tensors = [*inputs, *(int(t) for op in graph.operators for t in op.outputs)]
@@ -57,10 +99,7 @@ def calibrate(content: bytes, net: Net, quantized: Quantized) -> ActivationPlan:
     }
     fed: dict[int, list[Array]] = {tensor: [] for tensor in inputs}
     fingerprints: dict[int, Array] = {}
-    batches, first = quantized.calibration, graph.tensors[graph.inputs[0]]
-    if (first.shape if first.shapeSignature is None else first.shapeSignature)[0] == 1:
-        batches = [row for batch in batches for row in one_by_one(batch)]
-    for read in _runs(content, net, batches):
+    for read in runs:
         for tensor, histogram in histograms.items():
             values = read(tensor)
             histogram.add(values)
@@ -71,34 +110,7 @@ def calibrate(content: bytes, net: Net, quantized: Quantized) -> ActivationPlan:
             if tensor in logits:
                 rows = values.reshape(-1, values.shape[-1])
                 logits[tensor].append(rows[:: -(-rows.size // _LOGITS_KEPT)])
-    flow, histograms = Flow(file), {t: each for t, each in histograms.items() if each.is_finite}
-    unclipped = dict.fromkeys(flow.last_stretch(), LAST)
-    unclipped |= dict.fromkeys(flow.unbounded(quantized.unbounded), UNBOUNDED)
-    spared = {} if quantized.demanded else unclipped
-    # Only a classifier gains from giving up a tensor's rare large values for finer steps.
-    clips = quantized.activation_bits == 8 and not quantized.regresses
-    covered = {t for t in histograms if t in fed or t in unclipped or not clips} - spared.keys()
-    covered -= logits.keys() - flow.unbounded(quantized.unbounded) if clips else set()
-    room = _HEADROOM
-    if quantized.training and (quantized.demanded or quantized.regresses):
-        watched = {t: histograms[t] for t in covered if t in flow.makers or t in fed}
-        _extend(watched, file, net, quantized.training())
-        room = _ROOM_PAST_ALL
-    trained, ranges = _trained_ranges(net, quantized, batches[0]), {}
-    for tensor, histogram in histograms.items():
-        whole = (histogram.low, histogram.high)
-        if not histogram.is_finite:  # A later training sample has overflowed it.
-            continue
-        if tensor in fed and flow.inputs.index(tensor) not in quantized.unbounded:
-            ranges[tensor] = _input_range(fed[tensor], *whole, room)
-        elif tensor in covered or tensor in spared:
-            ranges[tensor] = (room * histogram.low, room * histogram.high)
-        elif tensor in logits:
-            ranges[tensor] = _softmax_range(np.concatenate(logits[tensor]), *whole)
-        else:
-            same = (ends for sums, ends in trained if _is_same(sums, fingerprints[tensor]))
-            ranges[tensor] = next(same, None) or histogram.best_range()
-    return ActivationPlan(ranges, spared)
+    return _Seen(histograms, fed, logits, fingerprints)
 
 
 def _extend(

@@ -13,8 +13,8 @@ from kerf.evaluation.task import Predict
 from kerf.nets.net import Net
 from kerf.targets.litert.integer.calibration import ActivationPlan, calibrate
 from kerf.targets.litert.integer.flatbuffer import File
+from kerf.targets.litert.integer.float_file import FloatFile, Rewritten
 from kerf.targets.litert.integer.flow import Flow
-from kerf.targets.litert.integer.rewrite import FloatFile, Rewritten
 from kerf.targets.litert.integer.support import RuntimeSupport
 from kerf.targets.litert.integer.walk import blamed, tensor_errors
 from kerf.targets.litert.running import exposed, loaded

@@ -1,0 +1,85 @@
+"""The converter's float file is given integers, graph by graph."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from kerf.core.quantized import Quantized
+from kerf.nets.kernels import find_kernels
+from kerf.nets.net import Net
+from kerf.targets.litert.integer import ops
+from kerf.targets.litert.integer.calibration import ActivationPlan
+from kerf.targets.litert.integer.flatbuffer import File, Type, dtype_of
+from kerf.targets.litert.integer.grouped import KnownKernels
+from kerf.targets.litert.integer.hybrid import OUTLIERS, Hybrids
+from kerf.targets.litert.integer.rewrite import GraphRewriter
+from kerf.targets.litert.integer.support import RuntimeSupport
+from kerf.targets.litert.integer.weights import (
+    ScaleMatcher,
+)
+
+
+@dataclass
+class Rewritten:
+    file: File
+    kernel_types: Counter[str] = field(default_factory=Counter)
+    left_float: Counter[tuple[str, str]] = field(default_factory=Counter)
+    """This counts ops by their name and the reason."""
+    dense_errors: list[float] = field(default_factory=list)
+    """One scale would add this relative error to each dense kernel that has one per channel."""
+    forms: dict[int, int] = field(default_factory=dict)
+    """This gives the tensor that now stands for each calibrated one of the float file."""
+    rounded: set[int] = field(default_factory=set)
+    """These tensors of the float file have 8 bits of their own, or come from a dynamic layer."""
+    activations: dict[str, int] = field(default_factory=dict)
+    """This counts the layers with weights by the activations that they compute with."""
+
+    def float_ops(self) -> list[dict[str, Any]]:
+        return [{"op": op, "count": n, "reason": why} for (op, why), n in self.left_float.items()]
+
+
+class FloatFile:
+    """The converter's file can be given integers many times over, and finds its kernels once."""
+
+    def __init__(self, content: bytes, net: Net, quantized: Quantized) -> None:
+        self.content, self.net, self.quantized = content, net, quantized
+        self._matcher = ScaleMatcher(quantized.weights.values())
+
+    @cached_property
+    def _known(self) -> KnownKernels | None:
+        looks_up = any(kernel.by_token for kernel in find_kernels(self.net)[0])
+        hybrid = self.quantized.dynamic or looks_up
+        return KnownKernels(self.net, self.quantized) if hybrid else None
+
+    def to_integers(self, calibration: ActivationPlan | None, support: RuntimeSupport) -> Rewritten:
+        result = Rewritten(file := File(self.content))
+        if not support.embedded and self._known:
+            for graph in file.model.subgraphs:
+                hybrids = Hybrids(file, graph, self._known, self.quantized, bool(support.nibbles))
+                result.kernel_types += hybrids.rewrite()
+        for index, graph in enumerate(file.model.subgraphs):
+            # The other graphs are the bodies of loops, whose tensors calibration can't see.
+            own = None if index else calibration
+            rewriter = GraphRewriter(file, graph, self._matcher, own, support)
+            rewriter.run(support.integer_io and not index)
+            result.kernel_types += rewriter.kernel_types
+            result.dense_errors += rewriter.dense_errors.values()
+            for (name, reason), count in rewriter.left_float.items() if calibration else ():
+                result.left_float[name, "it is inside a loop" if index else reason] += count
+            if own:
+                result.forms = {tensor: rewriter.coarsest(tensor) for tensor in own.ranges}
+                result.rounded = rewriter.rounded
+        result.activations = dict(Counter(_activations(file)))
+        return result
+
+
+def _activations(file: File) -> Iterator[str]:
+    for graph in file.model.subgraphs:
+        for operator in graph.operators:
+            if product := ops.PRODUCTS.get(file.name(operator)):
+                data, kernel = (graph.tensors[operator.inputs[x]] for x in (product.data, 1))
+                is_dynamic = data.type == Type.FLOAT32 != kernel.type
+                if kernel.name != OUTLIERS:
+                    yield "dynamic" if is_dynamic else dtype_of(data).name
