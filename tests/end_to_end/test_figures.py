@@ -46,7 +46,7 @@ def test_a_row_is_measured_stored_and_shown(tmp_path, monkeypatch):
         return bench.measure(f"seed{seed}", lambda out: [*given, out])["x"]
 
     row = tables.Row("row", "A row", lambda bench: {"x": [run(bench, s) for s in bench.seeds]})
-    table = tables.Table("made-up", "", "Run", {"x": tables.Column("X", ".1f")}, [row])
+    table = tables.Table("made-up", "", "Run", {"x": tables.TableColumn("X", ".1f")}, [row])
     monkeypatch.setattr(tables, "RESULTS", tmp_path)
     bench = Bench({"models": tmp_path / "models"}, tmp_path / "runs", range(3))
     table.store("row", table.measured(row, bench))
