@@ -87,8 +87,8 @@ class Bench:
         with (self.results / f"{name}.log").open("w") as log:
             child = subprocess.Popen([sys.executable, *arguments], cwd=ROOT, stdout=log, stderr=log)
             _, status, usage = os.wait4(child.pid, 0)
-        # 3 is a result that is over its budget, which is a result to publish.
-        if os.waitstatus_to_exitcode(status) not in (0, 3):
+        # 3 and 4 are results that miss a budget, which are results to publish.
+        if os.waitstatus_to_exitcode(status) not in (0, 3, 4):
             raise Failed(f"see {log.name}")
         record = json.loads((folder / "report.json").read_text("utf-8"))
         record |= {"run": text, "commit": commit(), "wall_seconds": time.perf_counter() - start}
@@ -121,4 +121,5 @@ def of_file(runs: Sequence[Record], file: str) -> Record:
 
 
 def cost(runs: Sequence[Record]) -> Record:
-    return {"seconds": [x["wall_seconds"] for x in runs], "peak_gb": [x["peak_gb"] for x in runs]}
+    keys = {"seconds": "wall_seconds", "peak_gb": "peak_gb", "fit_seconds": "fit_seconds"}
+    return {name: [run[key] for run in runs] for name, key in keys.items() if key in runs[0]}

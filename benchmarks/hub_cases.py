@@ -22,6 +22,7 @@ PRESETS = {
     "distilbert": "hf://distilbert/distilbert-base-uncased-finetuned-sst-2-english",
     "gpt2": "hf://openai-community/gpt2",
     "minilm": "hf://sentence-transformers/all-MiniLM-L6-v2",
+    "mobilenet": "hf://timm/mobilenetv3_small_100.lamb_in1k",
     "resnet18": "hf://timm/resnet18.a1_in1k",
 }
 _TEST_CHARACTERS = 224_000
@@ -63,6 +64,7 @@ DATA: dict[str, Callable[[Path, Path], Record]] = {
     "distilbert": _sst2,
     "gpt2": _wikitext,
     "minilm": _sentences,
+    "mobilenet": _photos,
     "resnet18": _photos,
 }
 

@@ -28,7 +28,7 @@ def _loaded(case: str, data: Path) -> tuple[Any, Any]:
     from kerf.utils.console import Console
 
     model = load_preset(PRESETS[case], allow_code=False).model
-    if case != "resnet18":
+    if case in ("distilbert", "gpt2"):
         model.preprocessor(["Keras quantizes no model whose tokenizer has not been built."])
     with tempfile.TemporaryDirectory() as scratch:
         given = DATA[case](data, Path(scratch))
@@ -88,15 +88,26 @@ def _keras_metric(model: Any, job: Any) -> float:
 
 
 def stock(data: Path, out: Path) -> Record:
+    return _stock(*_loaded("distilbert", data), out, None)
+
+
+def stock_int8(data: Path, out: Path) -> Record:
+    model, job = _loaded("mobilenet", data)
+    (images,) = job.data.train.take(slice(None)).inputs
+    return _stock(model, job, out, lambda: ([image[None]] for image in images))
+
+
+def _stock(model: Any, job: Any, out: Path, samples: Callable[[], Any] | None) -> Record:
     import tensorflow as tf
 
-    model, job = _loaded("distilbert", data)
     start, path = time.perf_counter(), out / "model.tflite"
     with tempfile.TemporaryDirectory() as folder:
         converter = _converter(model, job, folder)
         converter.optimizations = [tf.lite.Optimize.DEFAULT]
+        converter.representative_dataset = samples
         path.write_bytes(converter.convert())
-        seconds, converter.optimizations = time.perf_counter() - start, []
+        seconds = time.perf_counter() - start
+        converter.optimizations, converter.representative_dataset = [], None
         (out / "float.tflite").write_bytes(converter.convert())
     times = _times(out / "float.tflite", path, job)
     return _record(path, seconds, _file_metric(path, job, "test"), **times)
@@ -152,7 +163,7 @@ def _record(path: Path, seconds: float, metric: float, **times: float) -> Record
 
 
 PEERS: dict[str, Callable[[Path, Path], Record]] = {
-    each.__name__: each for each in (stock, keras_int8, keras_gptq, edge_quantizer)
+    each.__name__: each for each in (stock, stock_int8, keras_int8, keras_gptq, edge_quantizer)
 }
 
 if __name__ == "__main__":

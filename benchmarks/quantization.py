@@ -4,7 +4,7 @@ from functools import partial
 
 from benchmarks.harness import Bench, Record, of_file
 from benchmarks.subjects import STEPS, peer_figures, resnet
-from benchmarks.tables import ACCURACY, BYTES, SECONDS, Row, Table, TableColumn
+from benchmarks.tables import ACCURACY, BYTES, FIT_SECONDS, SECONDS, Row, Table, TableColumn
 
 _RATES = (0.001, 0.003)
 
@@ -32,6 +32,7 @@ TABLES = [
             "accuracy": ACCURACY,
             "bytes": BYTES,
             "seconds": SECONDS,
+            "fit_seconds": FIT_SECONDS,
             "settings": TableColumn("Settings"),
         },
         [

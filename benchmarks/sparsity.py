@@ -4,7 +4,7 @@ from functools import partial
 
 from benchmarks.harness import Bench, Record, of_file
 from benchmarks.subjects import STEPS, peer_figures, resnet
-from benchmarks.tables import ACCURACY, PEAK, SECONDS, Row, Table, TableColumn
+from benchmarks.tables import ACCURACY, FIT_SECONDS, PEAK, SECONDS, Row, Table, TableColumn
 
 _RATES = (0.003, 0.01)
 
@@ -26,6 +26,7 @@ TABLES = [
         {
             "accuracy": ACCURACY,
             "seconds": SECONDS,
+            "fit_seconds": FIT_SECONDS,
             "peak_gb": PEAK,
             "settings": TableColumn("Settings"),
         },

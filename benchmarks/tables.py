@@ -38,6 +38,7 @@ class TableColumn(NamedTuple):
 ACCURACY = TableColumn("Accuracy", ".2f")
 BYTES = TableColumn("Bytes", ",.0f", max)
 SECONDS = TableColumn("Seconds", ".0f", statistics.mean)
+FIT_SECONDS = TableColumn("Seconds in `fit`", ".0f", statistics.mean)
 PEAK = TableColumn("Peak GB", ".1f", max)
 
 

@@ -25,7 +25,7 @@ def main(model: str, data: str, sparsity: float, steps: int, seed: int, out: Pat
     experimental = importlib.import_module(
         "tensorflow_model_optimization.python.core.clustering.keras.experimental.cluster"
     )
-    net = pruned(net, splits, sparsity, steps // 2, 0.003, seed)
+    net = pruned(net, splits, sparsity, steps // 2, 0.003, seed)[0]
     start = clustering.CentroidInitialization.KMEANS_PLUS_PLUS
     net = experimental.cluster_weights(net, _CLUSTERS, start, preserve_sparsity=True)
     fit(net, splits, steps // 4, 0.001, seed + 100)

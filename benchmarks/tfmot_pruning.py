@@ -13,13 +13,16 @@ from kerf.core.data import Data
 from kerf.utils.tfmot import load_tfmot
 
 
-def pruned(original: Any, splits: Data, sparsity: float, steps: int, rate: float, seed: int) -> Any:
+def pruned(
+    original: Any, splits: Data, sparsity: float, steps: int, rate: float, seed: int
+) -> tuple[Any, float]:
+    """Return the model, and the seconds of its training."""
     pruning = load_tfmot().sparsity.keras
     every = max(steps // 56, 1)
     schedule = pruning.PolynomialDecay(0.0, sparsity, 0, 28 * every, frequency=every)
     net = pruning.prune_low_magnitude(original, schedule)
-    fit(net, splits, steps, rate, seed, pruning.UpdatePruningStep())
-    return pruning.strip_pruning(net)
+    seconds = fit(net, splits, steps, rate, seed, pruning.UpdatePruningStep())
+    return pruning.strip_pruning(net), seconds
 
 
 def main(
@@ -28,7 +31,8 @@ def main(
     original, splits = load_peer_inputs(model, data, seed)
     import tf_keras
 
-    pruned(original, splits, sparsity, steps, rate, seed).save(out / "model.h5")
+    net, seconds = pruned(original, splits, sparsity, steps, rate, seed)
+    net.save(out / "model.h5")
     loaded = tf_keras.models.load_model(out / "model.h5", compile=False)
     kernels = [weight for weight in loaded.get_weights() if weight.ndim > 1]
     report = {"sparsity": sum(int((k == 0).sum()) for k in kernels) / sum(k.size for k in kernels)}
@@ -37,7 +41,7 @@ def main(
         (x,), (y,) = batch.inputs, batch.labels
         report[name] = float((loaded.predict(x, 128, verbose=0).argmax(-1) == y).mean())
     about = {"settings": f"rate {rate:g}", "bytes": (out / "model.h5").stat().st_size}
-    (out / "report.json").write_text(json.dumps(report | about))
+    (out / "report.json").write_text(json.dumps(report | about | {"fit_seconds": seconds}))
 
 
 if __name__ == "__main__":

@@ -34,8 +34,7 @@ def main(
     import tensorflow as tf
 
     net = _aware(net, bits) if method == "aware" else _clustered(net, bits)
-    if steps:
-        fit(net, splits, steps, rate, seed)
+    seconds = fit(net, splits, steps, rate, seed) if steps else 0.0
     path = small = out / "model.tflite"
     if method == "aware":
         converter = tf.lite.TFLiteConverter.from_keras_model(net)
@@ -52,7 +51,8 @@ def main(
         small = out / "model.gz"
         small.write_bytes(min(sizes, key=len))
     scores = (accuracy_of(path, samples) for samples in (splits.validation, splits.test))
-    write_report(out, f"rate {rate:g}" if steps else "k-means++", small, *scores)
+    settings = f"rate {rate:g}" if steps else "k-means++"
+    write_report(out, settings, small, *scores, fit_seconds=seconds)
 
 
 if __name__ == "__main__":
