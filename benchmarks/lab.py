@@ -62,7 +62,7 @@ class Lab:
         return problem
 
     def refitted(self, levels: Mapping[str, float]) -> "Compressed":
-        return self._chain.realise(levels, (), 0).compressed
+        return self._chain.prepare(levels, (), 0).compressed
 
     def refitted_divergence(self, levels: Mapping[str, float]) -> float:
         """Return it on validation samples, four times as many as a search scores."""

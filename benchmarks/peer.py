@@ -19,13 +19,16 @@ def load_peer_inputs(model: str, data: str, seed: int) -> tuple[Any, Data]:
     configure_process(verbose=False)
     import tf_keras
 
+    tf_keras.utils.set_random_seed(seed)
+    return tf_keras.models.load_model(model, compile=False), load_splits(data)
+
+
+def load_splits(data: str) -> Data:
     from kerf.data_sources.loading import load_data
     from kerf.data_sources.options import DataOptions
     from kerf.utils.console import Console
 
-    tf_keras.utils.set_random_seed(seed)
-    splits = load_data(data, Settings().pick(DataOptions), Console())
-    return tf_keras.models.load_model(model, compile=False), splits
+    return load_data(data, Settings().pick(DataOptions), Console())
 
 
 def batches_of(splits: Data, seed: int) -> Iterator[tuple[Array, Array]]:

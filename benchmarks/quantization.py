@@ -2,11 +2,13 @@
 
 from functools import partial
 
+from benchmarks import own_loop
 from benchmarks.harness import Bench, Record, of_file
 from benchmarks.subjects import STEPS, peer_figures, resnet
 from benchmarks.tables import ACCURACY, BYTES, FIT_SECONDS, SECONDS, Row, Table, TableColumn
 
 _RATES = (0.001, 0.003)
+_OWN_LOOP = {"learner": "uniform-quant", "weight_bits": 4, "exports": "litert"}
 
 
 def _kerf(name: str, title: str, file: str, steps: int, **flags: object) -> Row:
@@ -42,6 +44,7 @@ TABLES = [
             _kerf("4", "**4 bits**, Kerf", "litert", 0, weight_bits=4),
             _peer("edge-4", "ai-edge-quantizer", "converters", ["aeq", 4]),
             _kerf("4-tuned", "**4 bits, 1,400 steps**, Kerf", "litert", STEPS, weight_bits=4),
+            Row("4-fit", "Kerf, plain `fit`", partial(own_loop.figures, "quant", _OWN_LOOP)),
             _peer(
                 "tfmot-4",
                 "tfmot, quantization-aware",

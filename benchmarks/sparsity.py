@@ -2,11 +2,13 @@
 
 from functools import partial
 
+from benchmarks import own_loop
 from benchmarks.harness import Bench, Record, of_file
 from benchmarks.subjects import STEPS, peer_figures, resnet
 from benchmarks.tables import ACCURACY, FIT_SECONDS, PEAK, SECONDS, Row, Table, TableColumn
 
 _RATES = (0.003, 0.01)
+_OWN_LOOP = {"sparsity": 0.9, "exports": "keras"}
 
 
 def _kerf(sparsity: float, bench: Bench) -> Record:
@@ -32,6 +34,7 @@ TABLES = [
         },
         [
             Row("kerf-90", "Kerf", partial(_kerf, 0.9)),
+            Row("fit-90", "Kerf, plain `fit`", partial(own_loop.figures, "sparse", _OWN_LOOP)),
             Row("tfmot-90", "tfmot", partial(_tfmot, 0.9)),
         ],
     )

@@ -14,15 +14,19 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from kerf.api import compress
+    from kerf.api import compress, finalize, prepare
     from kerf.core.errors import KerfError, MismatchError
     from kerf.learners.plugin import Learner
     from kerf.nets.channels.rules import register_layer
+    from kerf.recovery.prepared import PreparedModel
     from kerf.run.result import Result
     from kerf.targets.packed.exporter import load
 
 _PUBLIC = {
     "compress": "kerf.api",
+    "finalize": "kerf.api",
+    "prepare": "kerf.api",
+    "PreparedModel": "kerf.recovery.prepared",
     "KerfError": "kerf.core.errors",
     "Learner": "kerf.learners.plugin",
     "load": "kerf.targets.packed.exporter",
@@ -30,7 +34,18 @@ _PUBLIC = {
     "Result": "kerf.run.result",
     "register_layer": "kerf.nets.channels.rules",
 }
-__all__ = ["KerfError", "Learner", "MismatchError", "Result", "compress", "load", "register_layer"]
+__all__ = [
+    "KerfError",
+    "Learner",
+    "MismatchError",
+    "PreparedModel",
+    "Result",
+    "compress",
+    "finalize",
+    "load",
+    "prepare",
+    "register_layer",
+]
 
 
 def __getattr__(name: str) -> Any:

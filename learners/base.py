@@ -85,11 +85,6 @@ class Planner(ABC):
         """Return the budgets that those learners still have to keep."""
         return self.budgets
 
-    @property
-    def has_new_levels(self) -> bool:
-        """Tell whether the first release searched among other levels for this run."""
-        return False
-
     def stage_options(self) -> dict[str, Any]:
         """Return the settings, by flag, that give those learners' levels their meaning."""
         return {}
@@ -189,6 +184,12 @@ class BaseLearner(Planner):
     @abstractmethod
     def apply(self, levels: Levels) -> Compressed:
         """Return a compressed copy of the model, refitted but not fine-tuned."""
+
+    def for_training(self, refitted: Compressed, levels: Levels, steps: int) -> Compressed:
+        """Return a copy to train for these steps, or for a number not yet known if that is 0."""
+        chains = {path: [x.copy() for x in chain] for path, chain in refitted.constraints.items()}
+        net = refitted.net.copy(weights=refitted.unrounded)
+        return replace(refitted, net=net, constraints=chains, unrounded={})
 
     def stages(self, levels: Levels) -> dict[str, Levels]:
         return {self.name: levels}

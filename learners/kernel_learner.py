@@ -12,11 +12,11 @@ from kerf.learners.base import BaseLearner, Levels, error_curve
 from kerf.nets.kernels import Kernel
 from kerf.nets.net import Net
 from kerf.refit.calibration import Calibration, is_large
-from kerf.refit.refitter import Effort, Fit, Refitter
+from kerf.refit.refitter import Fit, Purpose, Refitter
 from kerf.refit.statistics import Statistics
 from kerf.utils.arrays import Array
 
-Solver = Callable[[float, Effort], Fit]
+Solver = Callable[[float, Purpose], Fit]
 """A solver compresses one matrix at any level."""
 
 _MOST_PROBES = 10
@@ -56,7 +56,7 @@ class KernelLearner(BaseLearner):
         return {k.path: self.solver(k, originals[k.path], statistics[k.path]) for k in self.kernels}
 
     def quick_fit(self, kernel: Kernel, level: float) -> Fit:
-        return self._solvers[kernel.path](level, Effort.ROLLOUT)
+        return self._solvers[kernel.path](level, Purpose.ROLLOUT)
 
     def _quick_matrix(self, kernel: Kernel, level: float) -> Array:
         key = (kernel.path, level, "as solved")
@@ -86,11 +86,11 @@ class KernelLearner(BaseLearner):
         whole = [statistics.error(0 * matrix, matrix) + 1e-30 for statistics, matrix in pairs]
         return {"global error": [self.errors(unit) / each for unit, each in enumerate(whole)]}
 
-    def refit(self, levels: Levels) -> tuple[Net, dict[str, Any]]:
+    def refit(self, levels: Levels, start: Net | None = None) -> tuple[Net, dict[str, Any]]:
         """Return a copy with the kernels that the plan names compressed, and their details."""
         by_path = {k.path: levels[k.name] for k in self.kernels if k.name in levels}
 
-        def solve(effort: Effort, kernel: Kernel, matrix: Array, statistics: Statistics) -> Fit:
-            return self.solver(kernel, matrix, statistics)(by_path[kernel.path], effort)
+        def solve(purpose: Purpose, kernel: Kernel, matrix: Array, statistics: Statistics) -> Fit:
+            return self.solver(kernel, matrix, statistics)(by_path[kernel.path], purpose)
 
-        return Refitter(self.source, self.calibration, self.execution).refit(by_path, solve)
+        return Refitter(self.source, self.calibration, self.execution).refit(by_path, solve, start)

@@ -9,7 +9,6 @@ import numpy as np
 import tensorflow as tf
 
 from kerf.core.budgets import require_reachable
-from kerf.core.constraint import Constraint, Mask, straight_through
 from kerf.core.errors import KerfError
 from kerf.core.space import Space, additive_cost
 from kerf.core.user_code import find_object
@@ -17,8 +16,9 @@ from kerf.learners.base import Levels
 from kerf.learners.kernel_learner import KernelLearner, Solver
 from kerf.learners.registry import installed
 from kerf.nets.kernels import Kernel
-from kerf.recovery import trainer
 from kerf.recovery.compressed import Compressed
+from kerf.recovery.constraint import Constraint, Projection, project
+from kerf.recovery.masks import mask_of
 from kerf.refit.refitter import Fit
 from kerf.refit.statistics import Statistics
 from kerf.utils.arrays import Array
@@ -87,32 +87,25 @@ class Learner(KernelLearner):
         keep = self.nonzero.get(kernel.path, True)
 
         def solve(level: float, _: object) -> Fit:
-            weight = Projection(self, level).project(kernel.from_matrix(matrix) * keep)
+            weight = self._projection(level).project(kernel.from_matrix(matrix) * keep)
             return Fit(kernel.to_matrix(np.where(keep, weight, np.float32(0))))
 
         return solve
 
+    def _projection(self, level: float) -> Projection:
+        return Projection(type(self).__name__, level, self.project)
+
     def apply(self, levels: Levels) -> Compressed:
-        chains: dict[str, list[Constraint]] = {p: [Mask(keep)] for p, keep in self.nonzero.items()}
+        chains: dict[str, list[Constraint]] = {p: [mask_of(x)] for p, x in self.nonzero.items()}
         for kernel in (k for k in self.kernels if k.name in levels):
             masks = chains.get(kernel.path, [])
-            chains[kernel.path] = [*masks, Projection(self, levels[kernel.name]), *masks]
-        trainer.project(net := self.refit(levels)[0], chains)
+            chains[kernel.path] = [
+                *masks,
+                self._projection(levels[kernel.name]),
+                *(x.copy() for x in masks),
+            ]
+        project((net := self.refit(levels)[0]).weights, chains)
         return Compressed(net, chains, rate_factor=_RATE_FACTOR)
-
-
-class Projection(Constraint):
-    def __init__(self, learner: Learner, level: float) -> None:
-        self._project, self._level = learner.project, level
-
-    def forward(self, weight: Any) -> Any:
-        return straight_through(weight, self._project(tf.stop_gradient(weight), self._level))
-
-    def project(self, weight: Array) -> Array:
-        return np.asarray(self._project(tf.constant(weight), self._level), weight.dtype)
-
-    def state(self) -> list[Any]:
-        return []
 
 
 def plugin_class(name: str) -> type[Learner]:

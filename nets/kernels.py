@@ -59,6 +59,19 @@ class Layout:
         )
         return groups, inputs, outputs
 
+    def to_matrix(self, weight: Any) -> Any:
+        """This and its inverse take arrays and tensors alike."""
+        on = np if isinstance(weight, np.ndarray) else keras.ops
+        split = on.reshape(weight, self.split)
+        split = on.flip(split, self.flipped) if self.flipped else split
+        return on.reshape(on.transpose(split, self.order), self.shape)
+
+    def from_matrix(self, matrix: Any) -> Any:
+        on = np if isinstance(matrix, np.ndarray) else keras.ops
+        split = on.reshape(matrix, [self.split[axis] for axis in self.order])
+        split = on.transpose(split, np.argsort(self.order).tolist())
+        return on.flip(split, self.flipped) if self.flipped else split
+
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
@@ -97,17 +110,13 @@ class Kernel:
         return max(getattr(self.source, "strides", (1,)))
 
     def to_matrix(self, weight: Array) -> Array:
-        split = np.flip(weight.reshape(self.layout.split), self.layout.flipped)
-        return split.transpose(self.layout.order).reshape(self.layout.shape)
+        return self.layout.to_matrix(weight)
 
     def from_matrix(self, matrix: Array) -> Array:
-        layout = self.layout
-        split = matrix.reshape([layout.split[axis] for axis in layout.order])
-        split = np.flip(split.transpose(np.argsort(layout.order)), layout.flipped)
-        return np.ascontiguousarray(split.reshape(self.variable.shape))
+        return np.ascontiguousarray(self.layout.from_matrix(matrix).reshape(self.variable.shape))
 
     def matrix(self) -> Array:
-        return self.to_matrix(self.variable.numpy().astype(np.float32))
+        return self.to_matrix(self.variable.numpy().astype(np.float32, copy=False))
 
     def input_of(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Return the tensor that a call of `source` multiplies, or None if it only looks up."""

@@ -91,12 +91,15 @@ class Net:
         )
 
     def __call__(self, inputs: Sequence[Any], training: bool = False) -> list[Any]:
+        return keras.tree.flatten(self.nested_outputs(inputs, training))
+
+    def nested_outputs(self, inputs: Sequence[Any], training: bool = False) -> Any:
         nested = keras.tree.map_structure(lambda i: tf.convert_to_tensor(inputs[i]), self.structure)
         with (
             overridden(self.legal_names),
             without_updates(() if training else self.layers.values()),
         ):
-            return keras.tree.flatten(self.model(nested, training=training))
+            return self.model(nested, training=training)
 
     @cached_property
     def legal_names(self) -> list[tuple[Any, str, str]]:

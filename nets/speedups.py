@@ -1,6 +1,6 @@
 """This module makes the arithmetic of searching and training faster."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
@@ -45,11 +45,13 @@ def is_plain_convolution(layer: Any) -> bool:
 
 @contextmanager
 def sped_up(net: Net, precision: str) -> Iterator[None]:
-    """Fuse BatchNorm, and run convolutions and products at this precision, while a graph is traced.
+    """Trace a graph with quicker ops, and with convolutions and products at this precision."""
+    with at_precision(net, precision), quicker_ops(net.layers.values()):
+        yield
 
-    Every gradient must be taken under this, since it also avoids one that crashes oneDNN.
-    """
-    norms = [x for x in net.layers.values() if is_stock(x, layers.BatchNormalization)]
+
+@contextmanager
+def at_precision(net: Net, precision: str) -> Iterator[None]:
     products = [] if precision == "float32" else _lowered_products(net)
     lowered = [] if precision == "float32" else _lowered_maps(net)
     lowered += [part for layer in products for part in layers_by_path(layer).values()]
@@ -58,9 +60,15 @@ def sped_up(net: Net, precision: str) -> Iterator[None]:
         in_float32(net),
         _with_policy(lowered, f"mixed_{precision}"),
         hooked((layer, _raised) for layer in products),
-        unit_strides(net),
-        hooked((norm, partial(_fused_batch_norm, norm)) for norm in norms),
     ):
+        yield
+
+
+@contextmanager
+def quicker_ops(among: Collection[Any]) -> Iterator[None]:
+    """Every gradient must be taken under this, since it also avoids one that crashes oneDNN."""
+    norms = (x for x in among if is_stock(x, layers.BatchNormalization))
+    with unit_strides(among), hooked((x, partial(_fused_batch_norm, x)) for x in norms):
         yield
 
 

@@ -6,7 +6,7 @@ and then convolving with stride 1 computes the same.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
@@ -14,14 +14,13 @@ from typing import Any
 import tensorflow as tf
 
 from kerf.nets.kernels import CONVOLUTIONS, DEPTHWISE, SEPARABLE, TRANSPOSED, is_stock
-from kerf.nets.net import Net
 from kerf.nets.tree import overridden
 
 
-def unit_strides(net: Net) -> AbstractContextManager[None]:
+def unit_strides(among: Iterable[Any]) -> AbstractContextManager[None]:
     """Run every strided convolution of one tap with stride 1, for a while."""
     changes = []
-    for layer in net.layers.values():
+    for layer in among:
         if (method := _convolving_method(layer)) and max(layer.kernel_size) == 1 < max(
             layer.strides
         ):

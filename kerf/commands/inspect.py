@@ -8,13 +8,13 @@ import numpy as np
 
 from kerf.config.checks import UserObjects
 from kerf.config.settings import INPUT, OPTIONS, Settings
+from kerf.core.patterns import Unstructured
 from kerf.evaluation.divergence import Comparison
 from kerf.evaluation.job import Job
 from kerf.learners.channel_pruned.costs import workload
 from kerf.learners.quantization.grids import nearest_grid
 from kerf.nets.channels.coupling import Coupling
 from kerf.nets.kernels import Kernel, find_kernels
-from kerf.refit.patterns import Unstructured
 from kerf.run.report import describe_job
 from kerf.stages.builtin_training import train_if_builtin
 from kerf.stages.inputs import deployment_for, load_inputs, without_padding
@@ -108,7 +108,7 @@ def _harms(job: Job, console: Console) -> Array:
         if time.perf_counter() > console.started + _SECONDS and np.isfinite(harms).any():
             break
         kernel, matrix = kernels[index], kernels[index].matrix()
-        pruned = matrix * Unstructured().keep(np.abs(matrix), matrix.size // 2)
+        pruned = matrix * Unstructured().keep(np.abs(matrix), matrix.size // 2).numpy()
         for column, probe in enumerate((pruned, nearest_grid(matrix, 4).matrix())):
             kernel.variable.assign(kernel.from_matrix(probe))
             harms[index, column] = max(divergence(), 0.0)

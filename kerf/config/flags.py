@@ -35,7 +35,7 @@ _BY_TASK = {
     "Set a budget": "learner inspect max_bytes max_ram keep_latency max_drop",
     "Prune": "sparsity sparsity_pattern keep_flops keep_params skip_layers",
     "Quantize": "weight_bits average_bits activation_bits integer_io",
-    "Spend less time, or more": "search rollouts finetune_steps batch_size time_limit resume plan",
+    "Spend less time, or more": "effort search finetune_steps batch_size time_limit resume plan",
     "Deploy": "output_dir overwrite exports deploy serving_dir serving_runtime quiet",
 }
 """--help shows these flags."""

@@ -221,7 +221,8 @@ class Settings:
         "Default: 1024, fewer for heavy models.", within=_COUNT)
     finetune_steps: int | None = option(
         None, RECOVERY, int, "the number of fine-tuning steps",
-        "0 is the one-shot mode. Default: 1400, or 20 epochs if that is fewer.", within=Range(0))
+        "0 is the one-shot mode. Default: 1400, or 20 epochs if that is fewer, and none if the "
+        "model has lost next to nothing.", within=Range(0))
     batch_size: int = option(64, RECOVERY, int, "the number of samples in a step", within=_COUNT)
     learning_rate: float | None = option(
         None, RECOVERY, float, "the peak size of a step on each weight",
@@ -234,12 +235,17 @@ class Settings:
         None, RECOVERY, bool, "crop and flip the training images",
         "Default: whichever the original is indifferent to; crops only from 4 epochs on.")
     precision: str = option(
-        "auto", RECOVERY, str, "the arithmetic of the kernels while searching and training",
+        "float32", RECOVERY, str, "the arithmetic of the kernels while searching and training",
         "auto takes bfloat16 for convolutional nets on CPUs that have it; on a GPU, ask for "
         "float16 or bfloat16. The files are the same type either way.",
         choices=("auto", "float32", "bfloat16", "float16"))
     seed: int = option(0, RECOVERY, int, "the seed of every random draw", within=Range(0, 2**31))
 
+    effort: float = option(
+        1.0, RUNNING, float, "a factor on the work that the defaults spend",
+        "It scales the samples that calibrate and score, the roll-outs, the solvers' iterations "
+        "and the steps of fine-tuning. Try 0.25 for a first look, and 4 or more on a GPU.",
+        within=Range(0.01, 1000))
     time_limit: float | None = option(
         None, RUNNING, float, "the number of seconds that the whole run may take",
         "The search and the fine-tuning shorten to fit.", within=_POSITIVE)
@@ -254,7 +260,7 @@ class Settings:
     overwrite: bool = option(False, OUTPUT, bool, "replace an earlier run in --output_dir")
     exports: tuple[str, ...] | None = option(
         None, OUTPUT, str, "the files to write",
-        "Default: all that can hold the model, but a microcontroller's only with --deploy.",
+        "Default: the file of --deploy or --serving_dir, and model.keras after fine-tuning.",
         choices=tuple(TARGETS), many=True)
     deploy: str | None = option(
         None, OUTPUT, str, "the runtime whose file a budget is for",

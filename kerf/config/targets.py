@@ -12,11 +12,16 @@ def configured(settings: Settings, name: str) -> Target:
 
 
 def exported(settings: Settings) -> list[Target]:
-    """By default, the deployed target takes the place of any other whose file has the same name."""
-    own = deployed(settings)
-    usual = (name for name, kind in TARGETS.items() if not kind.only_integers)
-    names = (own.name if TARGETS[name].filename == own.filename else name for name in usual)
-    return [configured(settings, name) for name in dict.fromkeys(settings.exports or names)]
+    """By default these are the targets that a flag names, or else the usual one."""
+    own, every = deployed(settings), [configured(settings, name) for name in TARGETS]
+    asked = [own.name] if settings.deploy else []
+    for each in (x for x in every if not x.only_integers):
+        clashes = own.only_integers and each.filename == own.filename
+        asked += [each.name] * bool(
+            each.required_by or each.chosen_by or (each.needs_ranges and not clashes)
+        )
+    names = settings.exports or asked or [DEFAULT, own.name]
+    return [configured(settings, name) for name in dict.fromkeys(names)]
 
 
 def for_a_file(settings: Settings) -> bool:

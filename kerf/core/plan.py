@@ -35,6 +35,10 @@ class Plan:
         return json.dumps(document, indent=2, ensure_ascii=False) + "\n"
 
     @classmethod
+    def from_json(cls, text: str) -> "Plan":
+        return cls(tuple(Stage(**stage) for stage in json.loads(text)["stages"]))
+
+    @classmethod
     def read(cls, path: Path) -> "Plan":
         if path.is_dir():
             path = path / "plan.json"

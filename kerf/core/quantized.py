@@ -60,7 +60,7 @@ class Quantized:
     """Activations are made finer until the file is within it."""
     regresses: bool = False
     """An output's value is the answer itself, so that clipping it would be an error."""
-    dynamic: Mapping[str, Array] | None = None
+    dynamic: Mapping[str, Sequence[int]] | None = None
     """These kernels round each row of inputs by its own range, but for the inputs listed."""
     activation_bits: int = 8
     """Calibrated activations have this many."""

@@ -71,7 +71,6 @@ class MetricFigures(TypedDict, total=False):
 
 class ModelReport(MetricFigures, total=False):
     recall: dict[str, dict[str, float]]
-    in_memory: MetricFigures
     metric_with_8_bit_activations: float
     metrics_with_8_bit_activations: dict[str, float]
     """Only a report of version 1 has these two."""

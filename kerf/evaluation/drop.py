@@ -92,7 +92,9 @@ def _by_agreement(job: Job, net: Net, output_metric: OutputMetric) -> Drop:
     that has learned these samples is too sure of them, so its probabilities are softened.
     """
     head, sums = job.task.heads[output_metric.output], []
-    for (ours,) in job.answers(net.predict, job.data.validation, [output_metric], compared=True):
+    for (ours,) in job.answers(
+        net.predict, job.data.validation, [output_metric], job.teacher.predict
+    ):
         scores, chosen = head.scores(ours.teacher) / SCORING_TEMPERATURE, head.decide(ours.output)
         if head.picks_class:
             chances = tf.nn.softmax(scores).numpy()

@@ -1,5 +1,6 @@
 """The job is the model that is being compressed, with its teacher, its task and its data."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -25,6 +26,9 @@ from kerf.utils.arrays import Array
 from kerf.utils.console import Console
 from kerf.utils.text import suggestion
 
+_FLOPS_A_SECOND = 1e11
+"""Two cores do about this much. Work is counted and not timed, so that a run repeats anywhere."""
+
 
 @dataclass(frozen=True)
 class JobOptions:
@@ -34,6 +38,7 @@ class JobOptions:
     calibration_samples: int | None
     score_samples: int | None
     seed: int
+    effort: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +49,8 @@ class Job:
     task: Task
     data: Data
     options: JobOptions
+    given: Any = None
+    """This is the model as the user gave it, if the user gave one."""
 
     def with_net(self, net: Net) -> "Job":
         return replace(self, net=net)
@@ -100,10 +107,8 @@ class Job:
 
     @cached_property
     def calibration_samples(self) -> Samples:
-        # The FLOPs are some ten seconds of a CPU, and the refit repeats them a few times.
-        count = self.options.calibration_samples or max(
-            self.affordable(5e11, 32, 1024), self.least_calibration
-        )
+        usual = max(self.affordable(5, 32, 1024), self.least_calibration)
+        count = self.options.calibration_samples or usual
         return self.data.train.draw(count, self.options.seed, "calibration")
 
     @cached_property
@@ -113,12 +118,12 @@ class Job:
         Its last kernels see few positions of each image, and need eight rows for each input.
         """
         given, data, seed = self.calibration_samples, self.data.train, self.options.seed
-        heavy = self.affordable(5e11, 32, 1024) < 1024
+        heavy = self.affordable(5, 32, 1024) < self.affordable(math.inf, 32, 1024)
         if self.options.calibration_samples or not heavy or not self.net.takes_an_image:
             return given
         spatial = ((k.layout.shape[1], self.profile.positions.get(k.path, 0)) for k in self.kernels)
         wanted = max((8 * inputs // rows for inputs, rows in spatial if rows > 1), default=0)
-        count = max(min(wanted, self.affordable(3e12, 32, 1024)), len(given))
+        count = max(min(wanted, self.affordable(30, 32, 1024)), len(given))
         return multiplied(data.draw(count, seed, "calibration"), count, seed)
 
     @property
@@ -127,22 +132,23 @@ class Job:
         if (lengths := self.data.train.lengths) is None:
             return 0
         widest = max((k.layout.shape[1] for k in self.kernels if k.source is not None), default=0)
-        return 6 * min(widest, 4096) // lengths.typical
+        return int(6 * self.options.effort * min(widest, 4096) / lengths.typical)
 
     @property
     def range_samples(self) -> Samples:
         """Return those for the ranges of activations, which need fewer than a refit does."""
-        return self.calibration_samples.select(slice(self.options.calibration_samples or 256))
+        return self.calibration_samples.select(
+            slice(self.options.calibration_samples or self.affordable(1, 32, 256))
+        )
 
     def range_batches(self) -> list[list[Array]]:
         return [batch.inputs for batch in self.range_samples.batches(self.profile.batch_size(16))]
 
     @cached_property
     def score_samples(self) -> Samples:
-        # The FLOPs are under a second of a CPU, and every roll-out pays them.
-        count = self.affordable(4e10, 8, 256)
+        count = self.affordable(0.4, 8, 256)
         if self.data.validation.lengths is not None:  # Texts differ more than images do.
-            count = self.affordable(1.3e11, 2, 256)
+            count = self.affordable(1.3, 2, 256)
         count = self.options.score_samples or count
         return self.data.validation.draw(count, self.options.seed, "score")
 
@@ -180,6 +186,7 @@ class Job:
         label: str = "",
         output_metrics: Sequence[OutputMetric] = (),
         parts: int = PARTS,
+        teacher: Predict | None = None,
     ) -> Measurement:
         """Return every metric, or those of `output_metrics`. A console shows the progress."""
         output_metrics, size = output_metrics or self.task.output_metrics, -(-len(samples) // parts)
@@ -188,7 +195,7 @@ class Job:
         else:  # Files are often sorted by class, and the parts must be alike.
             samples = samples.draw(len(samples), 0, "parts")
         count = len(samples.batch_positions(self.profile.batch_size()))
-        batches = self.answers(predict, samples, output_metrics)
+        batches = self.answers(predict, samples, output_metrics, teacher)
         return measure(
             output_metrics, (console or Console(quiet=True)).track(batches, label, count), size
         )
@@ -198,16 +205,14 @@ class Job:
         predict: Predict,
         samples: Samples,
         output_metrics: Sequence[OutputMetric],
-        compared: bool = False,
+        teacher: Predict | None = None,
     ) -> Iterator[list[Answers]]:
         """Yield what each metric needs of each batch."""
-        task, compared = (
-            self.task,
-            compared or any(output_metric.meter.compares for output_metric in output_metrics),
-        )
+        task, compared = self.task, any(each.meter.compares for each in output_metrics)
+        teacher = teacher or (self.teacher.predict if compared else None)
         for batch in self.batches(samples):
             outputs, masks = predict(batch.inputs), self._masks(*batch.inputs)
-            theirs = self.teacher.predict(batch.inputs) if compared else None
+            theirs = teacher(batch.inputs) if teacher else None
             labels, weights = task.by_output(batch.labels), task.by_output(batch.weights)
             found = []
             for output_metric in output_metrics:
@@ -215,8 +220,8 @@ class Job:
                 given = weights.get(index) if output_metric.weighted else None
                 counts = task.heads[index].weights(truth, given, masks.get(index))
                 output = np.asarray(outputs[index], np.float32)
-                teacher = theirs and np.asarray(theirs[index], np.float32)
-                found.append(Answers(output, truth, teacher, counts))
+                wanted = theirs and np.asarray(theirs[index], np.float32)
+                found.append(Answers(output, truth, wanted, counts))
             yield found
 
     @cached_property
@@ -233,6 +238,11 @@ class Job:
                 return traced
         return lambda *_: {}
 
-    def affordable(self, flops: float, least: int, most: int) -> int:
-        """Return how many forward passes these FLOPs pay for. Counting, unlike timing, repeats."""
-        return int(np.clip(flops / max(self.profile.flops, 1), least, most))
+    def flops_in(self, seconds: float) -> float:
+        """Return the work of a part of the run that takes about this long at an --effort of 1."""
+        return self.options.effort * seconds * _FLOPS_A_SECOND
+
+    def affordable(self, seconds: float, least: int, most: int) -> int:
+        """Return how many samples the model can run on in such a part. --effort scales `most`."""
+        count = self.flops_in(seconds) / max(self.profile.flops, 1)
+        return int(max(min(count, most * self.options.effort), least))

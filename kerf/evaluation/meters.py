@@ -20,7 +20,7 @@ class Answers(NamedTuple):
     output: Array
     labels: Any
     teacher: Any
-    """This is the original's output, if a meter compares with it."""
+    """This is the original's output, or only its chosen class, if a meter compares with it."""
     weights: Weights
 
     def rows(self, rows: slice) -> "Answers":
@@ -79,7 +79,8 @@ class Agreement(_Mean):
     compares = True
 
     def values(self, answers: Answers) -> Array:
-        return self.head.decide(answers.output) == self.head.decide(answers.teacher)
+        ours, theirs = self.head.decide(answers.output), answers.teacher
+        return ours == (theirs if theirs.ndim < answers.output.ndim else self.head.decide(theirs))
 
 
 class Deviation(_Mean):

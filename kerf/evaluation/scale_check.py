@@ -69,7 +69,7 @@ def check_scaling(job: Job) -> None:
     column = train.inputs[name]
     rows = train.draw(max(_MOST_VALUES // math.prod(column.shape), 16), 0, "scaling").rows
     candidates = usual_scalings(column.read(np.sort(rows)), by_channel=len(floats) > 1)
-    samples = train.draw(job.affordable(2e10, 16, 256), 0, "scaling")
+    samples = train.draw(job.affordable(0.2, 16, 256), 0, "scaling")
     has_labels = head.form in (Form.CLASSES, Form.DENSE)
     if not has_labels and (distance := distance_from_stored(job.net, _few(samples))):
         found = _by_statistics(job, samples, candidates, distance)

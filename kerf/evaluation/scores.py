@@ -2,10 +2,11 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass
 
 import numpy as np
 
+from kerf.core.data import Samples
 from kerf.core.report import MetricFigures
 from kerf.evaluation.head import Form, Kind
 from kerf.evaluation.job import Job
@@ -15,7 +16,6 @@ from kerf.evaluation.metric import AGREEMENT, DEVIATION
 from kerf.evaluation.output_metrics import OutputMetric
 from kerf.evaluation.recall import Fall, falls, recall_output_metrics, recalls
 from kerf.evaluation.task import Predict
-from kerf.nets.net import Net
 from kerf.utils.arrays import Array
 from kerf.utils.console import Console
 
@@ -60,30 +60,28 @@ class Examiner:
 
     def __init__(self, job: Job, console: Console) -> None:
         self._console = console
-        parts = {each.name: getattr(job.teacher, each.name) for each in fields(Net)}
-        original = _Remembering(**parts, memory=_Memory(job.teacher.predict))
-        self._job, self.original = replace(job, teacher=original), original.predict
-        # A profile puts hooks on the layers, which must not happen beside an export.
-        _ = self._job.profile
-        self._groups = (
-            job.task.output_metrics,
-            _likeness_output_metrics(job),
-            recall_output_metrics(job),
-        )
-        self._output_metrics = [output_metric for group in self._groups for output_metric in group]
+        _ = (
+            job.profile
+        )  # A profile puts hooks on the layers, which must not happen beside an export.
+        self._groups = (job.task.output_metrics, _likeness_metrics(job), recall_output_metrics(job))
+        self._metrics = [each for group in self._groups for each in group]
+        valued = {x.output for x in self._metrics if x.meter.compares and x.metric != AGREEMENT}
+        decided = [head.picks_class and i not in valued for i, head in enumerate(job.task.heads)]
+        self._job, self._memory = job, _Memory(job.teacher.predict, decided)
+        self.original = self._memory.answer
 
-    def measure(self, predict: Predict, label: str) -> Measurement:
-        samples = self._job.data.test
-        return self._job.measure(predict, samples, self._console, label, self._output_metrics)
+    def measure(self, predict: Predict, samples: Samples, label: str) -> Measurement:
+        given = (self._console, label, self._metrics)
+        return self._job.measure(predict, samples, *given, teacher=self._memory.recall)
 
     def scores(self, measurement: Measurement) -> Scores:
-        parts = iter(by_output_metric(self._output_metrics, measurement))
+        parts = iter(by_output_metric(self._metrics, measurement))
         metrics, likeness, classes = ([(g, next(parts)) for g in each] for each in self._groups)
         metrics, likeness = ([(g, rows[0]) for g, rows in each] for each in (metrics, likeness))
         return Scores(metrics, likeness, classes)
 
 
-def _likeness_output_metrics(job: Job) -> list[OutputMetric]:
+def _likeness_metrics(job: Job) -> list[OutputMetric]:
     found = []
     for index, (head, port) in enumerate(zip(job.task.heads, job.net.outputs, strict=True)):
         # The ignored places of a transcript are not places of the output.
@@ -100,20 +98,25 @@ def _likeness_output_metrics(job: Job) -> list[OutputMetric]:
 class _Memory:
     """It keeps the answers to the first batches, and those to the latest."""
 
-    def __init__(self, predict: Predict) -> None:
-        self._predict, self._room = predict, _KEPT_BYTES
+    def __init__(self, predict: Predict, decided: Sequence[bool]) -> None:
+        """Of the outputs that are `decided`, only the chosen class is kept."""
+        self._predict, self._decided, self._room = predict, decided, _KEPT_BYTES
         self._kept: dict[bytes, list[Array]] = {}
         self._latest: dict[bytes, list[Array]] = {}
 
-    def __call__(self, inputs: Sequence[Array]) -> list[Array]:
-        key = _fingerprint(inputs)
-        if known := self._kept.get(key) or self._latest.get(key):
-            return known
-        self._latest = {key: (outputs := self._predict(inputs))}
-        self._room -= sum(np.asarray(output).nbytes for output in outputs)
-        if self._room >= 0:
-            self._kept[key] = outputs
+    def answer(self, inputs: Sequence[Array]) -> list[Array]:
+        outputs = self._predict(inputs)
+        pairs = zip(outputs, self._decided, strict=True)
+        short = [output.argmax(axis=-1) if decided else output for output, decided in pairs]
+        self._latest = {_fingerprint(inputs): short}
+        self._room -= sum(np.asarray(each).nbytes for each in short)
+        self._kept |= self._latest if self._room >= 0 else {}
         return outputs
+
+    def recall(self, inputs: Sequence[Array]) -> list[Array]:
+        if (key := _fingerprint(inputs)) not in self._kept and key not in self._latest:
+            self.answer(inputs)
+        return self._kept.get(key) or self._latest[key]
 
 
 def _fingerprint(inputs: Sequence[Array]) -> bytes:
@@ -122,11 +125,3 @@ def _fingerprint(inputs: Sequence[Array]) -> bytes:
         found.update(repr(values.tolist() if values.dtype == object else values.shape).encode())
         found.update(b"" if values.dtype == object else values.tobytes())
     return found.digest()
-
-
-@dataclass(frozen=True, eq=False)
-class _Remembering(Net):
-    memory: _Memory = field(kw_only=True)
-
-    def predict(self, inputs: Sequence[Array]) -> list[Array]:
-        return self.memory(inputs)

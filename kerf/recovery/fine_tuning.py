@@ -1,30 +1,28 @@
 """Fine-tuning wins accuracy back, and never leaves the model worse than it found it."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
-import tensorflow as tf
 
 from kerf.core.errors import KerfError
 from kerf.core.execution import Execution
 from kerf.core.report import RecoveryReport
 from kerf.data_sources.augment import Augmentation, shifted
 from kerf.evaluation.divergence import Comparison
+from kerf.evaluation.fidelity import Fidelity
 from kerf.evaluation.job import Job
 from kerf.nets.net import Net
 from kerf.recovery.compressed import Compressed
-from kerf.recovery.progress import assign, values_of
+from kerf.recovery.masks import GradualMask
+from kerf.recovery.optimizer import Optimizer
+from kerf.recovery.prepared import PreparedModel
+from kerf.recovery.rates import optimizer_for
 from kerf.recovery.step import LABELS_LEAD, Recipe
 from kerf.recovery.trainer import train
 from kerf.utils.arrays import Array, generator
 
-_HEAVY = 50_000_000
-"""Training takes about ten times the weights' memory, which is gigabytes from this many on."""
-_PRETRAINED_FLOPS = 5e13
-"""These take two cores ten minutes. A pretrained model that needs more is left as refitted."""
-_UNHARMED = 0.01
-"""Below this divergence, the refit has left fine-tuning next to nothing to win back."""
+_PRETRAINED_SECONDS = 500
+"""A pretrained model whose fine-tuning would take longer is left as refitted."""
 _INVARIANT = 0.8
 """A transform is used unasked if the teacher keeps this share of its answers under it."""
 _EPOCHS_TO_OVERFIT = 4
@@ -33,10 +31,12 @@ _NEAR_TEACHER = 0.1
 """Below this divergence, a teacher mostly holds a model back from what its labels can teach."""
 _LABELS_ALONE_RATE = 0.8
 """Nothing then pulls the model back, so its steps are smaller by this factor."""
+_GRADUAL_RATE = 1.5
+"""Under a tightening mask, the weights that stay have further to move than after one refit."""
 _MEMORISED = 0.97
 """From this accuracy on its training samples, a model has little left to learn from them."""
 _CURVE_POINTS = 100
-_LABEL = "fine-tune"
+LABEL = "fine-tune"
 
 
 @dataclass(frozen=True)
@@ -48,20 +48,21 @@ class RecoveryOptions:
     augment: bool | None
 
     def steps(self, job: Job) -> int:
-        asked = self.finetune_steps
-        if asked is None and job.net.from_hub and not tf.config.list_logical_devices("GPU"):
-            step = 4 * self.batch_size * job.profile.flops
-            asked = 0 if 1400 * step > _PRETRAINED_FLOPS else None
-        return min(1400, self.steps_for(job, epochs=20)) if asked is None else asked
+        if self.finetune_steps is not None:
+            return self.finetune_steps
+        usual = 1400 * 4 * self.batch_size * job.profile.flops
+        if job.net.from_hub and usual > job.flops_in(_PRETRAINED_SECONDS):
+            return 0
+        return round(job.options.effort * min(1400, self.steps_for(job, epochs=20)))
 
     def steps_for(self, job: Job, epochs: int) -> int:
         return max(epochs * len(job.data.train) // self.batch_size, 100)
 
 
-def joined(earlier: RecoveryReport | None, figures: RecoveryReport) -> RecoveryReport:
+def joined(earlier: RecoveryReport, figures: RecoveryReport) -> RecoveryReport:
     """Return the figures of a chain's two fine-tunings as those of one."""
-    if not earlier or not earlier["steps"] or not figures["steps"]:
-        return figures if figures["steps"] else earlier or figures
+    if not earlier["steps"] or not figures["steps"]:
+        return figures if figures["steps"] else earlier
     curves = [(np.array(part["loss_curve"]), part["steps"]) for part in (earlier, figures)]
     losses = np.concatenate([curve[np.arange(n) * len(curve) // n] for curve, n in curves])
     return figures | {
@@ -77,56 +78,75 @@ def _curve(losses: Array) -> list[float]:
     return [float(np.nanmean(part)) if np.isfinite(part).any() else np.nan for part in parts]
 
 
+def is_unharmed(job: Job, compressed: Compressed) -> bool:
+    """Tell whether the net is already as near its teacher as a file has to be to its model."""
+    if compressed.activations is not None and compressed.integers_demanded:
+        return False
+    return Fidelity(job, demanded=False).excess(compressed.net.predict, job.teacher.predict) <= 1
+
+
+def damage(job: Job, compressed: Compressed) -> float:
+    """Return the divergence from the teacher, on four times the samples that score a plan."""
+    samples = job.data.validation.draw(4 * len(job.score_samples), job.options.seed, "recovery")
+    return Comparison(job, compressed.net, samples, compressed.hooks())()
+
+
+def rate_factor(
+    compressed: Compressed, prepared: PreparedModel, divergence: float, labels_alone: bool
+) -> float:
+    """A model that lost little needs small steps, or they cost more than they win back."""
+    factor = compressed.rate_factor * float(np.clip(max(divergence, 0) ** 0.5, 0.05, 1))
+    gradual = any(isinstance(each, GradualMask) for each in prepared.constraints)
+    return factor * (_LABELS_ALONE_RATE if labels_alone else 1) * (_GRADUAL_RATE if gradual else 1)
+
+
+def optimizer_for_labels(
+    job: Job, refitted: Compressed, prepared: PreparedModel, options: RecoveryOptions
+) -> Optimizer:
+    """Return the optimizer for a loop of the user's own, which has no teacher."""
+    factor = rate_factor(refitted, prepared, damage(job, refitted), labels_alone=True)
+    return optimizer_for(job, prepared, options.batch_size, options.learning_rate, factor)
+
+
 def recover(
     job: Job,
-    compressed: Compressed,
-    steps: int,
+    refitted: Compressed,
+    prepared: PreparedModel,
     options: RecoveryOptions,
     execution: Execution,
     settled: float = 0.0,
     time_share: float = 0.95,
 ) -> RecoveryReport:
-    """Fine-tune the compressed net in place, and return the figures for the report.
+    """Fine-tune the prepared form of a refitted net, and say whether that did better than it.
 
     `settled` is the part of the divergence that earlier training has already failed to remove.
     """
-    net, console, seed = compressed.net, execution.console, job.options.seed
-    if not steps or not net.model.trainable_weights:
-        return {"steps": 0}
-    # Getting ready takes about as long as applying the plan did.
-    if execution.must_stop(1.5 * console.seconds.get("apply", 0.0)):
-        execution.clock.shorten(_LABEL)
-        return {"steps": 0}
-    samples = job.data.validation.draw(4 * len(job.score_samples), seed, "recovery")
-    divergence = Comparison(job, net, samples, compressed.hooks())
-    before, heavy = divergence(), net.model.count_params() > _HEAVY
-    if heavy and before < _UNHARMED and options.finetune_steps is None:
-        console.say("This large model lost too little to fine-tune. --finetune_steps insists.")
-        return {"steps": 0}
-    state = [v for constraint in compressed.all_constraints() for v in constraint.state()]
-    start = values_of(variables := [*net.model.weights, *state])
-    if compressed.gradual is not None:
-        compressed.gradual()
-    epochs = steps * options.batch_size / len(job.data.train)
+    steps, size = int(prepared.steps.numpy()), options.batch_size
+    ranges = prepared.compressed(refitted.net).activations
+    before, epochs = (
+        damage(job, replace(refitted, activations=ranges)),
+        steps * size / len(job.data.train),
+    )
     augmentation = choose_augmentation(job, options.augment, epochs)
-    # A model that lost little needs small steps, or they cost more than they win back.
-    factor = compressed.rate_factor * float(np.clip(max(before - 0.9 * settled, 0) ** 0.5, 0.05, 1))
     if (distill := options.distill_weight) is None:
-        distill = distill_weight(job, compressed, epochs, before)
-        factor *= 1 if distill else _LABELS_ALONE_RATE
-    size, rate = options.batch_size, options.learning_rate
-    recipe = Recipe(_LABEL, steps, size, rate, distill, augmentation, factor)
-    losses = train(job, compressed, recipe, execution, execution.clock.deadline(time_share))
-    after = divergence()
+        distill = distill_weight(job, refitted, epochs, before)
+    alone = not distill and options.distill_weight is None
+    factor = rate_factor(refitted, prepared, before - 0.9 * settled, alone)
+    distill, factor = execution.devices.share((distill, factor))
+    prepared.compile(optimizer_for(job, prepared, size, options.learning_rate, factor))
+    recipe = Recipe(LABEL, steps, size, distill, augmentation, refitted.hints)
+    losses = train(job, prepared, recipe, execution, execution.clock.deadline(time_share))
+    after = damage(job, tuned := prepared.compressed(refitted.net))
     # A weight can be NaN where no validation sample reaches, such as in a rare token's embedding.
     finite = np.isfinite(after) and not any(
-        "float" in old.dtype.name and (np.isfinite(old) > np.isfinite(new.numpy())).any()
-        for old, new in zip(start, variables, strict=True)
+        "float" in old.dtype and (np.isfinite(old.numpy()) > np.isfinite(new.numpy())).any()
+        for old, new in zip(refitted.net.model.weights, tuned.net.model.weights, strict=True)
     )
-    kept = finite and (after < before or _metric_improved(job, compressed, start))
+    kept = finite and (after < before or _metric_improved(job, refitted.net, tuned.net))
     if not kept:
-        console.say("Fine-tuning did no better on the validation samples, so it is undone.")
-        assign(variables, start)
+        execution.console.say(
+            "Fine-tuning did no better on the validation samples, so it is undone."
+        )
     return {
         "steps": len(losses),
         "kept": bool(kept),
@@ -148,23 +168,16 @@ def distill_weight(job: Job, compressed: Compressed, epochs: float, divergence: 
     return 0.5
 
 
-def _metric_improved(job: Job, compressed: Compressed, start: list[Any]) -> bool:
+def _metric_improved(job: Job, earlier: Net, later: Net) -> bool:
     """Tell whether the labels took the model away from its teacher to better metrics."""
     if not job.task.labelled:
         return False
-    earlier = compressed.net.copy()
-    earlier.model.set_weights(start[: len(earlier.model.weights)])
-    held = [output_metric for output_metric in job.task.output_metrics if output_metric.held]
+    held = [each for each in job.task.output_metrics if each.held]
     old, new = (
         job.measure(net.predict, job.data.validation, output_metrics=held, parts=1)[:, 0]
-        for net in (earlier, compressed.net)
+        for net in (earlier, later)
     )
-    drops = np.array(
-        [
-            output_metric.metric.drop(a, b)
-            for output_metric, a, b in zip(held, old, new, strict=True)
-        ]
-    )
+    drops = np.array([each.metric.drop(a, b) for each, a, b in zip(held, old, new, strict=True)])
     return bool((drops <= 0).all() and drops.any())
 
 

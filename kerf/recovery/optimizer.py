@@ -1,61 +1,83 @@
 """Recovery uses Muon on the kernels where it is cheap, and Adam on everything else."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-import numpy as np
+import keras
 import tensorflow as tf
+
+from kerf.recovery.constraint import stored
 
 _BETA_1 = 0.9
 _BETA_2 = 0.99  # The usual 0.999 would average over most of a short run.
+_WARM_UP = 0.05
+"""The rate rises over this share of the steps, while the optimizer's averages are still noisy."""
+_UNSCHEDULED = 0.2
+"""This share of the peak rates holds past the end of a schedule, and while it has no length."""
 
 
-class Optimizer:
-    """Steps are sized so that `rate` is roughly how far a weight moves, under either rule.
+class Rate(NamedTuple):
+    peak: float
+    """Steps are sized so that this is roughly how far a weight moves, under either rule."""
+    muon: bool = False
+    scales: Any = None
+    """The weight is trained as `weight / scales` would be."""
 
-    Keras's optimizers have one rate for all weights. The kernels of trained models differ in scale
-    a hundredfold, so here `rates` gives each weight its own.
+
+def schedule(step: Any, steps: Any) -> Any:
+    """Return the share of the peak rates at a step, from 1. It rises linearly, then falls to 0."""
+    rising = step / tf.maximum(_WARM_UP * steps, 1.0)
+    falling = (steps - step + 1) / tf.maximum((1 - _WARM_UP) * steps, 1.0)
+    return tf.where(step <= steps, tf.minimum(tf.minimum(rising, falling), 1.0), _UNSCHEDULED)
+
+
+@stored
+class Optimizer(keras.optimizers.Optimizer):
+    """The kernels of trained models differ in scale a hundredfold, so each has a rate of its own.
+
+    `rates` has one for each of a prepared model's `weights`. `learning_rate` multiplies them all.
     """
 
-    def __init__(
-        self,
-        weights: Sequence[Any],
-        rates: Sequence[float],
-        orthogonal: Mapping[int, bool],
-        scales: Mapping[int, Any],
-    ) -> None:
-        """A weight that has a scale is trained as `weight / scale` would be."""
-        self._scales = [scales.get(index) for index in range(len(weights))]
-        self._weights = weights
-        self._rates = rates
-        self._means = [tf.Variable(tf.zeros_like(weight), trainable=False) for weight in weights]
-        self._squares = [
-            None if orthogonal.get(index) else tf.Variable(tf.zeros_like(weight), trainable=False)
-            for index, weight in enumerate(weights)
-        ]
+    def __init__(self, rates: Sequence[Any], learning_rate: float = 1.0, **options: Any) -> None:
+        super().__init__(learning_rate, **options)
+        vars(self)["_rates"] = [Rate(*each) for each in rates]
 
-    def state(self) -> list[Any]:
-        return [*self._means, *(square for square in self._squares if square is not None)]
+    def follow(self, model: Any) -> None:
+        """Take the weights that the rates are for, and the place in the schedule, from a model."""
+        keys, counters = map(self._var_key, model.weights), (model.step, model.steps)
+        vars(self)["_by_weight"] = dict(zip(keys, self._rates, strict=True))
+        vars(self)["share"] = lambda: schedule(*map(tf.convert_to_tensor, counters))
 
-    def apply(self, gradients: Sequence[Any], step: Any, factor: Any) -> None:
-        """Take a step. `step` counts from 1, and `factor` is the share of the peak rates."""
-        correction = tf.sqrt(1 - _BETA_2**step) / (1 - _BETA_1**step)
-        states = (self._rates, self._scales, self._means, self._squares)
-        for weight, gradient, rate, scale, mean, square in zip(
-            self._weights, gradients, *states, strict=True
-        ):
-            if gradient is None:
-                continue
-            gradient = tf.convert_to_tensor(gradient)
-            gradient = gradient if scale is None else gradient * scale
-            average = mean.assign(_BETA_1 * mean + (1 - _BETA_1) * gradient)
-            if square is None:
-                direction = orthogonalised(_BETA_1 * average + (1 - _BETA_1) * gradient)
-            else:
-                power = square.assign(_BETA_2 * square + (1 - _BETA_2) * tf.square(gradient))
-                direction = tf.cast(correction, weight.dtype) * average / (tf.sqrt(power) + 1e-9)
-            direction = direction if scale is None else direction * scale
-            weight.assign_sub(tf.cast(rate * factor, weight.dtype) * direction)
+    def build(self, variables: Sequence[Any]) -> None:
+        if not self.built:
+            super().build(variables)
+            add = self.add_variable_from_reference
+            self._means = [add(each, "mean") for each in variables]
+            self._squares = [None if self._rate(x).muon else add(x, "square") for x in variables]
+
+    def _rate(self, variable: Any) -> Rate:
+        return self._by_weight[self._var_key(variable)]
+
+    def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
+        index, (peak, _, scales) = self._get_variable_index(variable), self._rate(variable)
+        mean, square = self._means[index], self._squares[index]
+        gradient = tf.convert_to_tensor(gradient)
+        scales = None if scales is None else tf.constant(scales, gradient.dtype)
+        gradient = gradient if scales is None else gradient * scales
+        self.assign(mean, average := _BETA_1 * mean + (1 - _BETA_1) * gradient)
+        if square is None:
+            direction = orthogonalised(_BETA_1 * average + (1 - _BETA_1) * gradient)
+        else:
+            self.assign(square, power := _BETA_2 * square + (1 - _BETA_2) * tf.square(gradient))
+            step = tf.cast(self.iterations + 1, gradient.dtype)
+            correction = tf.sqrt(1 - _BETA_2**step) / (1 - _BETA_1**step)
+            direction = correction * average / (tf.sqrt(power) + 1e-9)
+        rate = tf.cast(peak * learning_rate * self.share(), gradient.dtype)
+        self.assign_sub(variable, rate * (direction if scales is None else direction * scales))
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "rates": [list(each) for each in self._rates]}
 
 
 def orthogonalised(update: Any) -> Any:
@@ -71,5 +93,5 @@ def orthogonalised(update: Any) -> Any:
     for _ in range(5):
         a = tf.matmul(x, x, transpose_b=True)
         x = 3.4445 * x + tf.matmul(-4.7750 * a + 2.0315 * tf.matmul(a, a), x)
-    x *= 0.25 * np.sqrt(x.shape[1])
+    x *= 0.25 * math.sqrt(x.shape[1])
     return tf.reshape(tf.transpose(x) if tall else x, update.shape)

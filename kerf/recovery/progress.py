@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -20,25 +19,30 @@ _COOL_DOWN = 5.0
 
 class Progress:
     def __init__(
-        self, execution: Execution, recipe: Recipe, state: Sequence[Any], deadline: float
+        self,
+        execution: Execution,
+        recipe: Recipe,
+        weights: Sequence[Any],
+        averages: Sequence[Any],
+        deadline: float,
     ) -> None:
-        """Give every worker the chief's recipe, and the chief's values of the `state`."""
-        self._execution, self._state, self._deadline = execution, state, deadline
-        distill, factor = execution.devices.share((recipe.distill, recipe.rate_factor))
-        self.recipe = replace(recipe, distill=distill, rate_factor=factor)
-        assign(state, execution.devices.share(values_of(state)))
-        self._start = digest([values_of(state), recipe.steps])
+        """Start from the chief's weights, or go on from a saved training that started from those.
+
+        `averages` are the optimizer's variables.
+        """
+        self._execution, self.recipe, self._deadline = execution, recipe, deadline
+        self._state = [*weights, *averages]
+        assign(weights, execution.devices.share(values_of(weights)))
+        self._start = digest([values_of(weights), recipe.steps])
         self.losses: list[float] = []
         self._place = self._step_seconds = 0.0
         self._last: float | None = None
-
-    def resume(self, optimizer_state: Sequence[Any]) -> None:
-        """Go on from the checkpoint, if it holds a training that started from the same state."""
-        self._state = [*self._state, *optimizer_state]
-        saved = self._execution.devices.share(self._execution.checkpoint.load(self.recipe.label))
+        saved = execution.devices.share(execution.checkpoint.load(recipe.label))
         if saved and saved["start"] == self._start:
             assign(self._state, saved["state"])
-            self._place, self.losses = saved["place"], saved["losses"].tolist()
+        elif not (saved and saved["start"] is None and _taken_over(weights, saved["state"])):
+            return
+        self._place, self.losses = saved["place"], saved["losses"].tolist()
 
     def __iter__(self) -> Iterator[tuple[int, float]]:
         """Yield each step's number, and its place in the schedule, which runs ahead when late."""
@@ -73,6 +77,14 @@ class Progress:
             return 1.0
         self._step_seconds = each = 0.9 * (self._step_seconds or now - last) + 0.1 * (now - last)
         return max(1.0, remaining * each / (self._deadline - now + each))
+
+
+def _taken_over(weights: Sequence[Any], values: Sequence[Array]) -> bool:
+    """Take the weights of a migrated training if they fit. Activations' ranges start anew."""
+    weights = [weight for weight in weights if weight.name != "growth"]
+    if fits := [tuple(x.shape) for x in weights] == [x.shape for x in values[: len(weights)]]:
+        assign(weights, values[: len(weights)])
+    return fits
 
 
 def values_of(variables: Sequence[Any]) -> list[Array]:

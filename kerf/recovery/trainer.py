@@ -2,22 +2,19 @@
 
 import math
 import statistics
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from kerf.core.constraint import Constraints, projected
 from kerf.core.execution import Execution
 from kerf.data_sources.augment import Augmentation
 from kerf.evaluation.job import Job
-from kerf.nets.net import Net
-from kerf.recovery.compressed import Compressed
+from kerf.recovery.prepared import PreparedModel
 from kerf.recovery.progress import Progress
-from kerf.recovery.step import Recipe, apply_keras_constraints, traced_step
+from kerf.recovery.step import Recipe, traced_step
 from kerf.utils.arrays import generator
 
-_WARM_UP = 0.05
-"""The rate rises over this share of the steps, while the optimizer's averages are still noisy."""
 _LOSS_SCALES = (1024.0, 32.0, 1.0, 1 / 32)
 """The first keeps small gradients within float16's range. A batch that overflows takes the next."""
 _PATIENCE = 20
@@ -25,28 +22,29 @@ _PATIENCE = 20
 
 
 def train(
-    job: Job, student: Compressed, recipe: Recipe, execution: Execution, deadline: float
+    job: Job, prepared: PreparedModel, recipe: Recipe, execution: Execution, deadline: float
 ) -> list[float]:
-    """Train the net in place, project it onto its constraints, and return each step's loss.
+    """Train a compiled model in place, settle it, and return each step's loss.
 
     The loss is NaN for a batch whose loss or gradient was not finite.
     """
-    net, constraints, seed = student.net, student.constraints, job.options.seed
-    _seed_random_layers(net, seed)
-    state = [*net.model.variables, *(v for c in student.all_constraints() for v in c.state())]
-    progress = Progress(execution, recipe, state, deadline)
-    run, optimizer_state = traced_step(job, student, progress.recipe, execution.devices)
-    progress.resume(optimizer_state)
+    seed, held = job.options.seed, [*prepared.constraints, *prepared.ranges]
+    _seed_random_layers(prepared.model, seed)
+    prepared.steps.assign(recipe.steps)
+    prepared.optimizer.build(prepared.trainable_weights)
+    state = [*prepared.model.variables, *(weight for each in held for weight in each.weights[::-1])]
+    progress = Progress(execution, recipe, state, prepared.optimizer.variables, deadline)
+    run = traced_step(job, prepared, recipe, execution.devices)
     batches = job.data.train.shuffled(recipe.batch_size, seed, len(progress.losses))
     scales = _LOSS_SCALES if job.precision == "float16" else (1.0,)
     for step, place in progress:
-        advance(net, constraints, int(place), recipe.steps)
+        _move_to(prepared, place)
         inputs = (batch := next(batches)).inputs
         if recipe.augmentation != Augmentation():
             inputs = [recipe.augmentation(inputs[0], generator(seed, "augment", step))]
-        numbers = (step + 1.0, _schedule(place, recipe.steps), _usual(progress.losses))
+        usual = tf.constant(_usual(progress.losses))
         parts = [list(map(tf.constant, part)) for part in (inputs, batch.labels, batch.weights)]
-        tries = (float(run(*map(tf.constant, (*numbers, scale)), *parts)) for scale in scales)
+        tries = (float(run(usual, tf.constant(scale), *parts)) for scale in scales)
         progress.losses.append(next(filter(math.isfinite, tries), math.nan))
         if np.isnan(progress.losses[-_PATIENCE:]).sum() == _PATIENCE:
             execution.console.warn(
@@ -59,9 +57,7 @@ def train(
                 f"Training left out {skipped} of {len(progress.losses):,} batches, whose loss or "
                 "gradient overflowed. Look for extreme values in the data and its labels."
             )
-    advance(net, constraints, recipe.steps, recipe.steps)
-    apply_keras_constraints(net, constraints)
-    project(net, constraints)
+    prepared.settle()
     return progress.losses
 
 
@@ -71,26 +67,13 @@ def _usual(losses: list[float]) -> float:
     return max(statistics.median_low(recent or [1.0]), 1.0)
 
 
-def project(net: Net, constraints: Constraints) -> None:
-    for path, chain in constraints.items():
-        net.weights[path].assign(projected(net.weights[path].numpy(), chain))
+def _move_to(prepared: PreparedModel, place: float) -> None:
+    """A run that is short of time skips steps of the schedule."""
+    prepared.step.value.assign(int(place), read_value=False)
 
 
-def advance(net: Net, constraints: Constraints, step: int, steps: int) -> None:
-    for path, chain in constraints.items():
-        for constraint in chain:
-            constraint.advance(step, steps, net.weights[path])
-
-
-def _schedule(step: float, steps: int) -> float:
-    """Return the share of the peak rate, which rises linearly and then falls to zero."""
-    return min(
-        (step + 1) / max(_WARM_UP * steps, 1), (steps - step) / ((1 - _WARM_UP) * steps), 1.0
-    )
-
-
-def _seed_random_layers(net: Net, seed: int) -> None:
+def _seed_random_layers(model: Any, seed: int) -> None:
     """Dropout draws from the run's seed, whatever state the model came with."""
-    states = [v for v in net.model.variables if v.name == "seed_generator_state"]
+    states = [v for v in model.variables if v.name == "seed_generator_state"]
     for index, state in enumerate(states):
         state.assign([generator(seed, "dropout", index).integers(2**31), 0])

@@ -1,9 +1,13 @@
 """ADMM prunes a matrix and refits the weights that stay, in closed form."""
 
-import numpy as np
+from typing import Any
 
-from kerf.refit.patterns import Pattern
-from kerf.refit.statistics import Statistics, block_product, spd_inverse
+import numpy as np
+import tensorflow as tf
+
+from kerf.core.patterns import Pattern
+from kerf.core.tensors import cholesky, compiled, gram
+from kerf.refit.statistics import Statistics
 from kerf.utils.arrays import Array
 
 _PENALTY = 0.5
@@ -31,25 +35,40 @@ class Pruner:
         for block, span in zip(statistics.hessian, statistics.spans, strict=True):
             if not statistics.is_diagonal:
                 block = block / self._scale[:, span] / self._scale[:, span].transpose(0, 2, 1)
-                identity = np.eye(block.shape[-1], dtype=np.float32)
-                self._solver.append(_PENALTY * spd_inverse(block + _PENALTY * identity))
+                np.einsum("gii->gi", block)[:] += _PENALTY
+                self._solver.append(_PENALTY * gram(cholesky(block)[1]))
 
     def prune(self, zeros: int, iterations: int) -> tuple[Array, Array]:
         """Return the refitted matrix, and the mask of the weights that stay."""
         start = self._matrix * self._scale
         if not self._solver or not zeros:
-            mask = self._keep(start, zeros)
+            mask = self._pattern.keep(np.square(start) * self._importance, zeros).numpy()
             return np.where(mask, self._matrix, np.float32(0)), mask
-        sparse, dual = start, np.zeros_like(start)
         tightening = max(2 * iterations // 3, 1)
-        for iteration in range(1, iterations + 1):
-            # The first line above, rearranged to need one product.
-            moved = start + block_product(self._solver, sparse - dual - start) + dual
-            if iteration <= tightening:
-                mask = self._keep(moved, round(zeros * (1 - (1 - iteration / tightening) ** 3)))
-            sparse = moved * mask
-            dual = moved - sparse
+        counts = np.rint(zeros * (1 - np.linspace(1, 0, tightening + 1)[1:] ** 3)).astype(np.int32)
+        given = (start, self._importance, counts, iterations, *self._solver)
+        sparse, mask = (x.numpy() for x in _iterated(*given, pattern=self._pattern))
         return np.where(mask, sparse / self._scale, np.float32(0)), mask
 
-    def _keep(self, scaled: Array, zeros: int) -> Array:
-        return self._pattern.keep(np.square(scaled) * self._importance, zeros)
+
+@compiled
+def _iterated(
+    start: Any, importance: Any, counts: Any, iterations: Any, *solver: Any, pattern: Pattern
+) -> tuple[Any, Any]:
+    """`counts` has the zeros of each of the first iterations."""
+
+    def iterate(number: Any, sparse: Any, dual: Any, mask: Any) -> tuple[Any, ...]:
+        # The first line of the update, rearranged to need one product.
+        parts = tf.split(sparse - dual - start, [tf.shape(block)[1] for block in solver], 1)
+        moved = start + tf.concat([*map(tf.matmul, solver, parts)], 1) + dual
+        mask = tf.cond(
+            number < tf.size(counts),
+            lambda: pattern.keep(tf.square(moved) * importance, counts[number]),
+            lambda: mask,
+        )
+        sparse = moved * tf.cast(mask, moved.dtype)
+        return number + 1, sparse, moved - sparse, tf.ensure_shape(mask, [None] * 3)
+
+    first = (0, start, tf.zeros_like(start), tf.ones_like(start, tf.bool))
+    _, sparse, _, mask = tf.while_loop(lambda number, *_: number < iterations, iterate, first)
+    return sparse, mask

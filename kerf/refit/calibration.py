@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import Any
 
-import numpy as np
-
 from kerf.core.execution import Execution
 from kerf.evaluation.job import Job
 from kerf.nets.kernels import Kernel, watching
@@ -21,8 +19,6 @@ from kerf.utils.arrays import Array, generator
 
 BLOCK_BYTES = 64_000_000
 """Kernels whose Hessians fit in this share a pass. That is all of a ResNet-56's."""
-_LARGE_WORK = 5e9
-"""At these multiplications for a product with every Hessian, solving a plan takes seconds."""
 
 
 def solving_work(job: Job) -> int:
@@ -33,7 +29,7 @@ def solving_work(job: Job) -> int:
 
 def is_large(job: Job) -> bool:
     """Tell whether solving, and not running the model, is what a search would spend its time on."""
-    return solving_work(job) > _LARGE_WORK
+    return solving_work(job) > job.flops_in(0.05)
 
 
 class Calibration:
@@ -101,10 +97,8 @@ class Calibration:
                 ("calibration", devices.workers, *part), work
             )
             for worker in range(devices.workers):
-                for path, (hessian, *rest) in devices.share(mine, worker).items():
-                    # The first release's checkpoints hold a Hessian as one array.
-                    blocks = [hessian] if isinstance(hessian, np.ndarray) else hessian
-                    found[path] = Statistics(blocks, *rest)
+                for path, fields in devices.share(mine, worker).items():
+                    found[path] = Statistics(*fields)
         return found
 
     def _measure(

@@ -3,20 +3,20 @@
 The error of a column is (q - w)^T H (q - w), where H is the Hessian.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-import scipy.linalg
+import tensorflow as tf
 
-from kerf.refit.statistics import Statistics
+from kerf.core.tensors import compiled
+from kerf.refit.statistics import Factor, Statistics, reordered
 from kerf.utils.arrays import Array
-
-Snap = Callable[[Array], Array]
-"""This maps values, divided by their scale, to the nearest allowed integers."""
 
 _BATCH = 64
 """The errors of this many rows reach the others in one matrix product, which is far faster."""
+_HALVES = np.arange(-256, 256) / 2
+"""Every border between two allowed integers is one of these."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,110 +26,118 @@ class Rounded:
     integers: Array
     scales: Array
     """These broadcast to the integers."""
-    unrounded: Array
+    unrounded: Array | None = None
     """These weights round to the integers, and show how near each came to another."""
     table: Array | None = None
     """A codebook has these allowed integers, in ascending order."""
 
     def matrix(self) -> Array:
-        return (self.integers * self.scales).astype(np.float32)
+        return self.integers * self.scales.astype(np.float32)
 
 
-class GPTQ:
+def gptq(
+    matrix: Array,
+    statistics: Statistics,
+    scales: Array,
+    allowed: Array,
+    sweeps: int = 0,
+    keep: Array | None = None,
+) -> Rounded:
     """The inputs not yet rounded make up for each rounding error (Frantar et al., 2023).
 
     With H = L D L^T and L unit upper triangular, input i is rounded at
-    w_i + sum over j < i of L_ji (w_j - q_j). The inputs of most variance go first.
+    w_i + sum over j < i of L_ji (w_j - q_j). The inputs of most variance go first. Then come
+    `sweeps` of coordinate descent, none of which can raise the error.
+
+    `allowed` lists the integers in ascending order. Weights outside `keep` become zero, and the
+    others make up for that too.
     """
+    table = allowed[np.searchsorted((allowed[1:] + allowed[:-1]) / 2, _HALVES, "right")]
+    table, scales = table.astype(np.float32), scales.astype(np.float32)
+    free = np.ones((1, 1, 1), np.float32) if keep is None else keep.astype(np.float32)
+    if statistics.is_diagonal:
+        integers = _nearest(matrix / scales, table).numpy() * free
+        return Rounded(integers.astype(np.int8), scales, matrix if keep is None else matrix * free)
+    parts = []
+    for block, factor, span in zip(
+        statistics.hessian, statistics.factors, statistics.spans, strict=True
+    ):
+        arrays = (x[:, span] if x.shape[1] > 1 else x for x in (matrix, scales, free))
+        parts.append(_rounded(block, factor, table, sweeps, *arrays))
+    integers, unrounded = (np.concatenate(each, axis=1) for each in zip(*parts, strict=True))
+    return Rounded(integers.astype(np.int8), scales, unrounded)
 
-    def __init__(self, statistics: Statistics) -> None:
-        self._spans = statistics.spans
-        self._blocks = [] if statistics.is_diagonal else [*map(_Block, statistics.hessian)]
 
-    def round(
-        self, matrix: Array, scales: Array, snap: Snap, sweeps: int = 0, keep: Array | None = None
-    ) -> Rounded:
-        """Round, then make `sweeps` of coordinate descent, none of which can raise the error.
+def _rounded(
+    hessian: Array, factor: Factor, table: Array, sweeps: int, *arrays: Array
+) -> tuple[Any, Any]:
+    """Return the integers of one block of the Hessian, and the weights that round to them."""
+    order, shape = factor.order[:, ::-1], arrays[0].shape
+    weights, scales, free = (reordered(tf.broadcast_to(x, shape), order) for x in arrays)
+    lower = factor.lower / tf.linalg.diag_part(factor.lower)[:, None, :]
+    shares = tf.reverse(tf.linalg.matrix_transpose(lower), (1, 2))
+    integers, wanted = _sweep(shares, table, weights, weights, scales, free)
+    if sweeps:
+        shares = reordered(hessian, order, both=True)
+        diagonal = tf.linalg.diag_part(shares)
+        shares = tf.linalg.set_diag(shares / diagonal[:, :, None], 0 * diagonal)
+    for _ in range(sweeps):
+        current = integers * scales
+        start = weights + shares @ (weights - current)
+        integers, wanted = _sweep(shares, table, start, current, scales, free)
+    return reordered(integers, order.argsort()), reordered(wanted * free, order.argsort())
 
-        Weights outside `keep` become zero, and the others make up for that too.
-        """
-        if not self._blocks:
-            free = np.float32(1) if keep is None else keep
-            return Rounded(snap(matrix / scales) * free, scales, matrix * free)
-        each, (integers, unrounded) = (
-            np.broadcast_to(scales, matrix.shape),
-            (0 * matrix, 0 * matrix),
+
+def _sweep(shares: Any, table: Array, values: Any, *arrays: Any) -> tuple[Any, Any]:
+    """Round each row in turn, and add its `shares` of that change to the later rows' values."""
+    (groups, inputs, outputs), found = values.shape, []
+    # XLA compiles each shape anew, so all are padded to a few.
+    height = _BATCH if groups == 1 else 16
+    sizes = [1 << (groups - 1).bit_length(), height, max(1 << (outputs - 1).bit_length(), height)]
+
+    def padded(x: Any, width: int) -> Any:
+        missing = [(0, a - b) for a, b in zip([*sizes[:2], width], x.shape, strict=True)]
+        return tf.pad(x, missing) if np.any(missing) else x
+
+    for start in range(0, inputs, height):
+        rows, count = slice(start, start + height), min(height, inputs - start)
+        given = [padded(x, sizes[2]) for x in (values[:, :count], *(x[:, rows] for x in arrays))]
+        inside = padded(shares[:, rows, rows], height)
+        *rounded, changes = (
+            x[:groups, :count, :outputs] for x in _rows(inside, table, *given, xla=True)
         )
-        for block, span in zip(self._blocks, self._spans, strict=True):
-            kept = None if keep is None else keep[:, span]
-            found = block.round(matrix[:, span], each[:, span], snap, sweeps, kept)
-            integers[:, span], unrounded[:, span] = found
-        return Rounded(integers, scales, unrounded)
+        found.append(rounded)
+        values = values[:, count:] + shares[:, start + count :, rows] @ changes
+    integers, wanted = (tf.concat(each, 1) for each in zip(*found, strict=True))
+    return integers, wanted
 
 
-class _Block:
-    def __init__(self, hessian: Array) -> None:
-        self._order = np.argsort(-np.diagonal(hessian, axis1=1, axis2=2), axis=1, kind="stable")
-        self._groups = np.arange(len(hessian))[:, None]
-        pairs = zip(hessian, self._order, strict=True)
-        self._hessian = np.stack([each.take(order, 0).take(order, 1) for each, order in pairs])
-        factor = _cholesky(self._hessian[:, ::-1, ::-1].astype(float))[:, ::-1, ::-1]
-        factor /= np.diagonal(factor, axis1=1, axis2=2)[:, None, :].copy()
-        self._shares = np.tril(np.ascontiguousarray(factor.transpose(0, 2, 1), np.float32), -1)
+@compiled
+def _rows(shares: Any, table: Any, values: Any, current: Any, scales: Any, free: Any) -> Any:
+    """Return the integers of a few rows, the values that they stand for, and the rows' changes."""
 
-    def round(
-        self, matrix: Array, scales: Array, snap: Snap, sweeps: int, keep: Array | None
-    ) -> tuple[Array, Array]:
-        weights, scales = (array[self._groups, self._order] for array in (matrix, scales))
-        free = None if keep is None else keep[self._groups, self._order]
+    def rounded(row: Any, changes: Any, wanted: Any) -> tuple[Any, ...]:
+        own, value, before, scale, kept = (
+            tf.gather(x, row) for x in (shares, values, current, scales, free)
+        )
+        value += tf.matmul(own[:, None], tf.transpose(changes, (1, 0, 2)))[:, 0]
+        change = before - _snapped(tf.math.divide_no_nan(value, scale), table) * kept * scale
+        pairs = ((changes, change), (wanted, value))
+        return row + 1, *(tf.tensor_scatter_nd_update(x, [[row]], new[None]) for x, new in pairs)
 
-        def snap_row(values: Array, row: int) -> Array:
-            return snap(values) if free is None else snap(values) * free[:, row]
-
-        integers, wanted = np.zeros_like(weights), np.zeros_like(weights)
-        self._sweep(self._shares, weights, scales, snap_row, integers, wanted, 0 * weights)
-        if sweeps:
-            shares = self._hessian / np.diagonal(self._hessian, axis1=1, axis2=2)[:, :, None]
-            np.einsum("gii->gi", shares)[:] = 0
-            lost = weights - integers * scales
-            for _ in range(sweeps):
-                self._sweep(shares, weights, scales, snap_row, integers, wanted, lost)
-        back = self._groups, np.argsort(self._order, axis=1)
-        return integers[back], (wanted if free is None else wanted * free)[back]
-
-    @staticmethod
-    def _sweep(
-        shares: Array,
-        weights: Array,
-        scales: Array,
-        snap: Callable[[Array, int], Array],
-        integers: Array,
-        wanted: Array,
-        lost: Array,
-    ) -> None:
-        """Round each row i in turn at w_i + shares_i . lost, and update the last three arrays."""
-        for start in range(0, weights.shape[1], _BATCH):
-            block = slice(start, start + _BATCH)
-            inside = shares[:, block, block]
-            outside = weights[:, block] + shares[:, block] @ lost - inside @ lost[:, block]
-            for index in range(inside.shape[1]):
-                row = start + index
-                value = outside[:, index] + (inside[:, index, None] @ lost[:, block])[:, 0]
-                wanted[:, row], integers[:, row] = value, snap(value / scales[:, row], row)
-                lost[:, row] = weights[:, row] - integers[:, row] * scales[:, row]
+    shares, values, current, scales, free = (
+        tf.transpose(x, (1, 0, 2)) for x in (shares, values, current, scales, free)
+    )
+    start = (0, tf.zeros_like(values), values)
+    _, changes, wanted = tf.while_loop(lambda row, *_: row < tf.shape(values)[0], rounded, start)
+    integers = tf.round(tf.math.divide_no_nan(current - changes, scales))
+    return [tf.transpose(x, (1, 0, 2)) for x in (integers, wanted, changes)]
 
 
-def _cholesky(matrices: Array) -> Array:
-    """Return the lower factors. One matrix is factored in place, where NumPy makes two copies."""
-    if len(matrices) > 1:
-        return np.linalg.cholesky(matrices)
-    return scipy.linalg.cholesky(matrices[0].T, overwrite_a=True, check_finite=False).T[None]
+def _snapped(counts: Any, table: Any) -> Any:
+    """The second clip is for NaN, whose place could be any integer."""
+    places = tf.cast(tf.clip_by_value(2 * counts + 256, 0, 511), tf.int32)
+    return tf.gather(table, tf.clip_by_value(places, 0, 511))
 
 
-def snap_between(low: int, high: int) -> Snap:
-    return lambda values: np.minimum(np.maximum(np.rint(values), low), high)
-
-
-def snap_to(table: Array) -> Snap:
-    borders = (table[1:] + table[:-1]) / 2
-    return lambda values: table[np.searchsorted(borders, values)]
+_nearest = compiled(_snapped)

@@ -1,5 +1,6 @@
 """An importance says how much an error in one output of a kernel moves the model's outputs."""
 
+from collections.abc import Collection, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -10,6 +11,8 @@ from kerf.core.data import Batch
 from kerf.evaluation.head import Head
 from kerf.evaluation.job import Job
 from kerf.evaluation.weighting import over
+from kerf.nets.kernels import Kernel
+from kerf.nets.net import Net
 from kerf.nets.speedups import sped_up
 from kerf.utils.arrays import Array, generator
 
@@ -28,20 +31,38 @@ def importances(job: Job) -> dict[str, Array]:
     H_ii * importance_j, so a sum over the inputs i leaves the importance.
     """
     kernels = [kernel for kernel in job.kernels if kernel.source is not None]
+    squares: dict[str, list[Array]] = {kernel.path: [] for kernel in kernels}
+    for kernel, matrix in _gradients(job, kernels, _BATCHES):
+        squares[kernel.path].append(tf.reduce_sum(tf.square(matrix), 1).numpy().astype(float))
+    return {path: _pooled(np.array(each)) for path, each in squares.items()}
+
+
+def damage_by_kernel(job: Job, changed: Net, paths: Collection[str]) -> dict[str, float]:
+    """Estimate, on one scale, what each kernel's change does to the model's outputs.
+
+    To first order it moves a projection by gradient . change, and its columns err independently.
+    """
+    damages = dict.fromkeys(paths, 0.0)
+    for kernel, matrix in _gradients(job, [k for k in job.kernels if k.path in paths], 2):
+        change = kernel.layout.to_matrix(changed.weights[kernel.path] - kernel.variable)
+        damages[kernel.path] += float(tf.reduce_sum(tf.reduce_sum(matrix * change, 1) ** 2))
+    return {path: float(np.nan_to_num(damage)) for path, damage in damages.items()}
+
+
+def _gradients(job: Job, kernels: Sequence[Kernel], batches: int) -> Iterator[tuple[Kernel, Any]]:
+    """Yield, for each batch, each kernel with the gradient of a projection by its matrix."""
     weights = [kernel.variable.value for kernel in kernels]
     size, rng = job.profile.batch_size(32), generator(job.options.seed, "importances")
-    samples = job.calibration_samples.select(slice(_BATCHES * size))
-    squares: dict[str, list[Array]] = {kernel.path: [] for kernel in kernels}
+    samples = job.calibration_samples.select(slice(batches * size))
     with sped_up(job.net, "float32"):
-        for batch in islice(samples.batches(size), _BATCHES):
+        for batch in islice(samples.batches(size), batches):
             with tf.GradientTape(watch_accessed_variables=False) as tape:
                 tape.watch(weights)
                 total = projection(job, batch, rng)
             gradients = tape.gradient(total, weights, unconnected_gradients="zero")
             for kernel in kernels:
-                matrix = kernel.to_matrix(tf.convert_to_tensor(gradients.pop(0)).numpy())
-                squares[kernel.path].append(np.einsum("gio,gio->go", matrix, matrix, dtype=float))
-    return {path: _pooled(np.array(each)) for path, each in squares.items()}
+                gradient = tf.cast(tf.convert_to_tensor(gradients.pop(0)), tf.float32)
+                yield kernel, kernel.layout.to_matrix(gradient)
 
 
 def _pooled(squares: Array) -> Array:

@@ -14,13 +14,12 @@ import numpy as np
 from keras import layers
 
 from kerf.core.execution import Execution
-from kerf.evaluation.divergence import closest
 from kerf.evaluation.job import Job
 from kerf.nets.graph import Step, Walk
 from kerf.nets.kernels import Kernel, find_kernels
 from kerf.nets.net import Net
 from kerf.nets.tree import layers_by_path
-from kerf.refit.calibration import Calibration, is_large
+from kerf.refit.calibration import Calibration
 from kerf.refit.offsets import find_offset
 from kerf.refit.padding import RealPositions
 from kerf.refit.regression import KernelStep, regress
@@ -31,7 +30,7 @@ _LIVE_VALUES = 40_000_000
 """This many values of one layer's output, over all the samples, take 160 MB in each net."""
 
 
-class Effort(Enum):
+class Purpose(Enum):
     """A solver is asked for a quick answer, or for a final one on either kind of statistics."""
 
     ROLLOUT = auto()
@@ -45,7 +44,7 @@ class Fit(NamedTuple):
     """These are any arrays that the learner wants back, such as a mask."""
 
 
-Solve = Callable[[Effort, Kernel, Array, Statistics], Fit]
+Solve = Callable[[Purpose, Kernel, Array, Statistics], Fit]
 """A solver compresses the matrix that would be best for a kernel, given its statistics."""
 
 
@@ -53,29 +52,26 @@ class Refitter:
     def __init__(self, job: Job, calibration: Calibration, execution: Execution) -> None:
         self._job, self._calibration, self._execution = job, calibration, execution
 
-    def refit(self, levels: Mapping[str, float], solve: Solve) -> tuple[Net, dict[str, Any]]:
+    def refit(
+        self, levels: Mapping[str, float], solve: Solve, start: Net | None = None
+    ) -> tuple[Net, dict[str, Any]]:
         """Return a copy with these kernels compressed, and each one's details, both by path.
 
-        Unless the model is large, each kernel is also solved by itself, and the net that ends
-        closer to the teacher wins. That guards against too few calibration samples.
+        If there is a `start`, whose other kernels may be compressed already, it takes the place of
+        the copy.
         """
         if levels:
             _ = self._calibration.importances  # The copy can then take their gradients' memory.
-        net = self._job.net.copy()
-        both = not is_large(self._job)
+        net = start or self._job.net.copy()
         reached = {k.path for each in _kernels_by_step(net).values() for k in each} & set(levels)
-        first = [path for path in levels if both or path not in reached]
-        details = self._independently(net, first, levels, solve, self._calibration.__getitem__)
-        if not reached:
-            return net, details
-        rival = net.copy() if both else net
-        later = details | self.in_order(rival, reached, solve)
+        apart = [path for path in levels if path not in reached]
+        details = self._independently(net, apart, levels, solve, self._calibration.__getitem__)
+        details |= self.in_order(net, reached, solve) if reached else {}
         # A time limit may have ended the walk. With a diagonal, solving takes no time.
-        if rest := [path for path in levels if path not in later]:
+        if rest := [path for path in levels if path not in details]:
             diagonals = self._calibration.diagonals
-            later |= self._independently(rival, rest, levels, solve, diagonals.__getitem__)
-        first_wins = both and closest(self._job, [net, rival]) is net
-        return (net, details) if first_wins else (rival, later)
+            details |= self._independently(net, rest, levels, solve, diagonals.__getitem__)
+        return net, details
 
     def _independently(
         self,
@@ -88,13 +84,10 @@ class Refitter:
         """Solve each kernel on the teacher's inputs, and keep the mean of its output."""
         kernels, details = {kernel.path: kernel for kernel in find_kernels(net)[0]}, {}
         for path in self._execution.console.track(list(paths), "solve"):
-            kernel, statistics, original = (
-                kernels[path],
-                statistics_of(path),
-                kernels[path].matrix(),
-            )
+            kernel, statistics = kernels[path], statistics_of(path)
+            original = kernel.matrix()
             work = partial(
-                _solved_within_constraint, solve, Effort.INDEPENDENT, kernel, original, statistics
+                _solved_within_constraint, solve, Purpose.INDEPENDENT, kernel, original, statistics
             )
             key = ("solve", path, levels[path], statistics.is_diagonal)
             matrix, details[path] = self._execution.checkpoint.remember(key, work)
@@ -149,7 +142,7 @@ class Refitter:
                     padding,
                     kept,
                     importances[kernel.path].ravel()[kept],
-                    partial(_solved_within_constraint, solve, Effort.SEQUENTIAL),
+                    partial(_solved_within_constraint, solve, Purpose.SEQUENTIAL),
                     generator(job.options.seed, "refit rows", index),
                 )
                 if found := execution.checkpoint.remember(("refit", start, kernel.path), work):
@@ -183,17 +176,17 @@ def within_constraint(variable: Any, values: Array) -> Array:
 
 
 def _solved_within_constraint(
-    solve: Solve, effort: Effort, kernel: Kernel, matrix: Array, statistics: Statistics
+    solve: Solve, purpose: Purpose, kernel: Kernel, matrix: Array, statistics: Statistics
 ) -> Fit:
     """A constraint may undo a solver's compensation, so a solve without any competes with it."""
     if kernel.variable.constraint is None:
-        return solve(effort, kernel, matrix, statistics)
+        return solve(purpose, kernel, matrix, statistics)
 
     def allowed(values: Array) -> Array:
         return kernel.to_matrix(within_constraint(kernel.variable, kernel.from_matrix(values)))
 
     starts = ((allowed(matrix), statistics), (allowed(kernel.matrix()), statistics.only_diagonal()))
-    fits = (solve(effort, kernel, *start) for start in starts)
+    fits = (solve(purpose, kernel, *start) for start in starts)
     obedient = (fit._replace(matrix=allowed(fit.matrix)) for fit in fits)
     return min(obedient, key=lambda fit: statistics.error(fit.matrix, matrix))
 

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from kerf.core.tensors import product
 from kerf.nets.graph import Step, Walk
 from kerf.nets.kernels import Kernel, is_stock, watching
 from kerf.nets.linear import following_norm, following_sum, norm_gain, projecting_step
@@ -16,7 +17,7 @@ from kerf.nets.tree import Seen, hooked
 from kerf.refit.offsets import find_offset
 from kerf.refit.padding import RealPositions
 from kerf.refit.rows import RowPicker
-from kerf.refit.statistics import Moments, Statistics, block_product
+from kerf.refit.statistics import Moments, Statistics
 from kerf.utils.arrays import Array
 
 
@@ -91,16 +92,24 @@ def regress(
 
     def regression_rows(batch: int, x: Any, original_x: Any, real: Array | None) -> list[Array]:
         rows, places, samples = picker.pick(x, real)
-        wanted = theirs.kernel.rows(original_x, lambda _: places, real) @ original
-        wanted = wanted.transpose(1, 0, 2).reshape(len(places), original[:, 0].size)[:, kept]
+        their_rows = theirs.kernel.rows(original_x, lambda _: places, real)
+        if start is original:
+            missed = product(their_rows - rows, original)
+        else:
+            wanted = (
+                product(their_rows, original).transpose(1, 0, 2).reshape(-1, original[:, 0].size)
+            )
+            missed = wanted[:, kept].reshape(-1, groups, outputs).transpose(1, 0, 2)
+            missed -= product(rows, start)
+        seen = [rows, their_rows]
         if shortcut is not None:
             tensor, gain = shortcut
-            error = theirs.rows_of(tensor, batch, places)[:, kept]
-            error -= ours.rows_of(tensor, batch, places)
+            seen.append(theirs.rows_of(tensor, batch, places)[None][..., kept])
+            error = seen[-1][0] - ours.rows_of(tensor, batch, places)
             # The ridge keeps a channel that its BatchNorm mutes from blowing up.
-            wanted += error * gain / (gain**2 + 0.01 * np.mean(gain**2) + 1e-20)
-        wanted = wanted.reshape(len(places), groups, outputs).transpose(1, 0, 2)
-        return [rows, wanted - rows @ start, picker.scales(samples, rows, wanted)]
+            error *= gain / (gain**2 + 0.01 * np.mean(gain**2) + 1e-20)
+            missed += error.reshape(-1, groups, outputs).transpose(1, 0, 2)
+        return [rows, missed, picker.scales(samples, *seen)]
 
     with np.errstate(over="ignore", invalid="ignore"):  # A sample that overflows has no weight.
         for batch, real in enumerate(padding):
@@ -111,9 +120,9 @@ def regress(
     found = moments.statistics(importance.reshape(groups, outputs))
     missing, cross = moments.targets()
     # Each block of a wide Hessian would correct the whole error, so they share the step.
-    step = block_product(found.inverse, cross) / len(found.hessian)
-    del moments, cross  # With the inverse, these are twice the Hessian's memory.
-    matrix, details = compress(kernel, start + step, found := replace(found))
+    step = found.solve(cross) / len(found.hessian)
+    del moments, cross
+    matrix, details = compress(kernel, start + step, found)
     if offset is None or original_offset is None:
         return matrix, None, details
     shift = missing[:, None, :] + found.mean[:, None, :] @ (start - matrix)

@@ -5,19 +5,43 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
-import scipy.linalg
+import tensorflow as tf
 
 from kerf.core.errors import KerfError
+from kerf.core.tensors import cholesky, gram, product
 from kerf.utils.arrays import Array
 
-_WIDE = 1024
-"""A narrower product stays in the processor's cache."""
+_ROWS_AT_ONCE = 2048
+"""A product of fewer rows is mostly the cost of starting it and of adding it up."""
 WIDEST = 4608
 """This is a 3x3 convolution of 512 channels, whose Hessian takes 85 MB and seconds to factor. A
 wider one is kept as equal blocks along its diagonal, so that time and memory grow only in
 proportion to the inputs."""
+
+
+class Factor(NamedTuple):
+    """With its inputs in this order, from the least variance up, a Hessian's block is L L^T."""
+
+    order: Array
+    lower: Any
+    inverse: Any
+    """This is that of L."""
+
+    @classmethod
+    def of(cls, block: Array) -> "Factor":
+        order = np.argsort(np.diagonal(block, axis1=1, axis2=2), axis=1, kind="stable")
+        return cls(order, *cholesky(reordered(block, order, both=True)))
+
+
+def reordered(matrices: Any, order: Array, both: bool = False) -> Any:
+    """Put the rows of each group's matrix in its order, or both its rows and its columns."""
+    matrices = tf.gather(matrices, order, batch_dims=1)
+    return (
+        tf.gather(tf.linalg.matrix_transpose(matrices), order, batch_dims=1) if both else matrices
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +76,22 @@ class Statistics:
 
     @cached_property
     def inverse(self) -> list[Array]:
-        return [1 / x if self.is_diagonal else spd_inverse(x) for x in self.hessian]
+        if self.is_diagonal:
+            return [1 / self.diagonal]
+        factors = map(Factor.of, self.hessian)
+        return [reordered(gram(x.inverse), x.order.argsort(), both=True).numpy() for x in factors]
+
+    @cached_property
+    def factors(self) -> list[Factor]:
+        return [] if self.is_diagonal else [*map(Factor.of, self.hessian)]
+
+    def solve(self, matrix: Array) -> Array:
+        """Return H^-1 times the matrix."""
+        parts = []
+        for (order, _, inverse), span in zip(self.factors, self.spans, strict=True):
+            part = tf.matmul(inverse, inverse @ reordered(matrix[:, span], order), transpose_a=True)
+            parts.append(reordered(part, order.argsort()))
+        return np.concatenate(parts, axis=1)
 
     def only_diagonal(self) -> "Statistics":
         return Statistics([self.diagonal], self.mean, self.importance)
@@ -69,7 +108,7 @@ class Statistics:
 
     def energy(self, matrix: Array) -> Array:
         """Return w^T H w for each column w, which is the variance of the output that it makes."""
-        return (matrix * block_product(self.hessian, matrix)).sum(axis=1)
+        return np.einsum("gio,gio->go", matrix, block_product(self.hessian, matrix))
 
     def error(self, matrix: Array, original: Array) -> float:
         return float((self.energy(matrix - original) * self.importance).sum())
@@ -93,20 +132,10 @@ def within(rows: Array, span: slice) -> Array:
 
 
 def block_product(blocks: Sequence[Array], matrix: Array) -> Array:
-    if len(blocks) == 1:
-        return blocks[0] @ matrix if blocks[0].ndim == 3 else blocks[0][..., None] * matrix
+    if blocks[0].ndim == 2:
+        return blocks[0][..., None] * matrix
     pairs = zip(blocks, spans_of([block.shape[1] for block in blocks]), strict=True)
-    return np.concatenate([block @ matrix[:, span] for block, span in pairs], axis=1)
-
-
-def spd_inverse(matrices: Array) -> Array:
-    """Invert a stack of positive definite matrices, by Cholesky where that is the faster."""
-    if len(matrices) == 1 and matrices.shape[-1] > 128:
-        factor, failed = scipy.linalg.lapack.spotrf(matrices[0])
-        if not failed:
-            upper = scipy.linalg.lapack.spotri(factor)[0]
-            return (upper + np.triu(upper, 1).T)[None]
-    return np.linalg.inv(matrices)
+    return np.concatenate([product(block, matrix[:, span]) for block, span in pairs], axis=1)
 
 
 def block_sizes(inputs: int) -> list[int]:
@@ -123,58 +152,49 @@ class Moments:
         self._centred, self._only_diagonal = centred, only_diagonal
         self._spans = spans_of([inputs] if only_diagonal else block_sizes(inputs))
         self.count = 0.0
-        self._origin: Array | float = 0.0
-        self._sums: list[Array] = []
-        self._waiting: list[list[Array]] = []
+        self._origin: Any = 0.0
+        self._sums: list[Any] = []
+        self._waiting: list[list[Any]] = []
 
     def add(self, rows: Array, targets: Array | None = None, scales: Array | None = None) -> None:
-        """Adding up a wide product costs as much as many rows do, so few rows wait for more."""
         scales = np.ones(rows.shape[1], np.float32) if scales is None else scales
         parts = [scales[None, :, None], rows, *([] if targets is None else [targets])]
         if not scales.any():
             return
         # A row that overflowed has the scale zero, and zero times infinity is not zero.
-        self._waiting.append(parts if scales.all() else [each[:, scales > 0] for each in parts])
+        parts = parts if scales.all() else [each[:, scales > 0] for each in parts]
+        self._waiting.append([tf.convert_to_tensor(each, tf.float32) for each in parts])
         self.count += float(np.square(scales).sum(dtype=float))
-        width = rows.shape[2]
-        if width < _WIDE or sum(each[0].size for each in self._waiting) >= width // 2:
+        if sum(each[0].shape[1] for each in self._waiting) >= _ROWS_AT_ONCE:
             self._multiply()
 
-    @np.errstate(over="ignore", invalid="ignore")
     def _multiply(self) -> None:
         if not self._waiting:
             return
         waiting, self._waiting = self._waiting, []
-        scales, rows, *targets = (
-            np.concatenate(each, axis=1) if len(each) > 1 else each[0]
-            for each in zip(*waiting, strict=True)
-        )
+        scales, rows, *targets = (tf.concat(each, axis=1) for each in zip(*waiting, strict=True))
 
-        def summed(scaled: Array) -> Array:
-            return (scales.transpose(0, 2, 1) @ scaled)[:, 0]
+        def summed(scaled: Any) -> Any:
+            return tf.matmul(scales, scaled, transpose_a=True)[:, 0]
 
         if self._centred and not self._sums:
             # Summing near the mean keeps float32 from cancelling.
-            self._origin = summed(rows * scales)[:, None] / np.square(scales).sum()
-        rows = rows - self._origin
-        rows *= scales
-        columns, parts = rows.transpose(0, 2, 1), [summed(rows)]
+            self._origin = summed(rows * scales)[:, None] / tf.reduce_sum(tf.square(scales))
+        parts = [summed(rows := (rows - self._origin) * scales)]
         if self._only_diagonal:
-            parts.append(np.square(rows).sum(axis=1))
+            parts.append(tf.reduce_sum(tf.square(rows), 1))
         else:
-            parts += [columns[:, span] @ rows[:, :, span] for span in self._spans]
+            parts += [gram(rows[:, :, span]) for span in self._spans]
         for scaled in (each * scales for each in targets):
-            parts += [summed(scaled), columns @ scaled]
-        for total, part in zip(self._sums, parts, strict=False):
-            total += part
-        self._sums = self._sums or parts
+            parts += [summed(scaled), tf.matmul(rows, scaled, transpose_a=True)]
+        self._sums = [*map(tf.add, self._sums, parts)] or parts
 
     @np.errstate(over="ignore", invalid="ignore")  # An overflow gets an error of its own.
     def statistics(self, importance: Array) -> Statistics:
         self._multiply()
         shift, blocks = self._shift, []
         for span, total in zip(self._spans, self._sums[1:], strict=False):
-            block, mean = total / np.float32(self.count), shift[:, span]
+            block, mean = (total / self.count).numpy(), shift[:, span]
             block -= mean**2 if self._only_diagonal else mean[:, :, None] * mean[:, None, :]
             diagonal = block if self._only_diagonal else np.einsum("gii->gi", block)
             if not np.isfinite(diagonal).all():
@@ -195,10 +215,10 @@ class Moments:
     def targets(self) -> tuple[Array, Array]:
         """Return the mean of Y (zero if not centred), and X^T Y / n."""
         self._multiply()
-        mean = self._sums[-2] / np.float32(self.count) * self._centred
-        cross = self._sums[-1] / np.float32(self.count)
+        mean = (self._sums[-2] / self.count).numpy() * self._centred
+        cross = (self._sums[-1] / self.count).numpy()
         return mean, cross - self._shift[:, :, None] * mean[:, None, :]
 
     @property
     def _shift(self) -> Array:
-        return self._sums[0] / np.float32(self.count) * self._centred
+        return (self._sums[0] / self.count).numpy() * self._centred

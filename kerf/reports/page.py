@@ -171,7 +171,7 @@ def _sweep(report: Report) -> list[Markup]:
 
 
 def _recovery(recovery: RecoveryReport) -> list[Markup]:
-    if not recovery["steps"]:
+    if "loss_curve" not in recovery:  # There was no training, or it was the user's own.
         return []
     losses = recovery["loss_curve"]
     points = [(i * recovery["steps"] / len(losses), loss) for i, loss in enumerate(losses, 1)]

@@ -3,7 +3,7 @@
 import shutil
 import tempfile
 import weakref
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
@@ -17,12 +17,13 @@ from kerf.core.report import FileReport
 from kerf.evaluation.job import Job
 from kerf.evaluation.scores import Scores
 from kerf.evaluation.task import Predict
+from kerf.nets.kernels import find_kernels
 from kerf.nets.net import Net
-from kerf.run.matching import mismatch
 from kerf.run.scoring import Scored
 from kerf.targets.base import Target
 from kerf.targets.checking import write_checked
 from kerf.targets.deployment import Deployment
+from kerf.targets.registry import SPARE
 from kerf.targets.timing import time_alternately
 from kerf.utils.background import in_background
 from kerf.utils.files import size_on_disk
@@ -39,28 +40,27 @@ class Exports:
         self, job: Job, targets: Sequence[Target], asked: bool, deployment: Deployment
     ) -> None:
         """`asked` says that --exports names the targets, so that none may be skipped."""
-        self.job, self.targets, self.deployment = job, targets, deployment
+        self.job, self.targets, self.deployment = job, list(targets), deployment
         self._asked, self._console = asked, deployment.execution.console
         self._originals = Path(tempfile.mkdtemp(prefix="kerf-"))
         weakref.finalize(self, shutil.rmtree, self._originals, ignore_errors=True)
-        self._tried = False
         self._skipped: dict[str, str] = {}
         self._before: dict[str, FileReport] = {}
         self._inputs = job.data.validation.take(slice(job.profile.batch_size(32))).inputs
 
     def try_original(self) -> None:
-        """Export the original, so that a format that fails does so before the search."""
-        if self._tried:
-            return
+        """Export the original, so that a format that fails does so before any long work."""
         with self._console.timed("export"):
-            for target in self._console.track(list(self.targets), "try exports"):
-                try:
-                    given = (self._originals, self._inputs, self.deployment.calibrated(target))
-                    notes = write_checked(target, self.job.net, *given)[2]
-                    self._before[target.name] = notes.figures
-                except ExportError as error:
-                    self._skipped[target.name] = self._give_up(target, error)
-        self._tried = True
+            for target in self.targets:
+                self._export_original(target)
+
+    def _export_original(self, target: Target) -> None:
+        if target.name not in self._before and target.name not in self._skipped:
+            try:
+                given = (self._originals, self._inputs, self.deployment.calibrated(target))
+                self._before[target.name] = write_checked(target, self.job.net, *given)[2].figures
+            except ExportError as error:
+                self._skipped[target.name] = self._give_up(target, error)
 
     def expected_seconds(self) -> float:
         """Estimate the end of the run: measuring the model, then each of its files."""
@@ -68,39 +68,23 @@ class Exports:
         inputs = job.data.validation.take(slice(job.profile.batch_size())).inputs
         (milliseconds,) = time_alternately([partial(job.net.predict, inputs)])
         test_pass = milliseconds / 1000 * len(job.data.test) / len(inputs[0])
-        files = len(self.targets) if self._tried else 0
+        files = len(self.targets) if self._before else 0
         passes = 2 * (2 + files)  # The original may have to run beside each.
         return passes * test_pass + 1.1 * self._console.seconds.get("export", 0.0) + files + 1
 
     def write(
-        self, net: Net, quantized: Quantized, folder: Path, scored: Scored
+        self, net: Net, quantized: Quantized, folder: Path, scored: Scored, trained: bool
     ) -> tuple[dict[str, FileReport], dict[str, Scores]]:
         """Return each file's figures, or why it is not there, and the scores of those that are."""
-        self.try_original()
         files: dict[str, FileReport] = {}
-        tests: dict[Target, tuple[Future[Scores], bool]] = {}
-        scores: dict[str, Scores] = {}
-        # Writing is mostly Python and the converter, so test passes run beside it.
-        with self._console.timed("export"), in_background() as background:
-            for target in self.targets:
-                if target.name in self._skipped:
-                    files[target.name] = {"skipped": self._skipped[target.name]}
-                    continue
-                try:
-                    files[target.name], predict, demanded = self._write(
-                        target, net, quantized, folder
-                    )
-                    tests[target] = background.submit(scored.of, predict, target.filename), demanded
-                except MismatchError as error:
-                    files[target.name] = {"mismatch": str(error)}
-                except ExportError as error:
-                    files[target.name] = {"skipped": self._give_up(target, error)}
-            for target, (test, demanded) in tests.items():
-                if fault := mismatch(scored.model, test.result(), scored.samples, demanded):
-                    files[target.name] = {"mismatch": fault}
-                else:
-                    scores[target.name] = test.result()
-                    files[target.name] = {**files[target.name], **test.result().figures()}
+        work = partial(self._write_and_test, net, quantized, folder, scored, files)
+        # Trained weights are slow to get again, and a run must end with some file.
+        spare = [] if self._asked or SPARE in map(type, self.targets) else [SPARE()]
+        with self._console.timed("export"):
+            scores = work([*(spare if trained else ()), *self.targets]) or work(
+                [] if trained else spare
+            )
+            self.targets += [each for each in spare if each.name in files]
             written = [target for target in self.targets if target.name in scores]
             for target in (each for each in self.targets if each not in written):
                 for path in (folder / name for name in (target.filename, *target.companions)):
@@ -116,6 +100,42 @@ class Exports:
         if all("skipped" in file for file in files.values()):
             raise ExportError("No format can hold this model; the warnings above say why.")
         return files, scores
+
+    def _write_and_test(
+        self,
+        net: Net,
+        quantized: Quantized,
+        folder: Path,
+        scored: Scored,
+        files: dict[str, FileReport],
+        targets: Sequence[Target],
+    ) -> dict[str, Scores]:
+        """Add each target's figures to `files`, and return the scores of those that match."""
+        tests: dict[Target, tuple[Future[Scores], Predict, bool]] = {}
+        scores: dict[str, Scores] = {}
+        # Writing is mostly Python and the converter, so test passes run beside it.
+        with in_background() as background:
+            for target in targets:
+                try:
+                    files[target.name], predict, demanded = self._write(
+                        target, net, quantized, folder
+                    )
+                    test = background.submit(scored.of, predict, target.filename)
+                    tests[target] = test, predict, demanded
+                except MismatchError as error:
+                    files[target.name] = {"mismatch": str(error)}
+                except ExportError as error:
+                    why = self._skipped.get(target.name) or self._give_up(target, error)
+                    files[target.name] = {"skipped": why}
+            for test, *_ in (tests[each] for each in tests if each.restores_model):
+                scored.model = test.result()  # Its weights are the model's, bit for bit.
+            for target, (test, predict, demanded) in tests.items():
+                if fault := scored.fault(predict, target.filename, test.result(), demanded):
+                    files[target.name] = {"mismatch": fault}
+                else:
+                    scores[target.name] = test.result()
+                    files[target.name] = {**files[target.name], **test.result().figures()}
+        return scores
 
     def deployed(self) -> list[Target]:
         """Return the targets that the user's flags deploy to or publish, with --deploy's first."""
@@ -134,7 +154,14 @@ class Exports:
     ) -> tuple[FileReport, Predict, bool]:
         """Return the file's figures, the file loaded again, and whether integers were demanded."""
         name, quantized = target.filename, self.deployment.calibrated(target, quantized)
-        predict, error, exported = write_checked(target, net, folder, self._inputs, quantized)
+        if target.name not in self._skipped:
+            predict, error, exported = write_checked(target, net, folder, self._inputs, quantized)
+            if exported.float_variant and _shapes(net) == _shapes(self.job.net):
+                (self._originals / name).write_bytes(exported.float_variant)
+                self._before[target.name] = {}
+            self._export_original(target)
+        if target.name in self._skipped:
+            raise ExportError(self._skipped[target.name])
         for note in exported.notes:
             self._console.warn(f"{name}: {note}.")
         figures: FileReport = {
@@ -197,7 +224,9 @@ class Exports:
 
 def _is_compressed(net: Net, quantized: Quantized, original: Net) -> bool:
     """A baseline that was only exported or trained is not expected to gain."""
-    nonzero = [
-        sum(np.count_nonzero(w.numpy()) for w in x.weights.values()) for x in (net, original)
-    ]
-    return bool(quantized.weights or nonzero[0] < nonzero[1])
+    counts = (sum(np.count_nonzero(w.numpy()) for w in x.weights.values()) for x in (net, original))
+    return bool(quantized.weights or next(counts) < next(counts))
+
+
+def _shapes(net: Net) -> list[tuple[int, ...]]:
+    return [kernel.layout.shape for kernel in find_kernels(net)[0]]

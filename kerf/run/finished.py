@@ -16,6 +16,7 @@ from kerf.core.execution import Execution
 from kerf.core.plan import Plan
 from kerf.core.report import Report
 from kerf.evaluation.job import Job
+from kerf.learners.quantization.trimming import fit_into_bytes
 from kerf.nets.net import Net
 from kerf.nets.opening.closing import closed
 from kerf.nets.rewrite import custom_objects
@@ -72,7 +73,9 @@ def _rebuilt(settings: Settings, plan: Plan, report: Report, job: Job) -> Any:
         with global_state_kept():
             train_if_builtin(settings, job, execution)
             deployment = deployment_for(settings, job, execution)
-            net = Chain(settings, plan, job, deployment, execution).run().compressed.net
+            compressed = Chain(settings, plan, job, deployment, execution).run().compressed
+            fit_into_bytes(job, compressed, deployment)
+            net = compressed.net
             if not _is_the_result(net, job, report):
                 raise KerfError(
                     f"No file in {folder} holds a Keras model, and its plan gives other weights "

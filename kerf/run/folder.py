@@ -15,6 +15,7 @@ from kerf.config.settings import Settings
 from kerf.core import checkpoint
 from kerf.core.errors import KerfError
 from kerf.run import manifest
+from kerf.targets.registry import SPARE
 from kerf.utils.files import flush_to_disk
 
 _OWN_FILES = ("flags.txt", "plan.json", "agent.json", "latency.json", "report.html")
@@ -99,6 +100,7 @@ def check_destination(folder: Path, overwrite: bool, settings: Settings) -> None
     own, unfinished = manifest.written(folder), checkpoint.is_checkpoint(folder / checkpoint.FOLDER)
     names = [*_OWN_FILES, _LAST, *([] if unfinished else [checkpoint.FOLDER])]
     names += [x for each in targets.exported(settings) for x in (each.filename, *each.companions)]
+    names += [] if settings.exports else [SPARE.filename]
     check_free(folder, names, unfinished)
     if unfinished and not overwrite:
         raise KerfError(

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from kerf.config.settings import Settings
 from kerf.core.budgets import Budgets
@@ -35,7 +36,6 @@ from kerf.run.verdicts import Verdicts
 class Outcome:
     settings: Settings
     compressed: Compressed
-    plan: Plan
     report: Report
     texts: dict[str, str]
     """These files, by path, don't depend on the export."""
@@ -60,12 +60,15 @@ class Outcome:
             for target in () if self._withheld else self._published:
                 target.publish(folder)
         else:
+            set_headline(self.report, self.scored.original, None, self.scored.model)
             self._verdicts.judge_model(self.scored.model)
         self._execution.checkpoint.close(keep=self._unfinished)
-        model = closed(self.compressed.net)
-        return Result(
-            lambda: model, self.plan, self.report, self._export, self._summary, self._page
-        )
+        plan = Plan.from_json(self.texts["plan.json"])
+        return Result(self._model, plan, self.report, self._export, self._summary, self._page)
+
+    def _model(self) -> Any:
+        with global_state_kept():
+            return outside_scope(lambda: closed(self.compressed.net))
 
     def _export(self, folder: Path, overwrite: bool) -> None:
         def export() -> None:
@@ -85,9 +88,12 @@ class Outcome:
                 save_preprocessor(origin.preprocessor, draft)
             quantized = self.compressed.quantized(self.exports.job)
             net, scored = self.compressed.net, self.scored
-            report["files"], scores = self.exports.write(net, quantized, draft, scored)
+            trained = bool(report["recovery"].get("kept") and report["recovery"]["steps"])
+            report["files"], scores = self.exports.write(net, quantized, draft, scored, trained)
             shipped = self.exports.shipped(scores)
-            set_headline(report, scored.original, shipped, scores.get(shipped or "", scored.model))
+            set_headline(
+                report, scored.original, shipped, scores[shipped] if shipped else scored.model
+            )
             if table := deployment.used():
                 table.write(draft / "latency.json")
             self._judge(scores, table is None or deployment.is_local)

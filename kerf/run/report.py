@@ -16,7 +16,6 @@ from kerf.evaluation.scores import Scores
 from kerf.learners.base import Levels, Planner
 from kerf.nets.kernels import find_kernels, uncompressed_matrices
 from kerf.nets.net import Net
-from kerf.nets.profile import profile
 from kerf.recovery.compressed import Compressed
 from kerf.reports.json_report import FORMAT, VERSION
 from kerf.rl_agents.problem import Trial
@@ -69,10 +68,8 @@ def make_report(
     deployment: Deployment,
     scored: Scored,
 ) -> Report:
-    """Until there are files, the model in memory gives the headline."""
+    """It lacks its headline."""
     execution, timing, task = deployment.execution, deployment.options, job.task
-    after = _describe_model(job, compressed.net, scored.model)
-    after["in_memory"] = scored.model.figures()
     return {
         "format": FORMAT,
         "version": VERSION,
@@ -83,13 +80,13 @@ def make_report(
         },
         "model": job.net.model.name,
         "metric": {"name": task.metric.name, "higher_is_better": task.metric.higher_is_better},
-        "metrics": _describe_metrics(scored.original, scored.model),
+        "metrics": {},
         "samples": {name: len(samples) for name, samples in vars(job.data).items()},
         "precision": job.precision,
         "devices": execution.devices.replicas,
         "timing": {"batch": timing.latency_batch, "threads": timing.latency_threads},
-        "before": _describe_model(job, job.net, scored.original),
-        "after": after,
+        "before": _describe_scores(scored.original) | _describe_model(job, job.net),
+        "after": _describe_model(job, compressed.net),
         "uncompressed": _uncompressed(compressed.net),
         "stages": stages,
         "recovery": recovery,
@@ -130,17 +127,16 @@ def _describe_scores(scores: Scores) -> ModelReport:
     return cast(ModelReport, {**scores.figures(), "recall": scores.recall()})
 
 
-def _describe_model(job: Job, net: Net, scores: Scores) -> ModelReport:
+def _describe_model(job: Job, net: Net) -> ModelReport:
     """The sparsity is that of all matrices, whether or not Kerf can compress them."""
     matrices = [*(kernel.variable for kernel in find_kernels(net)[0]), *uncompressed_matrices(net)]
     weights = sum(math.prod(matrix.shape) for matrix in matrices)
     nonzero = sum(int(np.count_nonzero(matrix.numpy())) for matrix in matrices)
     return {
-        **_describe_scores(scores),
         "parameters": int(net.model.count_params()),
         "nonzero_kernel_weights": nonzero,
         "sparsity": (weights - nonzero) / max(weights, 1),
-        "flops": profile(net, job.data.train.take(slice(1)).inputs).flops,
+        "flops": (job if net is job.net else job.with_net(net)).profile.flops,
     }
 
 

@@ -15,7 +15,9 @@ from kerf.core.checkpoint import Checkpoint
 from kerf.core.errors import KerfError
 from kerf.core.plan import read_document
 from kerf.run.flagfile import flagfile
+from kerf.run.migration import migrate
 from kerf.utils.console import Console
+from kerf.utils.files import atomic
 
 _FOR_THIS_START = ("output_dir", "overwrite", "resume", "time_limit", "strategy")
 _WRITTEN = ("exports", "serving_dir", "tensorboard", "include_samples")
@@ -99,7 +101,11 @@ def open_checkpoint(settings: Settings, digests: dict[str, str], console: Consol
         return Checkpoint()
     folder = Path(settings.output_dir).expanduser() / checkpoint.FOLDER
     if settings.resume and folder.exists():
-        check_inputs(folder.parent, digests, _about(folder))
+        check_inputs(folder.parent, digests, stored := _about(folder))
+        if stored["version"] < checkpoint.VERSION:
+            migrate(folder)
+            with atomic(folder / "checkpoint.json") as draft:
+                draft.write_text(json.dumps(stored | {"version": checkpoint.VERSION}), "utf-8")
         console.say(f"Resuming the run in {folder.parent}.")
     else:
         checkpoint.discard(folder)

@@ -17,12 +17,15 @@ from kerf.evaluation.losses import stock_title
 from kerf.nets import builtin
 from kerf.recovery.compressed import Compressed
 from kerf.recovery.fine_tuning import RecoveryOptions
+from kerf.recovery.prepared import PreparedModel
+from kerf.recovery.rates import optimizer_for
 from kerf.recovery.step import Recipe
 from kerf.recovery.trainer import train
 from kerf.utils.console import Console
 from kerf.utils.files import atomic, cache_dir
 
 _CACHE_VERSION = 1
+_RATE = 2e-3
 _TRAINING_SHARE = 0.4
 """Training gets this share of a time limit, since the rest must do for compressing."""
 
@@ -39,9 +42,11 @@ def train_if_builtin(settings: Settings, job: Job, execution: Execution) -> None
             model.set_weights(devices.share(model.get_weights()))
             return
         augmentation = Augmentation(crop=bool(settings.augment), flip=bool(settings.augment))
-        recipe = Recipe("train", steps, settings.batch_size, 2e-3, 0.0, augmentation)
+        recipe = Recipe("train", steps, settings.batch_size, 0.0, augmentation)
+        prepared = PreparedModel.of(Compressed(job.net))
+        prepared.compile(optimizer_for(job, prepared, settings.batch_size, _RATE))
         deadline = execution.clock.deadline(_TRAINING_SHARE)
-        losses = train(job, Compressed(job.net), recipe, execution, deadline)
+        losses = train(job, prepared, recipe, execution, deadline)
     if path and len(losses) == steps and not devices.worker:
         try:
             with atomic(path) as draft:

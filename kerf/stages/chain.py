@@ -1,7 +1,7 @@
 """A chain takes a model through its learners, one after another, and through one recovery."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
@@ -19,7 +19,8 @@ from kerf.learners.base import BaseLearner, Levels, Planner
 from kerf.learners.registry import LAST, find_chain, find_learner, learner_class
 from kerf.nets.net import Net
 from kerf.recovery.compressed import Compressed
-from kerf.recovery.fine_tuning import RecoveryOptions, joined, recover
+from kerf.recovery.fine_tuning import LABEL, RecoveryOptions, is_unharmed, joined, recover
+from kerf.recovery.prepared import PreparedModel
 from kerf.rl_agents.experience import Experience, SavedAgent, read_agents
 from kerf.rl_agents.problem import Trial
 from kerf.run.report import describe_stage
@@ -32,11 +33,18 @@ _BEFORE_ROUNDING = 0.75
 
 Masks are still moving then and BatchNorm is still there, and a grid could follow neither.
 """
+_LOOK_AT_THE_DATA = (
+    "Look for extreme values in the data, and check --input_scale and --input_offset."
+)
 
 
 @dataclass(frozen=True)
 class Compression:
+    prepared: PreparedModel
     compressed: Compressed
+    """This is the refitted net, or after `Chain.fit` the better of that and the trained one."""
+    job: Job
+    execution: Execution
     plan: Plan
     stages: list[StageReport]
     recovery: RecoveryReport
@@ -52,11 +60,16 @@ class Chain:
         job: Job,
         deployment: Deployment,
         execution: Execution,
+        own_loop: bool = False,
     ) -> None:
+        """With `own_loop` the user trains the prepared model, and the chain trains nothing."""
+        self.own_loop = own_loop
+        self.before_long_work: Callable[[], None] = lambda: None
+        """This is called before each search and each training."""
         self.job, self.deployment, self.execution = job, deployment, execution
         self._settings, self._entries = settings, find_chain(str(settings.learner))
         self._search, self._recovery = search_options(settings), settings.pick(RecoveryOptions)
-        self.steps = self._recovery.steps(job)
+        self.steps = settings.finetune_steps or 0 if own_loop else self._recovery.steps(job)
         self._given: dict[str, Levels | None] = dict.fromkeys(self._entries)
         if plan is not None:
             self._given = dict(zip(self._entries, (s.levels for s in plan.stages), strict=True))
@@ -65,10 +78,6 @@ class Chain:
         for agent in saved.values():
             self._search = replace(self._search, ddpg_state=agent.state)
         planners = self._checked_planners()
-        if any(p.has_new_levels and self._entries[p.name].searching(p.budgets) for p in planners):
-            # A checkpoint of the first release holds scores by the places of other levels.
-            self.execution = execution.section("levels2")
-            planners = self._checked_planners()
         self.first = planners[0]
         self._settings = replace(settings, **self.first.stage_options())
         self._experience = {name: Experience() for name in self._entries}
@@ -104,7 +113,7 @@ class Chain:
         kind, rollouts = learner_class(name), self.rollouts(job)
         options = self._settings.pick(
             kind.Options,
-            finetune_steps=self.steps,
+            finetune_steps=self.steps or self.own_loop,
             rollouts=rollouts,
             ddpg_state=self._search.ddpg_state,
         )
@@ -118,11 +127,10 @@ class Chain:
         path, found = Path(str(self._settings.agent)), False
         for planner in planners:
             agent, units = saved.get(planner.name), [unit.name for unit in planner.units]
-            grown = planner.has_new_levels or planner.job.net.origin is not None
             if agent and (self._search.starts_trained or agent.units == units):
                 self._experience[planner.name] = agent.experience(path, self._search.ddpg.hidden)
                 found = True
-            elif agent and grown and set(agent.units) < set(units):
+            elif agent and set(agent.units) < set(units):
                 self.execution.console.warn(
                     f"The agent in {path} knows only some of what {planner.name} now searches, so "
                     "the search starts without it."
@@ -148,6 +156,7 @@ class Chain:
         )
         # Fine-tuning wins more from a second than the search does.
         time_share = 0.3 if self.steps else 0.6
+        self.before_long_work()
         with self.execution.console.timed("search"):
             found = search(planner, self._search, rollouts, experience, time_share, budget)
         if experience.actor:
@@ -157,9 +166,9 @@ class Chain:
         return found
 
     def run(self) -> Compression:
-        return self.realise(*self.plan(self.first), self.steps)
+        return self.fit(self.prepare(*self.plan(self.first), self.steps))
 
-    def realise(
+    def prepare(
         self, levels: Levels, trials: Sequence[Trial], steps: int, section: str = ""
     ) -> Compression:
         """Carry out the first planner's levels and any later stages, in a checkpoint section."""
@@ -176,20 +185,24 @@ class Chain:
         return compression
 
     def _through(self, given: Mapping[str, Levels | None], steps: int, section: str) -> Compression:
-        console, stages, entries = self.execution.console, [], []
+        console, stages, entries = self.execution.console, list[Stage](), list[StageReport]()
         name = next(iter(given))
         learner = self.first.first_learner(name) or self._learner(name, self.job, name)
         compressed: Compressed | None = None
-        earlier: RecoveryReport | None = None
+        earlier: RecoveryReport = {"steps": 0}
+
+        def prepared(steps: int, section: str) -> Compression:
+            assert compressed is not None
+            execution, plan = learner.execution.section(section), Plan(tuple(stages))
+            model = self._prepared(learner, compressed, stages[-1].levels, steps)
+            return Compression(model, compressed, learner.source, execution, plan, entries, earlier)
+
         for index, (name, levels) in enumerate(given.items()):
             entry, part = find_learner(name), f"{section}stage{index}"
             if compressed is not None:
-                if entry.place == LAST:
-                    early = int(_BEFORE_ROUNDING * steps)
-                    earlier, steps = (
-                        self._recover(learner, compressed, early, part, 0.0, 0.5),
-                        steps - early,
-                    )
+                if entry.place == LAST and not self.own_loop:
+                    tuned = self.fit(prepared(early := int(_BEFORE_ROUNDING * steps), part), 0.5)
+                    compressed, earlier, steps = tuned.compressed, tuned.recovery, steps - early
                 learner = self._learner(name, self.job.with_net(compressed.net), part)
             levels, trials = self.plan(learner) if levels is None else (levels, ())
             learner.check(levels if self._given.get(name) else {})
@@ -197,36 +210,60 @@ class Chain:
                 _note_unnamed(learner, levels, is_last=index == len(given) - 1)
             with console.timed("apply"):
                 compressed = _on_top_of(compressed, learner.apply(levels))
-            _check_finite(name, self.job.net, compressed.net)
+            check_finite(name, self.job.net, compressed.net, _LOOK_AT_THE_DATA)
             options = {option: getattr(self._settings, option) for option in entry.options}
-            options = {option: value for option, value in options.items() if value is not None}
-            stages.append(Stage(name, options, levels))
-            entries.append(
-                (describe_stage(learner, levels, self._search.search, trials), compressed.figures)
-            )
-        assert compressed is not None
-        steps = steps if entry.fine_tunes or self._recovery.finetune_steps else 0
-        settled = (earlier or {}).get("divergence_after", 0.0)
-        recovery = joined(
-            earlier, self._recover(learner, compressed, steps, section, settled, 0.95)
-        )
-        if compressed.finish is not None:
-            with console.timed("recover"):
-                compressed.finish()
-        reports = [cast(StageReport, {**report, **figures}) for report, figures in entries]
-        return Compression(compressed, Plan(tuple(stages)), reports, recovery)
+            stages.append(Stage(name, {k: x for k, x in options.items() if x is not None}, levels))
+            described = describe_stage(learner, levels, self._search.search, trials)
+            entries.append(cast(StageReport, {**described, **compressed.figures}))
+        return prepared(steps if entry.fine_tunes or self._recovery.finetune_steps else 0, section)
 
     def _learner(self, name: str, job: Job, section: str) -> BaseLearner:
         learner = self._planner(name, job, self._budgets(name), self.execution.section(section))
         assert isinstance(learner, BaseLearner)
         return learner
 
-    def _recover(
-        self, learner: BaseLearner, compressed: Compressed, steps: int, section: str, *timing: float
-    ) -> RecoveryReport:
-        execution = learner.execution.section(section)
-        with execution.console.timed("recover"):
-            return recover(learner.source, compressed, steps, self._recovery, execution, *timing)
+    def _prepared(
+        self, learner: BaseLearner, refitted: Compressed, levels: Levels, steps: int
+    ) -> PreparedModel:
+        with self.execution.console.timed("recover"):
+            if not (self.own_loop or (steps and self._is_worth_training(learner.source, refitted))):
+                return PreparedModel.of(refitted)
+            return PreparedModel.of(learner.for_training(refitted, levels, steps), steps)
+
+    def _is_worth_training(self, job: Job, refitted: Compressed) -> bool:
+        execution, unasked = self.execution, self._recovery.finetune_steps is None
+        if not refitted.net.model.trainable_weights:
+            return False
+        # Getting ready takes about as long as applying the plan did.
+        if execution.must_stop(1.5 * execution.console.seconds.get("apply", 0.0)):
+            execution.clock.shorten(LABEL)
+            return False
+        if unasked and execution.devices.share(is_unharmed(job, refitted)):
+            execution.console.say(
+                "The model lost too little to fine-tune. --finetune_steps insists."
+            )
+            return False
+        return True
+
+    def fit(self, compression: Compression, time_share: float = 0.95) -> Compression:
+        """Train the prepared model for the steps of its schedule, if it has any."""
+        prepared, refitted, earlier = (
+            compression.prepared,
+            compression.compressed,
+            compression.recovery,
+        )
+        if self.own_loop or not prepared.steps.numpy():
+            return compression
+        self.before_long_work()
+        given = (self._recovery, compression.execution, earlier.get("divergence_after", 0.0))
+        with self.execution.console.timed("recover"):
+            report = recover(compression.job, refitted, prepared, *given, time_share)
+        prepared = prepared if report["kept"] else PreparedModel.of(refitted)
+        best = prepared.compressed(refitted.net)
+        best = replace(best, hints=refitted.hints, rate_factor=refitted.rate_factor)
+        return replace(
+            compression, prepared=prepared, compressed=best, recovery=joined(earlier, report)
+        )
 
 
 def _note_unnamed(learner: BaseLearner, levels: Levels, is_last: bool) -> None:
@@ -243,15 +280,14 @@ def _note_unnamed(learner: BaseLearner, levels: Levels, is_last: bool) -> None:
         )
 
 
-def _check_finite(name: str, original: Net, net: Net) -> None:
+def check_finite(name: str, original: Net, net: Net, advice: str) -> None:
     for path, weight in net.weights.items():
         # An original may hold infinities on purpose, such as those of a mask.
         if not _is_finite(weight) and (
             path not in original.weights or _is_finite(original.weights[path])
         ):
             raise KerfError(
-                f"{name} gave {path!r} values that are not finite, so there is no result. Look "
-                "for extreme values in the data, and check --input_scale and --input_offset."
+                f"{name} gave {path!r} values that are not finite, so there is no result. {advice}"
             )
 
 

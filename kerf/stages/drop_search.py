@@ -63,7 +63,7 @@ def _smallest_within(chain: Chain, budgets: Budgets) -> tuple[Compression, list[
         start = time.perf_counter()
         place = _next_place(low, high, seen, allowed) if number < _TRIES else 0.0
         found = chain.plan(chain.first, execution.devices.share(math.exp(place)), rollouts)
-        latest = chain.realise(*found, chain.steps, f"try{number}")
+        latest = chain.fit(chain.prepare(*found, chain.steps, f"try{number}"))
         drop = _judged(chain, latest, budgets)
         seen.append((place, drop.bound))
         tries.append({"share_of_8_bits": math.exp(place), **drop.figures()})

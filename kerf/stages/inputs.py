@@ -90,7 +90,7 @@ def load_inputs(
         task, data = _task(net, trial, data, options)
     for note in task.notes:
         console.warn(note)
-    job = Job(net, net, task, data, settings.pick(JobOptions))
+    job = Job(net, net, task, data, settings.pick(JobOptions), None if is_builtin else model)
     can_augment(net, settings.augment)
     _ = job.left_alone
     if min(settings.batch_size, len(data.train)) < devices.replicas:

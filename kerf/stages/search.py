@@ -28,14 +28,15 @@ def search_options(settings: Settings) -> SearchOptions:
 
 def default_rollouts(job: Job, options: SearchOptions) -> int:
     most = affordable_passes(job)
-    return min(most // 3, _TRAINED_ROLLOUTS) if options.starts_trained else most
+    usual = max(round(_TRAINED_ROLLOUTS * job.options.effort), 1)
+    return min(most // 3, usual) if options.starts_trained else most
 
 
 def affordable_passes(job: Job) -> int:
-    """Return as many as about two minutes of a CPU pay for."""
+    """Return as many as a minute or two pay for."""
     scoring = max(job.profile.flops * len(job.score_samples), 1)
     solving = 8 * solving_work(job) if is_large(job) else 0
-    return min(max(int(8e12 / (scoring + solving)), 30), 200)
+    return int(max(min(job.flops_in(80) / (scoring + solving), 200 * job.options.effort), 30))
 
 
 def search(

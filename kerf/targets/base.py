@@ -56,8 +56,6 @@ class Target:
     """It runs on other hardware, and its compiler estimates the time."""
     untimed = "it is for download and has no runtime to time"
     """This says why --keep_latency is refused, if the file is neither timed nor simulated."""
-    has_new_levels = False
-    """It has other widths or sparsities than it had in the first release."""
     restores_model = False
     """The Keras model can be read back from the file."""
     advice = "Prune or quantize further."

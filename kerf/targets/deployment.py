@@ -31,8 +31,6 @@ from kerf.utils.files import size_on_disk
 
 _NOTHING = Workload(False, 1, 1, 1, 1)
 """Its time is that of the call alone, which a whole model pays only once."""
-_SHORT_PASS, _MOST_IN_A_SHORT_PASS = 2e10, 20_000
-"""These FLOPs and these samples each take about a second."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +76,7 @@ class Deployment:
     def _for_costs(self, quantized: Quantized) -> Quantized:
         """Ranges seldom change a file's size or time, so these get no long pass over the data."""
         samples = len(self._job.data.train)
-        is_short = self._job.affordable(_SHORT_PASS, 0, _MOST_IN_A_SHORT_PASS) >= samples
+        is_short = self._job.affordable(0.2, 0, 20_000) >= samples
         return quantized if is_short else replace(quantized, training=None)
 
     def trial(self, net: Net, quantized: Quantized | None = None) -> TrialExport:

@@ -23,6 +23,8 @@ class ExportNotes:
     rounds_activations: bool = False
     integers_demanded: bool = False
     """The target or a flag rules out float activations, so a value output has a step's error."""
+    float_variant: bytes | None = None
+    """This is the file before it got its integers. It has the original's size and speed."""
     int8_variant: bytes | None = None
     """The file is timed against this one, which has its 4-bit kernels stored at 8 bits."""
     budgeted_bytes: int | None = None

@@ -21,6 +21,8 @@ DEFAULT = LiteRT.name
 """Sizes, times and drops are this file's unless --deploy names another."""
 ANY_WIDTH = Packed.name
 """A budget in bits is for this file unless --deploy names another, as it stores every width."""
+SPARE = KerasFile
+"""This is written unasked after training, and where no other format can hold the model."""
 FOR_RAM = Micro.name
 """--max_ram is for this file unless --deploy names another."""
 

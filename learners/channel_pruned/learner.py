@@ -26,7 +26,7 @@ from kerf.nets.tree import Hook
 from kerf.recovery.compressed import Compressed
 from kerf.recovery.hints import Hint, stage_ends
 from kerf.refit.elimination import without_rows
-from kerf.refit.refitter import Effort, Fit, Refitter, within_constraint
+from kerf.refit.refitter import Fit, Purpose, Refitter, within_constraint
 from kerf.refit.statistics import Statistics
 from kerf.rl_agents.problem import starts_trained
 from kerf.utils.arrays import Array
@@ -68,10 +68,6 @@ class ChannelPruned(BaseLearner):
         self.for_ram = bool(self.budgets.max_ram) and not self.budgets.keep_latency
         self._refits = self.options.channel_criterion != "l1"
         self._alone: dict[tuple[int, int], Score] = {}
-
-    @property
-    def has_new_levels(self) -> bool:
-        return self.coupling.trace.has_new_rules
 
     @cached_property
     def _channels(self) -> ChannelSpace:
@@ -261,7 +257,7 @@ class ChannelPruned(BaseLearner):
         free = [k.path for k in self.job.kernels if k.layer_path not in self.job.left_alone]
         refitter = Refitter(self.job, self.calibration, self.execution)
 
-        def solve(effort: Effort, kernel: Kernel, matrix: Array, statistics: Statistics) -> Fit:
+        def solve(purpose: Purpose, kernel: Kernel, matrix: Array, statistics: Statistics) -> Fit:
             return Fit(0 * matrix if kernel.path in dropped else matrix)
 
         refitter.in_order(net, free, solve, columns)

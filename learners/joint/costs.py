@@ -42,9 +42,7 @@ class JointCosts:
             shares.append(self.size(joint) / (budgets.max_bytes or _NO_LIMIT))
         return together(np.array(shares)) if self.ram else np.max(shares, axis=0)
 
-    def correct(
-        self, joint: JointPlan, size: int | None, share: float | None, ram: int = 0
-    ) -> bool:
+    def correct(self, joint: JointPlan, size: int | None, share: float | None, ram: int) -> bool:
         """Make the estimates exact for a plan's trial, and say whether it is within the budgets."""
         if size is not None:
             self.weights.fixed += size - float(self.size(joint))

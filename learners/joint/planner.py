@@ -11,6 +11,7 @@ import numpy as np
 from kerf.core.budgets import Budgets, require_room
 from kerf.core.errors import KerfError
 from kerf.core.execution import decided_by_chief, resumable
+from kerf.core.patterns import parse_pattern
 from kerf.core.quantized import FLOAT_BITS
 from kerf.core.space import Choice, Space, Unit
 from kerf.evaluation.job import Job
@@ -29,7 +30,6 @@ from kerf.learners.scorer import Scorer
 from kerf.nets.kernels import Kernel
 from kerf.nets.tree import Hook
 from kerf.refit.calibration import Calibration, is_large
-from kerf.refit.patterns import parse_pattern
 from kerf.rl_agents.baselines import same_share
 from kerf.rl_agents.rl_helper import RLHelper
 from kerf.targets.registry import ANY_WIDTH
@@ -116,11 +116,6 @@ class JointPlanner(Planner):
     @decided_by_chief
     def _block_times(self) -> list[list[float]]:
         return blocks.time_blocks(self.job, self._kernels, self.deployment).tolist()
-
-    @property
-    def has_new_levels(self) -> bool:
-        groups = self.channels is not None and self.channels.has_new_levels
-        return groups or self.deployment.target.has_new_levels or self._blocks is not None
 
     def stage_options(self) -> dict[str, Any]:
         return {"sparsity_pattern": self._pattern}
@@ -252,10 +247,7 @@ class JointPlanner(Planner):
 
     @resumable("trial")
     def _tried(self, choice: Choice) -> tuple[int | None, float | None, int]:
-        """Return the bytes, the share of the time and the RAM of a quick export.
-
-        The first release's checkpoints hold only the first two.
-        """
+        """Return the bytes, the share of the time and the RAM of a quick export."""
         joint, net = self._joint(choice), self.scorer.net
         self.load(choice)
         if self.channels:

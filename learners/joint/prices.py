@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from kerf.core.patterns import Unstructured, zeros_for
 from kerf.core.quantized import FLOAT_BITS
 from kerf.evaluation.job import Job
 from kerf.learners.channel_pruned import costs
@@ -12,7 +13,6 @@ from kerf.learners.joint.blocks import BlockSpeeds
 from kerf.learners.quantization.grids import nearest_grid
 from kerf.nets.channels.coupling import Coupling
 from kerf.nets.kernels import Kernel
-from kerf.refit.patterns import Unstructured, zeros_for
 from kerf.targets.base import Target
 from kerf.targets.deployment import Deployment
 from kerf.utils.arrays import Array
@@ -61,7 +61,7 @@ class Bytes:
         scores = np.square(matrix) / (np.square(matrix).mean(axis=1, keepdims=True) + 1e-30)
 
         def size(sparsity: float, bits: int) -> float:
-            pruned = matrix * Unstructured().keep(scores, zeros_for(sparsity, matrix.size))
+            pruned = matrix * Unstructured().keep(scores, zeros_for(sparsity, matrix.size)).numpy()
             run = 0 if self._target.has_one_scale(kernel) else None
             return self._target.kernel_bytes(
                 kernel, bits, lambda: nearest_grid(pruned, bits, run).integers

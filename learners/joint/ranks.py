@@ -11,7 +11,7 @@ from kerf.learners.low_rank import LowRank, factor_path, ranks_of, size_at, with
 from kerf.nets.channels.coupling import Coupling
 from kerf.nets.kernels import Kernel
 from kerf.nets.net import Net
-from kerf.refit.refitter import Effort
+from kerf.refit.refitter import Purpose
 from kerf.refit.statistics import Statistics
 from kerf.utils.arrays import Array, padded
 
@@ -67,19 +67,19 @@ class Ranks:
         }
 
     def matrix(self, kernel: Kernel, rank: int) -> Array:
-        return self._solvers[kernel.path](rank, Effort.ROLLOUT).matrix
+        return self._solvers[kernel.path](rank, Purpose.ROLLOUT).matrix
 
     def errors(self, place: int) -> Array:
         """Return the share of the table's energy that each level loses."""
         kernel, levels = self._kernels[self.rows[place]], self.units[place].levels
-        first, second = self._solvers[kernel.path](levels[1], Effort.ROLLOUT).details
+        first, second = self._solvers[kernel.path](levels[1], Purpose.ROLLOUT).details
         kept = np.cumsum(np.square(first).sum(axis=0) * np.square(second).sum(axis=1))
         lost = 1 - kept[np.array(levels[1:], int) - 1] / np.square(kernel.matrix()).sum()
         return np.maximum.accumulate([0, *np.maximum(lost, 1e-6)])
 
     def factored(self, net: Net, ranks: Array) -> Net:
         found = {
-            kernel.path: self._solvers[kernel.path](ranks[row], Effort.ROLLOUT).details
+            kernel.path: self._solvers[kernel.path](ranks[row], Purpose.ROLLOUT).details
             for row, kernel in self._kernels.items()
             if ranks[row]
         }

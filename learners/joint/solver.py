@@ -4,11 +4,10 @@ from functools import cached_property
 
 import numpy as np
 
+from kerf.core.patterns import Pattern, zeros_for
 from kerf.learners.quantization.grids import fit_grid
 from kerf.refit.admm import Pruner
 from kerf.refit.elimination import without_rows
-from kerf.refit.gptq import GPTQ
-from kerf.refit.patterns import Pattern, zeros_for
 from kerf.refit.statistics import Statistics
 from kerf.utils.arrays import Array
 
@@ -40,10 +39,6 @@ class JointSolver:
     def _pruner(self) -> Pruner:
         return Pruner(self._matrix, self._statistics, self._pattern)
 
-    @cached_property
-    def _gptq(self) -> GPTQ:
-        return GPTQ(self._statistics)
-
     def solve(self, sparsity: float, bits: int, noise: Array | None = None) -> Array:
         """If rounding would take too long, its `noise` on the whole matrix is added instead."""
         matrix, keep = self._matrix, None
@@ -55,7 +50,7 @@ class JointSolver:
             matrix = matrix + noise[:, self._kept] * (True if keep is None else keep)
         elif bits < 8:  # At 8 bits the rounding changes no plan's rank.
             run = 0 if self._one_scale else matrix.shape[1]
-            found = fit_grid(matrix, self._statistics, self._gptq, bits, run, False, keep)
+            found = fit_grid(matrix, self._statistics, bits, run, 0, keep)
             matrix = found.matrix()
         whole = np.zeros(self._shape, np.float32)
         whole[:, self._kept] = matrix

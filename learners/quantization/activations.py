@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from keras import layers
 
-from kerf.core.constraint import ActivationRange
 from kerf.core.ranges import Histogram
 from kerf.evaluation.fidelity import Fidelity, hooked_predict, unbounded_inputs
 from kerf.evaluation.job import Job
@@ -32,7 +31,7 @@ def trained_ranges(job: Job, compressed: Compressed) -> dict[str, tuple[float, f
     ranges = _activation_ranges(job, net, set(compressed.constraints))
     if compressed.integers_demanded:
         return ranges
-    rounded = replace(compressed, activations={p: ActivationRange(*x) for p, x in ranges.items()})
+    rounded = replace(compressed, activations=ranges)
     excess = Fidelity(job, False).excess(hooked_predict(net, rounded.hooks()), net.predict)
     return ranges if excess <= 1 else {}
 

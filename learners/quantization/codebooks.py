@@ -5,7 +5,7 @@ The values lie on an 8-bit grid, so that every runtime can hold the result as in
 
 import numpy as np
 
-from kerf.refit.gptq import GPTQ, Rounded, snap_to
+from kerf.refit.gptq import Rounded, gptq
 from kerf.refit.statistics import Statistics, block_product
 from kerf.utils.arrays import Array
 
@@ -13,19 +13,19 @@ _LLOYD_ROUNDS = 40
 """The centres start near their optimum, and a round costs only a binary search."""
 _STRETCHES = (1.0, 1.1, 1.2, 1.35)
 """GPTQ widens the weights, so wider codebooks than that of k-means are tried too."""
-_REFIT_WORK = 1e10
-"""A kernel that would take more multiplications than this keeps its first codebook."""
 
 
 def fit_codebook(
     matrix: Array,
     statistics: Statistics,
-    gptq: GPTQ,
     bits: int,
-    thorough: bool,
+    work: float,
     keep: Array | None = None,
 ) -> Rounded:
-    """Weights outside `keep` are zero, which takes one of the codes."""
+    """Weights outside `keep` are zero, which takes one of the codes.
+
+    A kernel keeps its first codebook if refitting that would take more multiplications than `work`.
+    """
     weights = statistics.diagonal[:, :, None] * statistics.importance[:, None, :]
     free = np.ones(matrix.shape, bool) if keep is None or not keep.any() else keep
     centres = weighted_k_means(matrix[free], weights[free], 2**bits - (keep is not None))
@@ -33,14 +33,13 @@ def fit_codebook(
     def rounded(values: Array) -> Rounded:
         scale = np.float32(max(np.abs(values).max() / 127, 1e-12))
         table = np.unique(np.rint(values / scale)).astype(np.float32)
-        found = gptq.round(matrix, np.full((1, 1, 1), scale), snap_to(table), 2 * thorough, keep)
+        found = gptq(matrix, statistics, np.full((1, 1, 1), scale), table, 2 * bool(work), keep)
         return Rounded(found.integers, found.scales, found.unrounded, table)
 
     def error(candidate: Rounded) -> float:
         return statistics.error(candidate.matrix(), matrix)
 
-    rounds = _REFIT_WORK / (matrix.size * matrix.shape[1] * len(centres))
-    if not thorough or statistics.is_diagonal or rounds < 1:
+    if statistics.is_diagonal or 2 * matrix.size * matrix.shape[1] * len(centres) > work:
         return rounded(centres)
     best = min((rounded(centres * stretch) for stretch in _STRETCHES), key=error)
     for _ in range(2 if bits <= 5 else 0):

@@ -50,7 +50,7 @@ def integers_pay(job: Job, kernels: Sequence[Kernel], deployment: Deployment) ->
     return integers <= 1.2 * floats
 
 
-def choose_outliers(job: Job, net: Net, kernels: Sequence[Kernel]) -> dict[str, Array]:
+def choose_outliers(job: Job, net: Net, kernels: Sequence[Kernel]) -> dict[str, list[int]]:
     """Return the kernels that can round their inputs, each with the inputs that stay float."""
     candidates, gains = _candidates(job, net, kernels)
     rounded = {k.path: tf.Variable(tf.ones(k.layout.shape[1]), trainable=False) for k in kernels}
@@ -78,7 +78,7 @@ def choose_outliers(job: Job, net: Net, kernels: Sequence[Kernel]) -> dict[str, 
         noisiest = noisiest or _noisiest(net, kernels, rounded, fidelity.batches[0])
         assign(apart, floats := noisiest[: max(2 * len(floats), 1)])
     kept = (path for path in candidates if path not in floats)
-    return {path: candidates[path][: None if path in apart else 0] for path in kept}
+    return {path: candidates[path][: None if path in apart else 0].tolist() for path in kept}
 
 
 def _noisiest(

@@ -2,12 +2,15 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from kerf.core.quantized import integer_limits
+from kerf.core.tensors import compiled
 from kerf.nets.kernels import Layout
-from kerf.refit.gptq import GPTQ, Rounded, snap_between
+from kerf.refit.gptq import Rounded, gptq
 from kerf.refit.statistics import Statistics
 from kerf.utils.arrays import Array
 
@@ -15,8 +18,8 @@ _CLIPS = np.geomspace(1, 0.15, 20, dtype=np.float32)
 """A grid may end at these shares of the largest weight. Only 2 bits want the smallest."""
 _STRETCHES = (1.0, 0.88, 1.07, 1.15, 1.25, 1.4)
 """GPTQ widens the weights, so its best scale is seldom that of plain rounding."""
-_THOROUGH_WORK = 2e10
-"""These multiplications are about a second, so a larger kernel tries fewer scales."""
+_FUSED = 500_000
+"""From this many weights on, XLA saves more time than it takes."""
 
 
 @dataclass(frozen=True)
@@ -60,27 +63,32 @@ class Sharing:
 
 
 def nearest_grid(matrix: Array, bits: int, run: int | None = None) -> Rounded:
-    """Round to nearest, for when only the size of the result matters."""
-    statistics = Statistics.identity(matrix.shape)
-    run = matrix.shape[1] if run is None else run
-    return fit_grid(matrix, statistics, GPTQ(statistics), bits, run, thorough=False)
+    """Round to nearest, with no calibration."""
+    run, (low, high) = matrix.shape[1] if run is None else run, integer_limits(bits)
+    clips = _CLIPS[: 1 if bits == 8 else None]
+    scales = _clipped_scales(matrix, Statistics.identity(matrix.shape), bits, run, clips)
+    counts = matrix / scales
+    return Rounded(np.clip(np.rint(counts, counts), low, high, counts).astype(np.int8), scales)
 
 
 def fit_grid(
     matrix: Array,
     statistics: Statistics,
-    gptq: GPTQ,
     bits: int,
     run: int,
-    thorough: bool,
+    work: float,
     keep: Array | None = None,
 ) -> Rounded:
-    """Search the clipping range, then round with GPTQ. `run` is that of `Sharing`."""
+    """Search the clipping range, then round with GPTQ. `run` is that of `Sharing`.
+
+    If that takes fewer multiplications than `work`, the rest goes to more scales and to descent.
+    """
     low, high = integer_limits(bits)
-    snap, scales = snap_between(low, high), _clipped_scales(matrix, statistics, low, high, run)
-    if not thorough or statistics.is_diagonal:
-        return gptq.round(matrix, scales, snap, keep=keep)
-    affordable = _THOROUGH_WORK / (matrix.size * matrix.shape[1])
+    allowed = np.arange(low, high + 1)
+    scales = _clipped_scales(matrix, statistics, bits, run, _CLIPS[: 4 if bits > 6 else None])
+    if not work or statistics.is_diagonal:
+        return gptq(matrix, statistics, scales, allowed, keep=keep)
+    affordable = work / (matrix.size * matrix.shape[1])
     stretches = np.array(_STRETCHES[: max(int(affordable), 1)], np.float32)
     groups, inputs, outputs = matrix.shape
     # The columns are independent, so all candidates are rounded side by side.
@@ -88,7 +96,8 @@ def fit_grid(
     scales = np.broadcast_to(scales, (groups, scales.shape[1], outputs))
     candidates = np.concatenate([scales * stretch for stretch in stretches], axis=2)
     keep = None if keep is None else np.tile(keep, len(stretches))
-    tried = gptq.round(tiled, candidates, snap, 3 if affordable > 1 else 0, keep)
+    tried = gptq(tiled, statistics, candidates, allowed, 3 if affordable > 1 else 0, keep)
+    assert tried.unrounded is not None
     errors = statistics.energy(tried.matrix() - tiled).reshape(groups, -1, outputs)
     if not run:
         total = (errors * statistics.importance[:, None, :]).sum(axis=(0, 2), keepdims=True)
@@ -106,20 +115,33 @@ def fit_grid(
     return Rounded(integers, scales * gain, unrounded * gain)
 
 
-def _clipped_scales(matrix: Array, statistics: Statistics, low: int, high: int, run: int) -> Array:
+def _clipped_scales(
+    matrix: Array, statistics: Statistics, bits: int, run: int, clips: Array
+) -> Array:
     """Return the scales that round to nearest best, with each input weighted by its variance."""
-    groups, inputs, outputs = matrix.shape
+    (groups, inputs, outputs), (low, high) = matrix.shape, integer_limits(bits)
     runs = matrix.reshape(groups, -1, run or inputs, outputs)
     weights = statistics.diagonal.reshape(groups, -1, run or inputs, 1)
     axes = (2,) if run else (0, 1, 2, 3)
     if not run:
         weights = weights * statistics.importance[:, None, None, :]
-    widest = np.maximum(runs / high, runs / low).max(axis=axes, keepdims=True)
+    scales = np.maximum(runs.max(axes, keepdims=True) / high, runs.min(axes, keepdims=True) / low)
     # A channel of zeros still needs a scale, and runtimes refuse those that are nearly zero.
-    widest = np.maximum(widest, max(1e-6 * float(widest.max()), 1e-12))
-    snap, errors = snap_between(low, high), []
-    for clip in _CLIPS[: 4 if high > 31 else None]:
-        missed = runs - snap(runs / (widest * clip)) * (widest * clip)
-        errors.append((weights * np.square(missed)).sum(axis=axes, keepdims=True))
-    scales = (widest * _CLIPS[np.argmin(errors, axis=0)])[:, :, 0]
-    return np.repeat(scales, run, axis=1) if 0 < run < inputs else scales
+    scales = np.maximum(scales, max(1e-6 * float(scales.max()), 1e-12))
+    if len(clips) > 1:
+        given = (runs, weights, scales, clips, np.array([low, high], np.float32))
+        errors = _clipping_errors(*given, axes=axes, xla=matrix.size > _FUSED)
+        scales *= clips[np.argmin(errors, axis=0)]
+    return np.repeat(scales[:, :, 0], run, axis=1) if 0 < run < inputs else scales[:, :, 0]
+
+
+@compiled
+def _clipping_errors(
+    runs: Any, weights: Any, widest: Any, clips: Any, limits: Any, axes: tuple[int, ...]
+) -> Any:
+    def error(clip: Any) -> Any:
+        counts = tf.floor(runs / (widest * clip) + 0.5)
+        missed = runs - tf.clip_by_value(counts, limits[0], limits[1]) * (widest * clip)
+        return tf.reduce_sum(weights * tf.square(missed), axes, keepdims=True)
+
+    return tf.map_fn(error, clips, parallel_iterations=1)

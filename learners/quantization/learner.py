@@ -7,29 +7,30 @@ from functools import cached_property, partial
 import numpy as np
 
 from kerf.core.budgets import budget_report
-from kerf.core.constraint import ActivationRange, Constraint, Mask
 from kerf.core.execution import decided_by_chief, resumable
 from kerf.core.quantized import FLOAT_BITS
 from kerf.core.report import LearnerFigures
 from kerf.core.space import Space, Unit
+from kerf.evaluation.fidelity import Fidelity
 from kerf.evaluation.job import Job
 from kerf.learners.base import Levels
 from kerf.learners.kernel_learner import KernelLearner, Solver
 from kerf.learners.quantization.activations import trained_ranges
 from kerf.learners.quantization.budgets import bit_space, check_budgets, out_of_reach
 from kerf.learners.quantization.codebooks import fit_codebook
-from kerf.learners.quantization.constraints import Codebook, Grid
 from kerf.learners.quantization.dynamic import choose_outliers, integers_pay
 from kerf.learners.quantization.grids import Sharing, fit_grid, nearest_grid
-from kerf.learners.quantization.trimming import shorten_floats, trim
+from kerf.learners.quantization.trimming import fit_into_bytes, shorten_floats
 from kerf.nets.folding import fold_batch_norms
 from kerf.nets.kernels import Kernel, find_kernels
 from kerf.nets.net import Net
 from kerf.recovery.compressed import Compressed
-from kerf.recovery.trainer import project
-from kerf.refit.calibration import is_large
-from kerf.refit.gptq import GPTQ, Rounded
-from kerf.refit.refitter import Effort, Fit
+from kerf.recovery.constraint import Constraint, project
+from kerf.recovery.levels import Codebook, Grid
+from kerf.recovery.masks import mask_of
+from kerf.refit.gptq import Rounded
+from kerf.refit.importances import damage_by_kernel
+from kerf.refit.refitter import Fit, Purpose
 from kerf.refit.statistics import Statistics
 from kerf.utils.arrays import Array
 
@@ -41,6 +42,8 @@ _TRAINING_ROOM = 0.005
 """This share of --max_bytes is kept free for the entropy that fine-tuning adds."""
 _ROLLOUT_WORK = 3e7
 """A roll-out can afford the final rounding for a kernel that takes fewer multiplications."""
+_ROUGH = 0.25
+"""Rounding 8-bit weights to nearest may take this share of the error that a file is allowed."""
 _PADDING = 16
 """Aligning a tensor may add this many bytes."""
 
@@ -64,9 +67,6 @@ class UniformQuant(KernelLearner):
         super().prepare()
         self._target = self.deployment.target
         check_budgets(self.budgets, self._target, self._codebooks)
-        self._for_entropy = self.deployment.requested and self._target.entropy_coded
-        self._shortens = self.deployment.requested and self._target.codes_floats
-        self._trims = self.deployment.requested and self._target.follows_values
         self._folded: list[str] = []
         asked = self.options.activation_scales
         free = asked == "by-model" or (not asked and self.job.net.from_hub and self._rounds)
@@ -84,10 +84,6 @@ class UniformQuant(KernelLearner):
             least = self.deployment.file_bytes(trial.net, trial.quantized(self.job))
             if least > most:
                 raise out_of_reach(most, least + _PADDING * len(self.kernels), self._target)
-
-    @property
-    def has_new_levels(self) -> bool:
-        return self._target.has_new_levels
 
     @property
     def _rounds(self) -> bool:
@@ -122,19 +118,18 @@ class UniformQuant(KernelLearner):
         return None if level in (*range(2, 9), FLOAT_BITS) else rule
 
     def solver(self, kernel: Kernel, matrix: Array, statistics: Statistics) -> Solver:
-        args, run = (matrix, statistics, GPTQ(statistics)), self._sharing(kernel).run
         keep = kernel.to_matrix(self.nonzero[kernel.path]) if kernel.path in self.nonzero else None
-        fit = fit_codebook if self._codebooks else partial(fit_grid, run=run)
+        fit = fit_codebook if self._codebooks else partial(fit_grid, run=self._sharing(kernel).run)
 
-        def solve(level: float, effort: Effort) -> Fit:
-            thorough = effort is not Effort.ROLLOUT or matrix.size * matrix.shape[1] < _ROLLOUT_WORK
-            found = fit(*args, int(level), thorough=thorough, keep=keep)
-            # These are held for every kernel at once, and only fine-tuning needs them all.
-            details = vars(found) | {"integers": found.integers.astype(np.int8)}
-            if not self.options.finetune_steps:
-                details["unrounded"] = None
-                details |= {} if effort is Effort.ROLLOUT or self._codebooks else {"integers": None}
-            return Fit(found.matrix(), details)
+        def solve(level: float, purpose: Purpose) -> Fit:
+            thorough = (
+                purpose is not Purpose.ROLLOUT or matrix.size * matrix.shape[1] < _ROLLOUT_WORK
+            )
+            work = self.job.flops_in(0.2) if thorough else 0
+            found = fit(matrix, statistics, int(level), work=work, keep=keep)
+            # These are held for every kernel at once, and only training needs the floats.
+            unrounded = found.unrounded if self.options.finetune_steps else None
+            return Fit(found.matrix(), vars(found) | {"unrounded": unrounded})
 
         return solve
 
@@ -145,7 +140,8 @@ class UniformQuant(KernelLearner):
     def _constraint(self, kernel: Kernel, rounded: Rounded, bits: int) -> Constraint:
         scales = kernel.from_matrix(np.broadcast_to(rounded.scales, kernel.layout.shape))
         sharing = self._sharing(kernel)
-        return Grid(sharing.shape, sharing.compact(scales), bits)
+        scales = sharing.compact(scales)
+        return Grid(sharing.shape, sharing.shared, bits).holding(np.zeros_like(scales), scales)
 
     def rankings(self) -> Mapping[str, list[Array]]:
         """Aim at one scale for the whole model: halving a kernel's levels doubles its scale."""
@@ -188,29 +184,40 @@ class UniformQuant(KernelLearner):
         if self.is_dynamic:
             compressed = replace(compressed, dynamic=self._outliers(compressed))
             compressed.figures["activation_bits"] = 8 if compressed.dynamic else FLOAT_BITS
-        elif self.options.finetune_steps and compressed.activations is not None:
-            ranges = self._trained_ranges(compressed).items()
-            compressed = replace(
-                compressed, activations={p: ActivationRange(*x) for p, x in ranges}
-            )
-        return self._within_bytes(compressed)
+        return compressed
+
+    def for_training(self, refitted: Compressed, levels: Levels, steps: int) -> Compressed:
+        start = super().for_training(refitted, levels, steps)
+        if refitted.most_bytes and self._target.entropy_coded:
+            fit_into_bytes(self.source, start, self.deployment, _TRAINING_ROOM)
+        if refitted.activations is None:
+            return start
+        return replace(start, activations=self._trained_ranges(refitted))
 
     def _rounded(self, levels: Levels) -> Compressed:
-        if (
-            self.is_dynamic
-            and is_large(self.source)
-            and not self._codebooks
-            and min(levels.values(), default=8) >= 8
-        ):
-            # The activations' rounding outweighs what minutes of refitting would save.
-            return self.round_to_nearest(
-                {k.path: int(levels.get(k.name, FLOAT_BITS)) for k in self.kernels}
-            )
-        net, details = self.refit({name: x for name, x in levels.items() if x != FLOAT_BITS})
-        # By place, since the first release's checkpoints have other names for these fields.
-        fits = {path: Rounded(*fields.values()) for path, fields in details.items()}
-        bits = {k.path: int(levels[k.name]) for k in self.kernels if k.path in fits}
-        return self._compressed(net, fits, bits)
+        levels = {name: int(bits) for name, bits in levels.items() if bits != FLOAT_BITS}
+        bits = {k.path: int(levels[k.name]) for k in self.kernels if k.name in levels}
+        net, fits = None, dict[str, Rounded]()
+        if set(bits.values()) == {8} and not self._codebooks:
+            net, fits = self._nearest(bits)
+            rough = self._too_rough(net, list(bits))
+            levels = {k.name: 8 for k in self.kernels if k.path in rough}
+            for path in rough:
+                net.weights[path].assign(self.source.net.weights[path].value)
+        net, details = self.refit(levels, net)
+        return self._compressed(net, fits | {p: Rounded(**x) for p, x in details.items()}, bits)
+
+    @decided_by_chief
+    def _too_rough(self, net: Net, paths: list[str]) -> list[str]:
+        """Return the fewest of these kernels that cause the error beyond what may be left."""
+        with self.execution.console.timed("calibrate"):
+            fidelity = Fidelity(self.source, demanded=False)
+            if (excess := fidelity.excess(net.predict, self.source.net.predict)) <= _ROUGH:
+                return []
+            damages = damage_by_kernel(self.source, net, paths)
+        ranked = sorted(paths, key=damages.__getitem__)
+        left = np.cumsum([damages[path] for path in ranked])
+        return ranked[int(np.searchsorted(left, left[-1] * _ROUGH / excess)) :]
 
     @decided_by_chief
     def _trained_ranges(self, compressed: Compressed) -> dict[str, tuple[float, float]]:
@@ -218,7 +225,7 @@ class UniformQuant(KernelLearner):
             return trained_ranges(self.source, compressed)
 
     @decided_by_chief
-    def _outliers(self, compressed: Compressed) -> dict[str, Array] | None:
+    def _outliers(self, compressed: Compressed) -> dict[str, list[int]] | None:
         kernels = [
             k for k in find_kernels(compressed.net)[0] if k.path in (compressed.dynamic or ())
         ]
@@ -228,60 +235,40 @@ class UniformQuant(KernelLearner):
         with self.execution.console.timed("calibrate"):
             return choose_outliers(self.source, compressed.net, kernels) or None
 
-    def _within_bytes(self, compressed: Compressed) -> Compressed:
-        if not self._trims:
-            return compressed
-        if self._for_entropy:
-            self._fit_into_bytes(compressed, _TRAINING_ROOM if self.options.finetune_steps else 0.0)
-        return replace(compressed, finish=partial(self._fit_into_bytes, compressed, 0))
-
-    def _fit_into_bytes(self, compressed: Compressed, room: float) -> None:
-        def measure() -> int:
-            return self.deployment.file_bytes(compressed.net, compressed.quantized(self.job))
-
-        if self._shortens:
-            shorten_floats(compressed)
-        if limit := self.budgets.max_bytes:
-            gone = trim(compressed, self.calibration.diagonals, measure, (1 - room) * limit)
-            compressed.figures["trimmed"] = compressed.figures.get("trimmed", 0) + gone
-
     def round_to_nearest(self, bits: Mapping[str, int]) -> Compressed:
         """Round these kernels, by path, with no calibration: for a trial of size and speed."""
+        return self._compressed(*self._nearest(bits), bits)
+
+    def _nearest(self, bits: Mapping[str, int]) -> tuple[Net, dict[str, Rounded]]:
         net, fits = self.source.net.copy(), {}
         for kernel in self.source.kernels:
             if bits.get(kernel.path, FLOAT_BITS) != FLOAT_BITS:
                 found = nearest_grid(kernel.matrix(), bits[kernel.path], self._sharing(kernel).run)
                 net.weights[kernel.path].assign(kernel.from_matrix(found.matrix()))
                 fits[kernel.path] = found
-        return self._compressed(net, fits, bits)
+        return net, fits
 
     def _compressed(
         self, net: Net, fits: Mapping[str, Rounded], bits: Mapping[str, int]
     ) -> Compressed:
         kernels, masks = [k for k in self.kernels if k.path in fits], dict(self.nonzero)
         constraints = {k.path: [self._constraint(k, fits[k.path], bits[k.path])] for k in kernels}
-        if self._trims and self.budgets.max_bytes and not self._codebooks:  # For trimming.
+        trims = self.deployment.requested and self._target.follows_values
+        if (most_bytes := self.budgets.max_bytes if trims else None) and not self._codebooks:
             masks = {k.path: np.ones(k.variable.shape, bool) for k in kernels} | masks
         for path, keep in masks.items():
-            constraints.setdefault(path, []).append(Mask(keep))
-        project(net, constraints)
-        activations: dict[str, ActivationRange] | None = None
+            constraints.setdefault(path, []).append(mask_of(keep))
+        ruled = (k.path for k in kernels if k.variable.constraint)
+        project(net.weights, {path: constraints[path] for path in (*masks, *ruled)})
+        activations: dict[str, tuple[float, float]] | None = None
         dynamic, wide = None, self.options.activation_bits == 16
         if self.is_dynamic:
             dense = (k for k in kernels if k.source and k.kind in ("dense", "embedding"))
-            dynamic = {k.path: np.zeros(0, int) for k in dense if k.layout.shape[0] == 1}
+            dynamic = {k.path: list[int]() for k in dense if k.layout.shape[0] == 1}
         elif self._rounds and fits:
             activations = {}
-
-        def unround() -> None:
-            # From the middle of its cell, a weight would need many steps to reach another level.
-            for kernel in kernels:
-                found = fits[kernel.path]
-                gap = 1.0 if found.table is None else np.diff(found.table).max(initial=1.0)
-                reach = 0.49 * gap * found.scales
-                start = np.clip(found.unrounded - found.matrix(), -reach, reach)
-                net.weights[kernel.path].assign(kernel.from_matrix(found.matrix() + start))
-
+        starts = ((k, fits[k.path]) for k in kernels if fits[k.path].unrounded is not None)
+        unrounded = {k.path: k.from_matrix(_within_cells(found)) for k, found in starts}
         average = sum(k.size * bits[k.path] for k in kernels) / max(sum(k.size for k in kernels), 1)
         asked = self.budgets.average_bits
         figures: LearnerFigures = {
@@ -291,12 +278,26 @@ class UniformQuant(KernelLearner):
             "folded": self._folded,
         }
         compressed = Compressed(
-            net, constraints, figures, unround, activations, _RATE_FACTOR, dynamic=dynamic
+            net,
+            constraints,
+            figures,
+            unrounded,
+            activations,
+            _RATE_FACTOR,
+            most_bytes=most_bytes,
+            dynamic=dynamic,
+            activation_bits=16 if wide else 8,
+            integers_demanded=self.options.activation_scales != "by-model",
         )
-        if self._shortens:
-            shorten_floats(compressed)
-        demanded = self.options.activation_scales != "by-model"
-        return replace(compressed, activation_bits=16 if wide else 8, integers_demanded=demanded)
+        shorten_floats(compressed, self.deployment)
+        return compressed
+
+
+def _within_cells(found: Rounded) -> Array:
+    """From the middle of its cell, a weight would need many steps to reach another level."""
+    gap = 1.0 if found.table is None else np.diff(found.table).min(initial=255.0)
+    reach, rounded = 0.49 * gap * found.scales, found.matrix()
+    return rounded + np.clip(found.unrounded - rounded, -reach, reach)
 
 
 class NonUniformQuant(UniformQuant):
@@ -307,7 +308,8 @@ class NonUniformQuant(UniformQuant):
 
     def _constraint(self, kernel: Kernel, rounded: Rounded, bits: int) -> Constraint:
         assert rounded.table is not None
-        found = Codebook(rounded.table, float(rounded.scales.item()), kernel.path in self.nonzero)
-        if rule := kernel.variable.constraint:
-            found.keep_within(np.asarray(rule(kernel.from_matrix(rounded.matrix()))))
+        rule, has_zero = kernel.variable.constraint, kernel.path in self.nonzero
+        found = Codebook(len(rounded.table), float(rounded.scales.item()), has_zero, bool(rule))
+        weight = kernel.from_matrix(rounded.matrix())
+        found.holding(rounded.table).keep_within(rule(weight) if rule else weight)
         return found

@@ -1,15 +1,20 @@
 """Trimming brings a file whose size follows its values down to --max_bytes."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
 
-from kerf.core.constraint import Mask
-from kerf.learners.quantization.constraints import Grid
+from kerf.core.checkpoint import Checkpoint
+from kerf.evaluation.job import Job
 from kerf.nets.kernels import Kernel, find_kernels
 from kerf.recovery.compressed import Compressed
+from kerf.recovery.levels import Grid
+from kerf.recovery.masks import Mask
+from kerf.refit.calibration import Calibration
 from kerf.refit.statistics import Statistics
+from kerf.targets.deployment import Deployment
 from kerf.utils.arrays import Array
 
 _BITS_SAVED = 3.0
@@ -18,8 +23,28 @@ _MOST_TRIMMED = 0.25
 """Beyond this share of the nonzero weights the plan was wrong, and the run says so."""
 
 
-def shorten_floats(compressed: Compressed) -> None:
-    """Round the scales and the biases to 16 bits. The coder then spends nothing on the others."""
+def fit_into_bytes(
+    job: Job, compressed: Compressed, deployment: Deployment, room: float = 0
+) -> int:
+    """Make the last changes that the file's size calls for, and return the weights trimmed."""
+    shorten_floats(compressed, deployment)
+    if not compressed.most_bytes:
+        return 0
+
+    def measure() -> int:
+        return deployment.file_bytes(compressed.net, compressed.quantized(job))
+
+    if (size := measure()) <= (budget := (1 - room) * compressed.most_bytes):
+        return 0
+    unsaved = replace(deployment.execution, checkpoint=Checkpoint())
+    statistics = Calibration(job.with_net(compressed.net), unsaved).diagonals
+    return trim(compressed, statistics, measure, budget, size)
+
+
+def shorten_floats(compressed: Compressed, deployment: Deployment) -> None:
+    """Round the scales and the biases to 16 bits, where a coder then spends nothing on the rest."""
+    if not (deployment.requested and deployment.target.codes_floats):
+        return
 
     def short(values: Array) -> Array:
         return values.astype(ml_dtypes.bfloat16).astype(values.dtype)
@@ -37,6 +62,7 @@ def trim(
     statistics: Mapping[str, Statistics],
     measure: Callable[[], int],
     budget: float,
+    size: int,
 ) -> int:
     """Zero the least telling weights, as many of each kernel's, until the file fits.
 
@@ -53,7 +79,7 @@ def trim(
     ranks = [_ranks(kernel, statistics[kernel.path]) for kernel, _ in pairs]
     nonzero, share = sum(np.count_nonzero(weight) for weight, _ in starts), 0.0
     earlier = np.inf
-    while (over := measure() - budget) > 0:
+    while (over := size - budget) > 0:
         # Where the last zeros saved nothing, the next step is larger, so that this ends soon.
         share += max(8 * over / _BITS_SAVED / max(nonzero, 1), 0.001, share * (over >= earlier))
         earlier = over
@@ -61,6 +87,7 @@ def trim(
             _keep_from(0.0, pairs, starts, ranks)
             return 0
         _keep_from(share, pairs, starts, ranks)
+        size = measure()
     return int(sum((rank < share).sum() for rank in ranks))
 
 

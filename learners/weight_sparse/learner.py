@@ -2,22 +2,21 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, replace
 
 import numpy as np
 
-from kerf.core.constraint import Mask
 from kerf.core.errors import KerfError
+from kerf.core.patterns import NOfM, parse_pattern, zeros_for
 from kerf.core.space import Choice, Space, Unit, additive_cost
 from kerf.learners.base import Levels
 from kerf.learners.kernel_learner import KernelLearner, Solver
-from kerf.learners.weight_sparse.gradual import GradualMask, Stages
 from kerf.nets.kernels import Kernel, uncompressed_matrices
 from kerf.recovery.compressed import Compressed
 from kerf.recovery.hints import whole_hints
+from kerf.recovery.masks import GradualMask, mask_of
 from kerf.refit.admm import Pruner
-from kerf.refit.patterns import NOfM, parse_pattern, zeros_for
-from kerf.refit.refitter import Effort, Fit
+from kerf.refit.refitter import Fit, Purpose
 from kerf.refit.statistics import Statistics
 from kerf.utils.arrays import Array
 
@@ -25,12 +24,10 @@ _DEFAULT_SPARSITY = 0.75
 _LEVEL_RATIO = 0.94
 """Each level keeps this share of the weights of the one before, as errors grow geometrically."""
 _LEAST_DENSITY = 0.001
-_ITERATIONS = {Effort.ROLLOUT: 15, Effort.INDEPENDENT: 30, Effort.SEQUENTIAL: 90}
+_ITERATIONS = {Purpose.ROLLOUT: 15, Purpose.INDEPENDENT: 30, Purpose.SEQUENTIAL: 90}
 """A few of ADMM's iterations rank plans rightly. The fit that usually ships gets to converge."""
-_MOST_WORK, _FEWEST_ITERATIONS = 2e10, 24
-"""A kernel of more than these multiplications gets fewer iterations, but enough to settle."""
-_RATE_FACTOR = 1.5
-"""Under a tightening mask, the weights that stay have further to move than after one refit."""
+_FEWEST_ITERATIONS = 24
+"""A large kernel gets fewer iterations, but enough to settle."""
 _GRADUAL = 200
 """With fewer steps than this, a net has no time to recover from masks that tighten."""
 
@@ -40,7 +37,6 @@ class WeightSparse(KernelLearner):
     class Options(KernelLearner.Options):
         sparsity_pattern: str
         sparsity_schedule: str
-        finetune_steps: int
 
     level_name = "sparsity"
 
@@ -90,12 +86,14 @@ class WeightSparse(KernelLearner):
 
     def solver(self, kernel: Kernel, matrix: Array, statistics: Statistics) -> Solver:
         pruner = Pruner(matrix, statistics, self._pattern)
-        affordable = max(int(_MOST_WORK / (matrix.size * matrix.shape[1])), _FEWEST_ITERATIONS)
+        affordable = int(self.job.flops_in(0.2) / (matrix.size * matrix.shape[1]))
 
-        def solve(level: float, effort: Effort) -> Fit:
-            iterations = min(_ITERATIONS[effort], affordable)
+        def solve(level: float, purpose: Purpose) -> Fit:
+            iterations = min(_ITERATIONS[purpose], max(affordable, _FEWEST_ITERATIONS))
             pruned, mask = pruner.prune(zeros_for(level, kernel.size), iterations)
-            if effort is Effort.INDEPENDENT:  # In sequence, the next layer makes up for shrinkage.
+            if (
+                purpose is Purpose.INDEPENDENT
+            ):  # In sequence, the next layer makes up for shrinkage.
                 pruned = statistics.rescaled(pruned, statistics.energy(matrix))
             return Fit(pruned, kernel.from_matrix(mask))
 
@@ -129,25 +127,26 @@ class WeightSparse(KernelLearner):
         # A kernel that keeps all its weights is refitted too, to make up for those before it.
         levels = {k.name: zeros[k.name] / k.size for k in self.kernels if pruned}
         net, keep = self.refit(levels)
-        hints, schedule = whole_hints(net), self.options.sparsity_schedule
-        if schedule == "one-shot" or (
-            schedule == "auto" and self.options.finetune_steps < _GRADUAL
-        ):
-            return Compressed(net, {k.path: [Mask(keep[k.path])] for k in pruned}, hints=hints)
-        stages = Stages(self.job.with_net(net), self._pattern, self.calibration, self.execution)
-        masks = {k.path: GradualMask(keep[k.path], k, zeros[k.name], stages) for k in pruned}
+        masks = {kernel.path: [mask_of(keep[kernel.path])] for kernel in pruned}
+        return Compressed(net, masks, hints=whole_hints(net))
 
-        def loosen() -> None:
-            # Half of the way on a logarithmic scale, which a refit alone nearly makes good.
-            moving = (kernel.name for kernel in pruned if kernel.variable.trainable)
-            first = {**levels, **{name: 1 - (1 - levels[name]) ** 0.5 for name in moving}}
-            start, start_keep = self.refit(first)
-            net.model.set_weights(start.model.get_weights())
-            for k in pruned:
-                masks[k.path].loosen(start_keep[k.path], zeros_for(first[k.name], k.size))
-
-        constraints = {path: [mask] for path, mask in masks.items()}
-        return Compressed(net, constraints, gradual=loosen, rate_factor=_RATE_FACTOR, hints=hints)
+    def for_training(self, refitted: Compressed, levels: Levels, steps: int) -> Compressed:
+        schedule = self.options.sparsity_schedule
+        if schedule == "one-shot" or (schedule == "auto" and steps < _GRADUAL):
+            return super().for_training(refitted, levels, steps)
+        pruned = [kernel for kernel in self.kernels if kernel.path in refitted.constraints]
+        # Half of the way on a logarithmic scale, which a refit alone nearly makes good.
+        first = {k.name: 1 - (1 - levels[k.name]) ** 0.5 for k in pruned if k.variable.trainable}
+        first = {k.name: first.get(k.name, levels.get(k.name, 0.0)) for k in self.kernels}
+        (net, keep), masks = self.refit(first), {}
+        for kernel in pruned:
+            zeros = [zeros_for(each[kernel.name], kernel.size) for each in (first, levels)]
+            found = self.calibration.diagonals[kernel.path]
+            given = (astuple(kernel.layout), self.options.sparsity_pattern, zeros)
+            sizes = (found.diagonal.tolist(), found.importance.tolist())
+            mask = GradualMask(kernel.variable.shape, *given, *sizes)
+            masks[kernel.path] = [mask.holding(keep[kernel.path])]
+        return replace(refitted, net=net, constraints=masks)
 
 
 def _sparsity_levels(density: float) -> tuple[float, ...]:

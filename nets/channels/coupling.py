@@ -10,7 +10,6 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from kerf.nets.channels import attention_rules
 from kerf.nets.channels.rules import rule_for
 from kerf.nets.channels.trace import Channels, Site, Slice, Trace, UnsupportedError
 from kerf.nets.graph import Step
@@ -146,7 +145,6 @@ def _follow(site: Site) -> str | None:
         for number, found in zip(step.outputs, results, strict=False):
             if isinstance(found, Channels):
                 trace.tensors[number] = found
-                trace.has_new_rules |= rule in attention_rules.RULES.values()
     except UnsupportedError as error:
         site.taken.clear()
         failure = f"they pass through {title}, and {error}"

@@ -84,7 +84,6 @@ def _reshaped(site: Site, order: Sequence[int] | None = None) -> Channels | None
     if axis == len(before) - 1 and before[-1] == after[-1]:
         return Channels(len(after) - 1, found.numbers)
     if before[: axis + 1] == after[: axis + 1]:
-        site.trace.has_new_rules |= None in (*before[1:], *after[1:])
         return Channels(axis, found.numbers)
     if None in (*before[1:], *after[1:]) or math.prod(before[1:]) != math.prod(after[1:]):
         raise UnsupportedError("it mixes channels with an axis of unknown size")

@@ -55,8 +55,6 @@ class Trace:
     heads: dict[str, Array] = field(default_factory=dict)
     unsupported: dict[str, str] = field(default_factory=dict)
     """These layers, by path, have a matrix but no rule. Each comes with the advice to give."""
-    has_new_rules: bool = False
-    """Some channels were followed where the first release pinned them, so its groups differ."""
     _first_seen: dict[Any, Array] = field(default_factory=dict)
 
     def new(self, count: int, source: str) -> Array:

@@ -39,7 +39,6 @@ def einsum_dense(site: Site) -> Channels:
     if match is None or layer.bias_axes not in (None, match[3]):
         raise UnsupportedError(f"its equation {layer.equation} is not a plain dense product")
     read, axes = len(match[2]), len(match[3])
-    site.trace.has_new_rules |= max(read, axes) > 1
     site.cut(layer.kernel, 0, site.along(-read), summed=True)
     made = site.produce(layer.kernel.shape[read], "/heads" if axes > 1 else "")
     site.cut(layer.kernel, read, made)

@@ -6,8 +6,8 @@ import pytest
 from keras import layers
 
 import kerf
-from kerf.learners.quantization.constraints import Codebook
 from kerf.nets.folding import fold_batch_norms
+from kerf.recovery.levels import Codebook
 from tests.helpers import (
     Mystery,
     Subclassed,

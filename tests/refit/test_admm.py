@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
+from kerf.core.patterns import Unstructured, parse_pattern
 from kerf.learners.weight_sparse.gradual import schedule
 from kerf.refit.admm import Pruner
-from kerf.refit.patterns import Unstructured, parse_pattern
 from kerf.refit.statistics import Statistics
 from kerf.utils.tfmot import load_tfmot
 from tests.helpers import noise

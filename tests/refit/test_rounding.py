@@ -5,8 +5,8 @@ import pytest
 
 from kerf.core.ranges import Histogram, affine
 from kerf.learners.quantization.codebooks import fit_codebook, weighted_k_means
-from kerf.learners.quantization.constraints import Codebook
 from kerf.learners.quantization.grids import fit_grid
+from kerf.recovery.levels import Codebook
 from kerf.refit.gptq import GPTQ, snap_between
 from kerf.refit.statistics import Statistics
 from tests.helpers import noise

@@ -3,12 +3,12 @@ import pytest
 from keras import layers
 
 from kerf.core.execution import Execution
+from kerf.core.patterns import Unstructured
 from kerf.refit import calibration, statistics
 from kerf.refit.admm import Pruner
 from kerf.refit.calibration import Calibration
 from kerf.refit.elimination import Reader, eliminate, lasso_order, without_rows
 from kerf.refit.gptq import GPTQ, snap_between
-from kerf.refit.patterns import Unstructured
 from kerf.refit.statistics import Moments, Statistics
 from tests.helpers import chain, job_for, noise
 

@@ -128,6 +128,7 @@ def _make_integer(net: Net, path: Path, quantized: Quantized, integer_io: bool) 
         figures,
         rounds_activations=bool(calibration or quantized.dynamic),
         integers_demanded=demanded,
+        float_variant=floats.content,
         int8_variant=at_8_bits,
         budgeted_bytes=most_bytes,
     )

@@ -34,7 +34,7 @@ class Serving(Target):
     name, filename = "serving", "serving"
     companions = (publishing.REQUEST,)
     widths: tuple[int, ...] = (8, 7, 6, 5, 4, 3, 2)
-    zeros_pay = codebooks_pay = timed = has_new_levels = True
+    zeros_pay = codebooks_pay = timed = True
     _published: Path | None = None
 
     def __init__(self, options: Any = None) -> None:

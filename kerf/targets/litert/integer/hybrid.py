@@ -60,7 +60,7 @@ class Hybrids:
         source, before, after = operator.inputs[0], list[Any](), list[Any]()
         whole_rows = self._graph.tensors[source].shape[-1] == kernel.values.shape[1]
         if len(outliers := self._dynamic[kernel.path]) and whole_rows:
-            before, after = self._apart(operator, outliers)
+            before, after = self._apart(operator, np.array(outliers))
         by_row = IntegerKernel(kernel.values, kernel.scales[:, 0], 0)
         if kernel.scales.shape[1] == 1 and self._layers.takes(operator, by_row):
             return [*before, *self._layers.rewrite(operator, by_row), operator, *after]

@@ -1,14 +1,13 @@
 """Quantized tensors stay in these sets while they are trained."""
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from kerf.core.constraint import Constraint, straight_through
 from kerf.core.quantized import Integers, integer_limits
+from kerf.recovery.constraint import Constraint, stored, straight_through
 from kerf.utils.arrays import Array
 
 _LAST_PULL = 0.005
@@ -16,15 +15,16 @@ _LAST_PULL = 0.005
 
 
 class _Levels(Constraint):
-    def advance(self, step: int, steps: int, weight: Any) -> None:
+    def advance(self, weight: Any, step: Any, steps: Any) -> Any:
         """Draw each weight towards its level, more firmly as the run goes on (Nagel et al., 2022).
 
         Otherwise many hover on the border of two levels, and end on either by chance.
         """
-        if weight.trainable:
-            values = weight.numpy()
-            pull = _LAST_PULL * step / steps * (self.project(values) - values)
-            weight.value.assign(values + pull, read_value=False)
+        share = tf.minimum(tf.math.divide_no_nan(step, steps), 1.0)
+        return weight + _LAST_PULL * share * (self._nearest(weight) - weight)
+
+    def _nearest(self, weight: Any) -> Any:
+        return self.forward(weight)
 
     def project(self, weight: Array) -> Array:
         form = self.integers(weight)
@@ -32,6 +32,7 @@ class _Levels(Constraint):
         return form.floats().reshape(weight.shape)
 
 
+@stored
 class Grid(_Levels):
     """A grid holds the multiples of a learned scale.
 
@@ -42,12 +43,14 @@ class Grid(_Levels):
 
     rate = 0.001
 
-    def __init__(self, shape: tuple[int, ...], scales: Array, bits: int) -> None:
-        """`scales` broadcasts to `shape`, which is a reshape of the weight."""
-        self._shape, self.bits = shape, bits
-        self._scales = tf.Variable(scales, trainable=False)
+    def __init__(self, shape: Sequence[int], shared: Sequence[int], bits: int) -> None:
+        """`shape` is a reshape of the weight, and one scale serves the `shared` axes of it."""
+        super().__init__(shape=tuple(shape), shared=tuple(shared), bits=bits)
+        self._shape, self.bits = tuple(shape), bits
         self._low, self._high = integer_limits(bits)
-        self._log_gain = tf.Variable(np.zeros_like(scales))
+        each = tuple(1 if axis in shared else size for axis, size in enumerate(shape))
+        self._scales = self.add_weight(each, "ones", trainable=False, name="scales")
+        self._log_gain = self.add_weight(each, "zeros", name="log_gain")
 
     def forward(self, weight: Any) -> Any:
         counts = tf.reshape(weight, self._shape) / self._scales
@@ -56,13 +59,15 @@ class Grid(_Levels):
         counts = straight_through(counts, tf.round(counts))
         return tf.reshape(counts * (self._scales * tf.exp(self._log_gain)), weight.shape)
 
-    def advance(self, step: int, steps: int, weight: Any) -> None:
-        super().advance(step, steps, weight)
-        if step == steps:
-            gain = np.exp(self._log_gain.numpy())
-            weight.assign((weight.numpy().reshape(self._shape) * gain).reshape(weight.shape))
-            self._scales.assign(self._scales * gain)
-            self._log_gain.assign(np.zeros_like(gain))
+    def _nearest(self, weight: Any) -> Any:
+        counts = tf.round(tf.reshape(weight, self._shape) / self._scales)
+        counts = tf.clip_by_value(counts, self._low, self._high)
+        return tf.reshape(counts * self._scales, weight.shape)
+
+    def settle(self, variable: Any) -> None:
+        gain = np.exp(self._log_gain.numpy())
+        self.change_scales(lambda scales: scales * gain, variable)
+        self._log_gain.assign(np.zeros_like(gain))
 
     def change_scales(self, change: Callable[[Array], Array], weight: Any) -> None:
         """The weight keeps its integers."""
@@ -72,36 +77,50 @@ class Grid(_Levels):
 
     def integers(self, weight: Array) -> Integers:
         scales = self._scales.numpy()
-        counts = np.rint(np.nan_to_num(weight.reshape(self._shape) / scales))
-        return Integers(np.clip(counts, self._low, self._high).astype(np.int8), scales)
+        counts = weight.reshape(self._shape) / scales
+        np.clip(np.rint(counts, counts), self._low, self._high, counts)
+        with np.errstate(invalid="ignore"):  # Training that has diverged is undone.
+            return Integers(counts.astype(np.int8), scales)
 
-    def relative_scales(self) -> Array:
+    def relative_scales(self, shape: Sequence[int]) -> Array | None:
         scales = self._scales.numpy()
-        return np.broadcast_to(np.clip(scales / np.median(scales), 0.1, 10), self._shape)
+        each = np.broadcast_to(np.clip(scales / np.median(scales), 0.1, 10), self._shape)
+        each = each.reshape(shape)
+        for axis in range(each.ndim):
+            if (each == (first := each.take([0], axis))).all():
+                each = first
+        # Buckets of one channel differ little.
+        return each if each.size <= scales.size else None
 
-    def state(self) -> list[Any]:
-        return [self._scales, self._log_gain]
 
-
+@stored
 class Codebook(_Levels):
     """A codebook has a few learned values, each of them a multiple of one fixed scale."""
 
-    def __init__(self, table: Array, scale: float, has_zero: bool) -> None:
-        """With `has_zero`, a mask follows this constraint, and zero is a value besides these."""
-        self._has_zero = has_zero
-        self._scale = np.float32(scale)
-        self._table = tf.Variable(table.astype(np.float32))
-        self.rate = 0.5 / len(table)
+    def __init__(self, size: int, scale: float, has_zero: bool, bounded: bool = False) -> None:
+        """With `has_zero`, a mask follows this constraint, and zero is a value besides these.
 
-    def advance(self, step: int, steps: int, weight: Any) -> None:
-        if weight.constraint:
-            self.keep_within(np.asarray(weight.constraint(weight.value)))
-        super().advance(step, steps, weight)
+        If it is `bounded`, the weight has a Keras constraint, whose range the table must keep to.
+        """
+        super().__init__(size=size, scale=scale, has_zero=has_zero, bounded=bounded)
+        self._has_zero, self._bounded, self._scale = has_zero, bounded, np.float32(scale)
+        self._table = self.add_weight((size,), "zeros", name="table")
+        self.rate = 0.5 / size
 
-    def keep_within(self, weight: Array) -> None:
+    def advance(self, weight: Any, step: Any, steps: Any) -> Any:
+        moved = super().advance(weight, step, steps)
+        self.keep_within(weight)
+        return moved
+
+    def settle(self, variable: Any) -> None:
+        self.keep_within(variable.value)
+
+    def keep_within(self, weight: Any) -> None:
         """Keep the table in the range of these values, which meet the weight's Keras constraint."""
-        low, high = np.round(np.array([weight.min(), weight.max()]) / self._scale, 3)
-        self._table.assign(np.clip(self._table.numpy(), math.ceil(low), math.floor(high)))
+        if self._bounded:
+            low = tf.math.ceil(tf.reduce_min(weight) / self._scale - 1e-3)
+            high = tf.floor(tf.reduce_max(weight) / self._scale + 1e-3)
+            self._table.assign(tf.clip_by_value(self._table, low, high))
 
     def forward(self, weight: Any) -> Any:
         counts = tf.reshape(weight, [-1]) / self._scale
@@ -114,12 +133,8 @@ class Codebook(_Levels):
         return tf.reshape(chosen * self._scale, weight.shape)
 
     def integers(self, weight: Array) -> Integers:
-        """Each step calls this, so it avoids eager operations, which are ten times as slow."""
         table = np.clip(np.rint(np.sort(np.nan_to_num(self._table.numpy()))), -127, 127)
         counts = np.nan_to_num(weight.ravel() / self._scale)
         chosen = table[np.searchsorted((table[1:] + table[:-1]) / 2, counts)]
         chosen = chosen * (weight.ravel() != 0) if self._has_zero else chosen
         return Integers(chosen.astype(np.int8), np.full(1, self._scale))
-
-    def state(self) -> list[Any]:
-        return [self._table]
