@@ -1,6 +1,7 @@
 """A drop is how much of the metric a model has given up. It is judged without the test split."""
 
 import math
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -47,17 +48,31 @@ class Drop(NamedTuple):
         return f"{self.value:.3g}{self.unit} ± {self.margin:.2g}{self.unit} of {self.metric}{how}"
 
 
-def judge_drop(job: Job, net: Net, relative: bool = False) -> Drop:
+def drop_judge(job: Job, relative: bool = False) -> Callable[[Net], Drop]:
+    """Measure the original, once for all the nets that are then judged against it."""
+    metrics = [
+        *(each for each in job.task.output_metrics if each.held),
+        *recall_output_metrics(job),
+    ]
+
+    def measured(net: Net) -> list[Array]:
+        found = job.measure(net.predict, job.data.validation, output_metrics=metrics)
+        return by_output_metric(metrics, found)
+
+    def judge(net: Net) -> Drop:
+        net = net.with_model(net.model)  # `predict` keeps its first graph, which may lack a hook.
+        return _worst(job, net, relative, zip(metrics, before, measured(net), strict=True))
+
+    before = measured(job.net)
+    return judge
+
+
+def _worst(
+    job: Job, net: Net, relative: bool, rows: Iterable[tuple[OutputMetric, Array, Array]]
+) -> Drop:
     """Return the drop with the highest bound, among main metrics and fallen rare classes."""
-    net = net.with_model(net.model)  # `predict` keeps its first graph, which may lack a hook.
     samples, drops = job.data.validation, []
-    held = [output_metric for output_metric in job.task.output_metrics if output_metric.held]
-    output_metrics = [*held, *recall_output_metrics(job)]
-    measured = (
-        job.measure(x.predict, samples, output_metrics=output_metrics) for x in (job.net, net)
-    )
-    before, after = (by_output_metric(output_metrics, each) for each in measured)
-    for output_metric, old_rows, new_rows in zip(output_metrics, before, after, strict=True):
+    for output_metric, old_rows, new_rows in rows:
         if not output_metric.held:
             drops += [
                 Drop(100 * (fall.before - fall.after), 100 * fall.margin, False, fall.title, "")

@@ -61,6 +61,11 @@ class GradualMask(Mask):
         """`zeros` has the first number and the last. The last two are by input and by output."""
         given = {"layout": layout, "pattern": pattern, "zeros": zeros}
         super().__init__(shape, **given, variances=variances, importances=importances)
+        self.pattern, self.zeros = parse_pattern(pattern), tuple(zeros)
+
+    @property
+    def is_final(self) -> bool:
+        return bool(np.count_nonzero(~self.keep.numpy()) >= self.zeros[1])
 
     def advance(self, weight: Any, step: Any, steps: Any) -> Any:
         due = (step % _EVERY == 0) & (step < _PRUNING_SHARE * steps + _EVERY)
@@ -73,11 +78,11 @@ class GradualMask(Mask):
 
     def _tightened(self, weight: Any, share: Any) -> Any:
         given = self._arguments
-        layout, (first, last) = Layout(*map(tuple, given["layout"])), given["zeros"]
+        layout, (first, last) = Layout(*map(tuple, given["layout"])), self.zeros
         scores = tf.square(layout.to_matrix(self.forward(weight)))
         scores *= (
             np.float32(given["variances"])[..., None] * np.float32(given["importances"])[:, None]
         )
         zeros = last - tf.cast((1 - share) * (last - first), tf.int32)
-        keep = parse_pattern(given["pattern"]).keep(tf.where(scores > 0, scores, 0.0), zeros)
+        keep = self.pattern.keep(tf.where(scores > 0, scores, 0.0), zeros)
         return self.keep.value & tf.reshape(layout.from_matrix(keep), weight.shape)

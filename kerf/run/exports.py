@@ -3,7 +3,7 @@
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Container, Sequence
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path

@@ -143,22 +143,28 @@ class Chain:
             )
 
     def plan(
-        self, planner: Planner, budget: float | None = None, rollouts: int | None = None
+        self,
+        planner: Planner,
+        budget: float | None = None,
+        rollouts: int | None = None,
+        quick: bool = False,
     ) -> tuple[Levels, Sequence[Trial]]:
-        """Return the saved levels, the fixed ones, or a search's, with its trials."""
+        """Return the saved levels, the fixed ones, or a search's, with its trials.
+
+        A `quick` search only shares the budget out by what has been measured of each unit.
+        """
         if (levels := self._given[planner.name]) is not None:
             return levels, ()
         if budget is None and not self._entries[planner.name].searching(planner.budgets):
             return planner.fixed_levels(), ()
-        experience, rollouts = (
-            self._experience[planner.name],
-            rollouts or self.rollouts(planner.job),
-        )
+        experience, options = self._experience[planner.name], self._search
+        rollouts = 1 if quick else rollouts or self.rollouts(planner.job)
+        options = replace(options, search="sensitivity") if quick else options
         # Fine-tuning wins more from a second than the search does.
         time_share = 0.3 if self.steps else 0.6
         self.before_long_work()
         with self.execution.console.timed("search"):
-            found = search(planner, self._search, rollouts, experience, time_share, budget)
+            found = search(planner, options, rollouts, experience, time_share, budget)
         if experience.actor:
             units, weights = [u.name for u in planner.units], (experience.actor, experience.critic)
             agent = SavedAgent(units, *weights, self._search.ddpg_state)

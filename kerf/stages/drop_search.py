@@ -2,18 +2,27 @@
 
 import math
 import time
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
-from kerf.core.budgets import Budgets
 from kerf.core.errors import KerfError
 from kerf.core.report import DropReport
-from kerf.evaluation.drop import Drop, judge_drop
-from kerf.nets.tree import hooked
+from kerf.evaluation.drop import Drop, drop_judge
+from kerf.nets.net import Net
+from kerf.nets.tree import Hook, hooked
 from kerf.stages.chain import Chain, Compression
+from kerf.utils.arrays import Array
 
-_TRIES = 4
-"""Each is a whole run. Four narrow the size to about a fifth."""
+_SIZES = 7
+"""The drop of a quick plan is measured at this many sizes, with no refit and no training."""
+_TRIES = 3
+"""Each carries a plan out. The second usually ends the search."""
+_FIRST_GAINS = (0.15, 0.4)
+"""The refit, or with it fine-tuning, usually keeps a drop at a size that is this much smaller."""
+_AIM, _ENOUGH = 0.9, 0.75
+"""A try aims at the first share of --max_drop, and ends the search from the second on."""
 _SMALLEST = 1 / 16
 """The harshest try has this share of the 8-bit file, which is half a bit a weight."""
 _FEWEST = 5
@@ -35,43 +44,67 @@ def run_within_drop(chain: Chain) -> Compression:
             "they may misjudge a drop, and --max_drop takes the more cautious of its estimates. "
             "Give x_val for a direct measure."
         )
+    judge, execution = drop_judge(chain.job, budgets.relative_drop), chain.execution
+
+    def under(hooks: Sequence[tuple[Any, Hook]], net: Net) -> Drop:
+        with hooked(hooks), execution.console.timed("evaluate"):
+            return Drop(*execution.devices.share(judge(net)))
+
+    def judged(compression: Compression) -> Drop:
+        compressed, rounds = compression.compressed, chain.deployment.target.integer_kernels
+        drop = under(compressed.hooks() if rounds else (), compressed.net)
+        execution.console.say(f"On the validation samples that loses {drop}.")
+        return drop
+
     if searches:
-        compression, tries = _smallest_within(chain, budgets)
+        compression, tries = _smallest_within(
+            chain, budgets.max_drop or 0.0, *_curve(chain, under), judged
+        )
     else:
-        tries = [_judged(chain, compression := chain.run(), budgets).figures()]
+        tries = [judged(compression := chain.run()).figures()]
     compression.stages[0]["tries"] = tries
     return compression
 
 
-def _judged(chain: Chain, compression: Compression, budgets: Budgets) -> Drop:
-    compressed, execution = compression.compressed, chain.execution
-    hooks = compressed.hooks() if chain.deployment.target.integer_kernels else ()
-    with hooked(hooks), execution.console.timed("evaluate"):
-        drop = judge_drop(chain.job, compressed.net, budgets.relative_drop)
-        drop = Drop(*execution.devices.share(drop))
-    execution.console.say(f"On the validation samples that loses {drop}.")
-    return drop
+def _curve(chain: Chain, judged: Callable[..., Drop]) -> tuple[Array, Array]:
+    """Return some sizes, as logarithms of shares, and a bound on the drop that falls with them."""
+    planner, devices, bounds = chain.first, chain.execution.devices, []
+    least = max(float(planner.space.cost(planner.space.harshest)), _SMALLEST)
+    places = devices.share(np.linspace(math.log(least), 0, _SIZES))
+    for place in places:
+        levels = chain.plan(planner, math.exp(place), quick=True)[0]
+        planner.load(tuple(unit.levels.index(levels[unit.name]) for unit in planner.units))
+        bounds.append(judged(planner.scoring_hooks(), planner.scorer.net).bound)
+    return places, np.maximum.accumulate(bounds[::-1])[::-1]
 
 
-def _smallest_within(chain: Chain, budgets: Budgets) -> tuple[Compression, list[DropReport]]:
-    """Narrow a bracket of sizes. Each try is a whole run, since only fine-tuning tells."""
-    execution, space, allowed = chain.execution, chain.first.space, budgets.max_drop or 0.0
-    low, high = math.log(max(float(space.cost(space.harshest)), _SMALLEST)), 0.0
-    seen: list[tuple[float, float]] = []
-    best, tries, rollouts = None, list[DropReport](), chain.rollouts(chain.job) // 2
+def _smallest_within(
+    chain: Chain,
+    allowed: float,
+    places: Array,
+    bounds: Array,
+    judged: Callable[[Compression], Drop],
+) -> tuple[Compression, list[DropReport]]:
+    """The refit and the training move the curve towards smaller sizes. Each try shows how far."""
+
+    def place_of(bound: float) -> float:
+        """The logarithm of the drop is close to linear in that of the size."""
+        logarithms = np.log(np.clip([*bounds, bound], 1e-12, 1e12))
+        return float(np.interp(-logarithms[-1], 1e-9 * places - logarithms[:-1], places))
+
+    execution, gain, aim = chain.execution, _FIRST_GAINS[chain.steps > 0], place_of(_AIM * allowed)
+    best, tries, low, high = None, list[DropReport](), float(places[0]), 0.0
     for number in range(_TRIES + 1):
-        start = time.perf_counter()
-        place = _next_place(low, high, seen, allowed) if number < _TRIES else 0.0
-        found = chain.plan(chain.first, execution.devices.share(math.exp(place)), rollouts)
+        start, room = time.perf_counter(), 0.15 * (high - low) * bool(number)
+        place = float(np.clip(aim - gain, low + room, high - room)) if number < _TRIES else 0.0
+        found = chain.plan(chain.first, math.exp(place))
         latest = chain.fit(chain.prepare(*found, chain.steps, f"try{number}"))
-        drop = _judged(chain, latest, budgets)
-        seen.append((place, drop.bound))
+        drop = judged(latest)
         tries.append({"share_of_8_bits": math.exp(place), **drop.figures()})
-        if drop.bound <= allowed:
-            best, high = latest, place
-        else:
-            low = place
-        if (high - low < 0.05 and (best or not place)) or (best and number + 1 >= _TRIES):
+        passes, gain = drop.bound <= allowed, place_of(drop.bound) - place
+        best, low, high = (latest, low, place) if passes else (best, place, high)
+        spent = passes and drop.bound >= _ENOUGH * allowed
+        if spent or (high - low < 0.05 and (best or not place)) or (best and number + 1 >= _TRIES):
             break
         if execution.must_stop(time.perf_counter() - start):
             execution.clock.shorten("search")
@@ -83,12 +116,3 @@ def _smallest_within(chain: Chain, budgets: Budgets) -> tuple[Compression, list[
             f"tried is kept. It loses {drop}. A larger x_val narrows that margin."
         )
     return best or latest, tries
-
-
-def _next_place(low: float, high: float, seen: list[tuple[float, float]], allowed: float) -> float:
-    """Interpolate, since the logarithm of the drop is close to linear in that of the size."""
-    ends = [bound for place, bound in sorted(seen) if place in (low, high)]
-    share = 0.5
-    if len(ends) == 2 and min(*ends, allowed) > 0 and math.isfinite(ends[0]):
-        share = math.log(ends[0] / allowed) / math.log(ends[0] / ends[1]) + 0.05
-    return low + (high - low) * float(np.clip(share, 0.25, 0.75))

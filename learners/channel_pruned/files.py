@@ -8,6 +8,7 @@ from kerf.core.budgets import Budgets, require_room
 from kerf.evaluation.job import Job
 from kerf.learners.channel_pruned import costs
 from kerf.learners.channel_pruned.ram import Ram
+from kerf.learners.sizes import FileSize, SizedPlan
 from kerf.nets.channels.coupling import Coupling
 from kerf.targets.deployment import Deployment, TrialExport
 from kerf.utils.arrays import Array
@@ -27,15 +28,16 @@ class FileCosts:
     ) -> None:
         """`ends` are the counts of the widest plan and of the narrowest."""
         self._job, self._coupling, self._deployment = job, coupling, deployment
-        self._budgets, self._parameters = budgets, costs.parameters(job, coupling)
+        self._budgets, self._size = budgets, FileSize(deployment.target, job.kernels, coupling)
         self._ram = Ram(job, coupling, deployment.target, False) if budgets.max_ram else None
         self._trials: dict[bytes, TrialExport] = {}
         widest, narrowest = map(self._tried, ends)
         when = "with every group of channels at its narrowest"
         require_room("max_bytes", budgets.max_bytes, narrowest.bytes, when)
         require_room("max_ram", budgets.max_ram, narrowest.ram, when)
-        span = float(1 - self._parameters(ends[1]))
-        self._slope, self._fixed = (widest.bytes - narrowest.bytes) / max(span, 1e-12), 0.0
+        # The target may code or round the floats.
+        span = float(self._size(SizedPlan(ends[0])) - self._size(SizedPlan(ends[1])))
+        self._size.factor = (widest.bytes - narrowest.bytes) / max(span, 1e-12)
         self.correct(ends[0])
 
     def shares(self) -> list[costs.Share]:
@@ -44,19 +46,16 @@ class FileCosts:
         if self._ram and self._budgets.max_ram:
             found.append(partial(self._ram.share, most=self._budgets.max_ram))
         if most := self._budgets.max_bytes:
-            found.append(lambda counts: self._bytes(counts) / most)
+            found.append(lambda counts: self._size(SizedPlan(counts)) / most)
         return found
 
     def correct(self, counts: Array) -> bool:
         """Make the estimates exact for these counts, and say whether they are within budget."""
         trial = self._tried(counts)
-        self._fixed += trial.bytes - float(self._bytes(counts))
+        self._size.correct(SizedPlan(counts), trial.bytes)
         if self._ram:
             self._ram.fixed += trial.ram - float(self._ram(counts))
         return all(share(counts) <= 1 + 1e-12 for share in self.shares())
-
-    def _bytes(self, counts: Array) -> Array:
-        return self._fixed + self._slope * self._parameters(counts)
 
     def _tried(self, counts: Array) -> TrialExport:
         """Which channels stay doesn't change the file's size, so no ranking is needed."""

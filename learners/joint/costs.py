@@ -7,7 +7,8 @@ import numpy as np
 
 from kerf.core.budgets import Budgets
 from kerf.learners.channel_pruned.ram import Ram, together
-from kerf.learners.joint.prices import Bytes, JointPlan, Time
+from kerf.learners.joint.times import Time
+from kerf.learners.sizes import FileSize, SizedPlan
 from kerf.utils.arrays import Array
 
 _NO_LIMIT = np.float64(1e15)
@@ -17,21 +18,21 @@ _NO_LIMIT = np.float64(1e15)
 @dataclass(frozen=True)
 class JointCosts:
     budgets: Budgets
-    weights: Bytes
+    weights: FileSize
     time: Time | None
     ram: Ram | None
     widths: Sequence[int]
     places: Sequence[int]
     """These are the planned kernels' places among all of the model's."""
 
-    def size(self, joint: JointPlan) -> Array:
+    def size(self, joint: SizedPlan) -> Array:
         """Return the file's bytes, with those of the slices that little RAM calls for."""
         if not (self.ram and self.budgets.max_ram):
             return self.weights(joint)
         slices = self.ram.slice_bytes(joint.counts, self.budgets.max_ram)[..., self.places]
         return self.weights(joint) + (slices * (np.array(self.widths)[joint.bits] < 8)).sum(axis=-1)
 
-    def used(self, joint: JointPlan) -> Array:
+    def used(self, joint: SizedPlan) -> Array:
         """Return the share of the budgets that a plan uses. Of several, the tightest counts."""
         budgets, shares = self.budgets, []
         if self.time and budgets.keep_latency:
@@ -42,7 +43,7 @@ class JointCosts:
             shares.append(self.size(joint) / (budgets.max_bytes or _NO_LIMIT))
         return together(np.array(shares)) if self.ram else np.max(shares, axis=0)
 
-    def correct(self, joint: JointPlan, size: int | None, share: float | None, ram: int) -> bool:
+    def correct(self, joint: SizedPlan, size: int | None, share: float | None, ram: int) -> bool:
         """Make the estimates exact for a plan's trial, and say whether it is within the budgets."""
         if size is not None:
             self.weights.fixed += size - float(self.size(joint))

@@ -20,13 +20,14 @@ from kerf.learners.channel_pruned.learner import ChannelPruned
 from kerf.learners.channel_pruned.ram import Ram
 from kerf.learners.joint import blocks
 from kerf.learners.joint.costs import JointCosts
-from kerf.learners.joint.prices import Bytes, JointPlan, Time
 from kerf.learners.joint.ranks import Ranks, factorable
 from kerf.learners.joint.solver import JointSolver
+from kerf.learners.joint.times import Time
 from kerf.learners.low_rank import LowRank
 from kerf.learners.quantization.grids import nearest_grid
 from kerf.learners.quantization.learner import UniformQuant
 from kerf.learners.scorer import Scorer
+from kerf.learners.sizes import FileSize, SizedPlan
 from kerf.nets.kernels import Kernel
 from kerf.nets.tree import Hook
 from kerf.refit.calibration import Calibration, is_large
@@ -133,11 +134,11 @@ class JointPlanner(Planner):
 
     @decided_by_chief
     def _narrow_is_fast(self) -> bool:
-        joint = JointPlan(self._counts[:, 0], *np.zeros((2, len(self._kernels)), int))
+        joint = SizedPlan(self._counts[:, 0], *np.zeros((2, len(self._kernels)), int))
         wide, narrow = (self._time_at((self._widths[i],))(joint) for i in (0, -1))
         return bool(narrow < _SLOWEST * wide)
 
-    def _time_at(self, widths: tuple[int, ...], fetched: Bytes | None = None) -> Time:
+    def _time_at(self, widths: tuple[int, ...], fetched: FileSize | None = None) -> Time:
         assert self.channels is not None
         args = (self.job, self.channels.coupling, self.deployment, self._kernels)
         return Time(*args, widths, self._integer, self._blocks, fetched)
@@ -181,14 +182,14 @@ class JointPlanner(Planner):
         names = [unit.name.partition(" ")[0] for unit in self.units]
         return {method: np.flatnonzero(np.array(names) == method) for method in METHODS}
 
-    def _joint(self, choices: Array | Choice) -> JointPlan:
+    def _joint(self, choices: Array | Choice) -> SizedPlan:
         choices = np.asarray(choices)
         groups, ranks, pruned, bits = (choices[..., self._places[method]] for method in METHODS)
         sparsity, none = np.zeros((2, *choices.shape[:-1], len(self._kernels)), int)
         sparsity[..., list(self._offered)] = self._ladders[np.arange(len(self._offered)), pruned]
         counts = self._counts[np.arange(len(self._counts)), groups]
         factors = self._ranks.of_kernels(ranks) if self._ranks else (none, 1.0)
-        return JointPlan(counts, sparsity, bits if bits.shape[-1] else none, *factors)
+        return SizedPlan(counts, sparsity, bits if bits.shape[-1] else none, *factors)
 
     @cached_property
     def _ladders(self) -> Array:
@@ -198,9 +199,13 @@ class JointPlanner(Planner):
     def _costs(self) -> JointCosts:
         target, budgets, time, ram = self.deployment.target, self.budgets, None, None
         coupling = self.channels.coupling if self.channels else None
-        weights = Bytes(
-            target, coupling, self._kernels, self._sparsities, self._widths, self._blocks
-        )
+        weights = FileSize(target, self._kernels, coupling, self._sparsities, self._widths)
+        for row in self._blocks.rows if self._blocks else ():
+            assert target.fast_blocks is not None  # Its kernel has 8 bits, whatever the grid.
+            each = target.fast_blocks.size(
+                self._kernels[row].size, 1 - np.array(self._sparsities[1:])
+            )
+            weights.table[row, 1:] = np.minimum(weights.table[row, 1:], each[:, None])
         if coupling and budgets.keep_latency:
             time = self._time_at(self._widths, weights if self._fetches else None)
         if coupling and budgets.max_ram:

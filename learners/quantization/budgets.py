@@ -7,6 +7,7 @@ import numpy as np
 from kerf.core.budgets import Budgets
 from kerf.core.errors import KerfError
 from kerf.core.space import Space, Unit, additive_cost
+from kerf.learners.sizes import FileSize, SizedPlan
 from kerf.targets.base import Target
 from kerf.targets.registry import ANY_WIDTH
 from kerf.utils.arrays import Array
@@ -44,18 +45,17 @@ def bit_space(
     units: Sequence[Unit],
     budgets: Budgets,
     target: Target,
-    prices: Callable[[], tuple[list[Array], int]],
+    estimate: Callable[[], FileSize],
 ) -> Space:
-    """`prices` gives each unit's bytes at each level, and those of the rest of the file."""
     shares, most = [], budgets.max_bytes
     if average := budgets.average_bits or (None if most else _DEFAULT_AVERAGE):
         bits = [unit.parameters * np.array(unit.levels) for unit in units]
         shares.append(additive_cost(bits, 0, average * sum(unit.parameters for unit in units)))
     if most:
-        costs, fixed = prices()
-        if (least := int(np.ceil(fixed + sum(cost[-1] for cost in costs)))) > most:
+        size = estimate()
+        if (least := int(np.ceil(size(SizedPlan(bits=-1))))) > most:
             raise out_of_reach(most, least, target)
-        shares.append(additive_cost(costs, fixed, most))
+        shares.append(lambda choices: size(SizedPlan(bits=choices)) / most)
 
     def worst(choices: Array) -> Array:
         return np.max([share(choices) for share in shares], axis=0)

@@ -21,6 +21,7 @@ from kerf.learners.quantization.codebooks import fit_codebook
 from kerf.learners.quantization.dynamic import choose_outliers, integers_pay
 from kerf.learners.quantization.grids import Sharing, fit_grid, nearest_grid
 from kerf.learners.quantization.trimming import fit_into_bytes, shorten_floats
+from kerf.learners.sizes import FileSize, SizedPlan
 from kerf.nets.folding import fold_batch_norms
 from kerf.nets.kernels import Kernel, find_kernels
 from kerf.nets.net import Net
@@ -96,7 +97,7 @@ class UniformQuant(KernelLearner):
         return [self.unit(k, self._target.widths, kept, FLOAT_BITS) for k in self.kernels]
 
     def make_space(self) -> Space:
-        return bit_space(self.units, self.budgets, self._target, self._prices)
+        return bit_space(self.units, self.budgets, self._target, self._file_size)
 
     @cached_property
     def source(self) -> Job:
@@ -153,31 +154,26 @@ class UniformQuant(KernelLearner):
             "global size": [1 / (kernel.size * 4.0**widths) for kernel in self.kernels],
         }
 
-    @resumable("prices")
-    def _prices(self) -> tuple[list[Array], int]:
-        """Return each kernel's bytes at each width, and the other bytes of a trial export."""
-        target, fits = self._target, {}
+    def _file_size(self) -> FileSize:
+        def integers(kernel: Kernel, _: float, bits: int) -> Array:
+            return self.quick_fit(kernel, bits).details["integers"]
+
+        target, kernels = self._target, self.kernels
+        size = FileSize(target, kernels, widths=target.widths, integers=integers)
+        margin = _ENTROPY_MARGIN * sum(kernel.size for kernel in kernels) / 8 * self._codebooks
+        margin = margin if target.follows_values else _PADDING * len(kernels)
+        size.correct(SizedPlan(bits=-1), self._least_bytes() + margin)
+        return size
+
+    @resumable("least bytes")
+    def _least_bytes(self) -> int:
+        bits, fits = self._target.widths[-1], {}
         for kernel in self.kernels:
-            matrix, details = self.quick_fit(kernel, target.widths[-1])
+            matrix, details = self.quick_fit(kernel, bits)
             self.scorer.assign(kernel.path, matrix)
             fits[kernel.path] = Rounded(**details)
-        trial = self._compressed(
-            self.scorer.net.copy(), fits, dict.fromkeys(fits, target.widths[-1])
-        )
-        costs, fixed = [], self.deployment.file_bytes(trial.net, trial.quantized(self.job))
-        for kernel in self.kernels:
-            each = [
-                target.kernel_bytes(kernel, b, partial(self._integers, kernel, b))
-                for b in target.widths
-            ]
-            sizes = np.maximum.accumulate(each[::-1])[::-1]
-            margin = _ENTROPY_MARGIN * kernel.size / 8 * self._codebooks
-            fixed -= int(sizes[-1])
-            costs.append(sizes + (margin if target.follows_values else _PADDING))
-        return costs, fixed
-
-    def _integers(self, kernel: Kernel, bits: int) -> Array:
-        return self.quick_fit(kernel, bits).details["integers"]
+        trial = self._compressed(self.scorer.net.copy(), fits, dict.fromkeys(fits, bits))
+        return self.deployment.file_bytes(trial.net, trial.quantized(self.job))
 
     def apply(self, levels: Levels) -> Compressed:
         compressed = self._rounded(levels)

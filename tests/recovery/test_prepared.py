@@ -19,10 +19,10 @@ SPARSE = {"learner": "weight-sparse", "sparsity": 0.95}
 TWO_BITS = {"learner": "uniform-quant", "weight_bits": 2}
 KINDS = {
     "sparse": SPARSE,
-    "gradual": SPARSE | {"finetune_steps": 200},
+    "gradual": SPARSE | {"sparsity_schedule": "polynomial"},
     "grid": TWO_BITS,
     "codebook": {"learner": "non-uniform-quant", "weight_bits": 2},
-    "chain": SPARSE | TWO_BITS | {"learner": "weight-sparse,uniform-quant"},
+    "chain": TWO_BITS | {"learner": "weight-sparse,uniform-quant", "sparsity": 0.7},
 }
 
 
@@ -97,6 +97,13 @@ def test_a_gradient_tape_and_any_optimizer_follow_the_gradual_schedule(convnet, 
     assert 0.95 <= zero_share(kerf.finalize(prepared, digits).model) < 0.952
 
 
+def test_training_that_stops_before_its_masks_are_final_gets_a_refit(convnet, digits):
+    given = {"sparsity": 0.85, "sparsity_schedule": "polynomial"}
+    stopped = kerf.finalize(kerf.prepare(convnet, digits, **FAST, **given), digits).model
+    assert 0.85 <= zero_share(stopped) < 0.852
+    assert loss_of(stopped, digits) < 1.5 * loss_of(quick(convnet, digits, **given).model, digits)
+
+
 def test_the_file_has_the_integers_and_the_ranges_that_were_trained(convnet, digits, tmp_path):
     prepared = kerf.prepare(convnet, digits, **FAST, learner="uniform-quant", weight_bits=4)
     prepared.compile("adam", "sparse_categorical_crossentropy")
@@ -142,7 +149,7 @@ def test_a_subclassed_model_and_a_plug_in_load_with_their_classes(tmp_path):
     prepared = kerf.prepare(model, data, **FAST, learner=f"{__name__}:Quarters", keep_cost=0.5)
     prepared.fit(*data, verbose=0)
     prepared.save(path := tmp_path / "prepared.keras")
-    with pytest.raises(Exception, match="custom_objects={'Quarters': Quarters}"):
+    with pytest.raises(Exception, match=r"custom_objects=.'Quarters': Quarters"):
         keras.saving.load_model(path, {"Subclassed": Subclassed})
     loaded = keras.saving.load_model(path, {"Subclassed": Subclassed, "Quarters": Quarters})
     kernel = kerf.finalize(loaded, data).model.blocks[0].kernel.numpy()

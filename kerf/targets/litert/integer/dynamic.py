@@ -58,7 +58,7 @@ class DynamicLayers:
         if (floats := operator.inputs[1]) not in self._stored:
             values = np.pad(kernel.values, [(0, 0), (0, missing)])
             scales = np.broadcast_to(kernel.scales[:, None], (len(values), 1))
-            rows = grouped.Grouped("", values, scales)
+            rows = grouped.Grouped(b"", values, scales)
             self._stored[floats] = grouped.add_groups(self._file, self._graph, rows)
             self.kernel_types["int4"] += 1
         operator.inputs[1] = self._stored[floats]

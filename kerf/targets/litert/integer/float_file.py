@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 from kerf.core.quantized import Quantized
@@ -12,13 +11,11 @@ from kerf.nets.net import Net
 from kerf.targets.litert.integer import ops
 from kerf.targets.litert.integer.calibration import ActivationPlan
 from kerf.targets.litert.integer.flatbuffer import File, Type, dtype_of
-from kerf.targets.litert.integer.grouped import KnownKernels
+from kerf.targets.litert.integer.grouped import signs_of
 from kerf.targets.litert.integer.hybrid import OUTLIERS, Hybrids
 from kerf.targets.litert.integer.rewrite import GraphRewriter
 from kerf.targets.litert.integer.support import RuntimeSupport
-from kerf.targets.litert.integer.weights import (
-    ScaleMatcher,
-)
+from kerf.targets.litert.integer.weights import ScaleMatcher
 
 
 @dataclass
@@ -46,18 +43,19 @@ class FloatFile:
     def __init__(self, content: bytes, net: Net, quantized: Quantized) -> None:
         self.content, self.net, self.quantized = content, net, quantized
         self._matcher = ScaleMatcher(quantized.weights.values())
-
-    @cached_property
-    def _known(self) -> KnownKernels | None:
-        looks_up = any(kernel.by_token for kernel in find_kernels(self.net)[0])
-        hybrid = self.quantized.dynamic or looks_up
-        return KnownKernels(self.net, self.quantized) if hybrid else None
+        kernels, dynamic = find_kernels(net)[0], quantized.dynamic or {}
+        self._is_hybrid = bool(dynamic) or any(kernel.by_token for kernel in kernels)
+        self._dynamic = {
+            signs_of(k.to_matrix(quantized.weights[k.path].values)[0].T): dynamic[k.path]
+            for k in kernels
+            if k.path in dynamic
+        }
 
     def to_integers(self, calibration: ActivationPlan | None, support: RuntimeSupport) -> Rewritten:
         result = Rewritten(file := File(self.content))
-        if not support.embedded and self._known:
+        if not support.embedded and self._is_hybrid:
             for graph in file.model.subgraphs:
-                hybrids = Hybrids(file, graph, self._known, self.quantized, bool(support.nibbles))
+                hybrids = Hybrids(file, graph, self._matcher, self._dynamic, bool(support.nibbles))
                 result.kernel_types += hybrids.rewrite()
         for index, graph in enumerate(file.model.subgraphs):
             # The other graphs are the bodies of loops, whose tensors calibration can't see.

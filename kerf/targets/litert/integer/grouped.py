@@ -6,10 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from kerf.core.quantized import Quantized, fits_nibbles
-from kerf.nets.kernels import find_kernels
-from kerf.nets.net import Net
 from kerf.targets.litert.integer.flatbuffer import File, Type
+from kerf.targets.litert.integer.weights import ScaleMatcher
 from kerf.utils.arrays import Array
 
 _LEAST_GROUP = 32
@@ -22,45 +20,27 @@ _ACTIVATIONS = {
 
 
 class Grouped(NamedTuple):
-    path: str
+    name: bytes
     values: Array
     """These are (outputs, inputs), or (tokens, width)."""
     scales: Array
     """These are (rows, groups). Each serves an equal run of its row."""
 
 
-class KnownKernels:
-    """The converter drops names and may fold a factor in, so a kernel is known by its signs."""
+def signs_of(matrix: Array) -> bytes:
+    """Return a name for a kernel that outlasts any factor that the converter folds into it."""
+    content = np.packbits(matrix > 0).tobytes() + repr(matrix.shape).encode()
+    return hashlib.sha1(content, usedforsecurity=False).digest()
 
-    def __init__(self, net: Net, quantized: Quantized) -> None:
-        self._by_signs: dict[bytes, list[Grouped]] = {}
-        for kernel in find_kernels(net)[0]:
-            form = quantized.weights.get(kernel.path)
-            if form is None or kernel.layout.shape[0] > 1:
-                continue
-            values, scales = (
-                kernel.to_matrix(np.broadcast_to(each, form.values.shape))[0].T
-                for each in (form.values, form.scales)
-            )
-            groups = form.scales.size // len(values) if form.scales.size > 1 else 1
-            size = values.shape[1] // max(groups, 1)
-            divides = fits_nibbles(values) and not size % _LEAST_GROUP
-            if groups == 1 or (groups > 1 and divides):
-                found = Grouped(kernel.path, np.ascontiguousarray(values), scales[:, ::size].copy())
-                self._by_signs.setdefault(_signs(found.values), []).append(found)
 
-    def find(self, constant: Array) -> Grouped | None:
-        for known in self._by_signs.get(_signs(constant), ()) if constant.ndim == 2 else ():
-            # The factor is taken at each row's largest weight, and must hold for the whole row.
-            floats = known.values.reshape(*known.scales.shape, -1) * known.scales[..., None]
-            floats = floats.reshape(constant.shape)
-            peaks, theirs = np.abs(floats).max(axis=1), np.abs(constant).max(axis=1)
-            factors = np.divide(theirs, peaks, out=np.ones_like(peaks), where=peaks > 0)[:, None]
-            floats *= factors
-            floats -= constant
-            if (np.abs(floats, out=floats).max(axis=1) <= 1e-4 * theirs).all():
-                return known._replace(scales=known.scales * factors)
+def grouped(matcher: ScaleMatcher, constant: Array) -> Grouped | None:
+    if constant.ndim != 2 or (found := matcher.in_groups(constant, _LEAST_GROUP)) is None:
         return None
+    values, scales = (
+        found.values.reshape(constant.shape),
+        np.resize(found.scales, len(found.values)),
+    )
+    return Grouped(signs_of(values), values, scales.reshape(len(values), -1))
 
 
 def takes_groups(values: Array) -> bool:
@@ -108,8 +88,3 @@ def add_groups(file: File, graph: Any, kernel: Grouped) -> int:
     size = kernel.values.shape[1] // groups
     like.quantization.details = schema.BlockwiseQuantizationT(scales, -1, size)
     return file.append(graph, like, kernel.values)
-
-
-def _signs(matrix: Array) -> bytes:
-    content = np.packbits(matrix > 0).tobytes() + repr(matrix.shape).encode()
-    return hashlib.sha1(content, usedforsecurity=False).digest()

@@ -5,17 +5,18 @@ no levels. They are taken out and multiplied in float (LLM.int8; Dettmers et al.
 """
 
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from kerf.core.quantized import Quantized, fits_nibbles
+from kerf.core.quantized import fits_nibbles
 from kerf.targets.litert.integer import grouped
 from kerf.targets.litert.integer.dynamic import DynamicLayers
 from kerf.targets.litert.integer.flatbuffer import File, Type
-from kerf.targets.litert.integer.grouped import Grouped, KnownKernels
-from kerf.targets.litert.integer.weights import IntegerKernel
+from kerf.targets.litert.integer.grouped import Grouped
+from kerf.targets.litert.integer.weights import IntegerKernel, ScaleMatcher
 from kerf.utils.arrays import Array
 
 OUTLIERS = b"outliers"
@@ -24,15 +25,21 @@ OUTLIERS = b"outliers"
 
 class Hybrids:
     def __init__(
-        self, file: File, graph: Any, known: KnownKernels, quantized: Quantized, nibbles: bool
+        self,
+        file: File,
+        graph: Any,
+        matcher: ScaleMatcher,
+        dynamic: Mapping[bytes, Sequence[int]],
+        nibbles: bool,
     ) -> None:
-        self._file, self._graph, self._known = file, graph, known
-        self._dynamic, self._nibbles = quantized.dynamic or {}, nibbles
+        """`dynamic` is that of `Quantized`, by the kernels' signs."""
+        self._file, self._graph, self._matcher = file, graph, matcher
+        self._dynamic, self._nibbles = dynamic, nibbles
         self._layers, self._stored = DynamicLayers(file, graph), dict[bytes, int]()
         self._types: Counter[str] = Counter()
         self._found: dict[int, Grouped | None] = {}
         products = filter(None, map(self._multiplied, graph.operators))
-        self._products = {x.path for x in products if not grouped.missing_inputs(x.values)}
+        self._products = {x.name for x in products if not grouped.missing_inputs(x.values)}
 
     def rewrite(self) -> Counter[str]:
         """Rewrite the graph in place, and return the kernels that were added, by type."""
@@ -59,7 +66,7 @@ class Hybrids:
     def _dense(self, operator: Any, kernel: Grouped) -> list[Any]:
         source, before, after = operator.inputs[0], list[Any](), list[Any]()
         whole_rows = self._graph.tensors[source].shape[-1] == kernel.values.shape[1]
-        if len(outliers := self._dynamic[kernel.path]) and whole_rows:
+        if len(outliers := self._dynamic[kernel.name]) and whole_rows:
             before, after = self._apart(operator, np.array(outliers))
         by_row = IntegerKernel(kernel.values, kernel.scales[:, 0], 0)
         if kernel.scales.shape[1] == 1 and self._layers.takes(operator, by_row):
@@ -109,7 +116,9 @@ class Hybrids:
     def _find(self, tensor: int) -> Grouped | None:
         if tensor not in self._found:
             constant = self._file.constant(self._graph.tensors[tensor])
-            self._found[tensor] = None if constant is None else self._known.find(constant)
+            self._found[tensor] = (
+                None if constant is None else grouped.grouped(self._matcher, constant)
+            )
         return self._found[tensor]
 
     def _is_narrow(self, kernel: Grouped) -> bool:
@@ -122,7 +131,7 @@ class Hybrids:
         if self._file.name(operator) != "FULLY_CONNECTED" or not self._dynamic:
             return None
         kernel = self._find(int(operator.inputs[1]))
-        if kernel is None or kernel.path not in self._dynamic:
+        if kernel is None or kernel.name not in self._dynamic:
             return None
         values, width = kernel.values, self._graph.tensors[operator.inputs[0]].shape[-1]
         fits = width == values.shape[1] or not grouped.missing_inputs(values)
@@ -135,8 +144,8 @@ class Hybrids:
     def _store(self, kernel: Grouped) -> int:
         """A tied embedding is stored once for both of its ops."""
         narrow, several = self._is_narrow(kernel), kernel.scales.shape[1] > 1
-        if (key := kernel.path.encode() + kernel.scales.tobytes()) not in self._stored:
-            if several or (narrow and kernel.path in self._products):
+        if (key := kernel.name + kernel.scales.tobytes()) not in self._stored:
+            if several or (narrow and kernel.name in self._products):
                 self._stored[key] = grouped.add_groups(self._file, self._graph, kernel)
             else:
                 self._stored[key] = grouped.add_rows(self._file, self._graph, kernel, narrow)

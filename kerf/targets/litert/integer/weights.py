@@ -4,15 +4,19 @@ The converter transposes and reshapes kernels, and drops their names, so they ar
 """
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
 
-from kerf.core.quantized import Integers
+from kerf.core.quantized import Integers, fits_nibbles
 from kerf.utils.arrays import Array
 
-_PEAKS = np.arange(1, 128)
+_PEAKS = np.arange(1, 128, dtype=np.float32)
+_OFF_GRID = 1e-4
+"""Float32's rounding takes a weight less than this share of a step from its level."""
+_AT_ONCE = 200_000
+"""This many weights stay in the processor's cache."""
 
 
 class IntegerKernel(NamedTuple):
@@ -61,9 +65,12 @@ def _along(scales: Array, axis: int, rank: int) -> Array:
 
 
 class ScaleMatcher:
-    def __init__(self, weights: Iterable[Integers]) -> None:
-        self._scales = np.unique(np.concatenate([[], *(form.scales.ravel() for form in weights)]))
-        self._scales = self._scales.astype(np.float32)
+    """A kernel's channel, or a group of its weights, holds only whole multiples of one scale."""
+
+    def __init__(self, weights: Collection[Integers]) -> None:
+        scales = [np.zeros(1, np.float32), *(form.scales.ravel() for form in weights)]
+        self._scales = np.unique(np.concatenate(scales, dtype=np.float32))
+        self._runs = sorted({form.values.size // form.scales.size for form in weights})[::-1]
         self._found: dict[tuple[object, ...], IntegerKernel | None] = {}
 
     def along(self, constant: Array, axis: int, rescaled: bool) -> IntegerKernel | None:
@@ -73,17 +80,48 @@ class ScaleMatcher:
             self._found[key] = self._match(constant, axis, rescaled)
         return self._found[key]
 
+    def in_groups(self, constant: Array, multiple: int) -> IntegerKernel | None:
+        """Match a scale to each row of a matrix, or else to each group of 4-bit weights in it.
+
+        The result has a row for each scale.
+        """
+        runs = (run for run in self._runs if not run % multiple and not constant.shape[1] % run)
+        tries = (self.along(constant.reshape(-1, run), 0, True) for run in runs)
+        narrow = (found for found in tries if found and fits_nibbles(found.values))
+        return self.along(constant, 0, True) or next(narrow, None)
+
     def _match(self, constant: Array, axis: int, rescaled: bool) -> IntegerKernel | None:
         rows = np.moveaxis(constant, axis, 0).reshape(constant.shape[axis], -1)
-        scales = np.zeros(len(rows), np.float32)
-        for index, row in enumerate(rows):
-            if row.any():
-                scales[index] = self._scale(np.unique(np.abs(row)), rescaled)
-                if not scales[index]:
-                    return None
-        scales[scales == 0] = scales.max() or self._scales.max(initial=1e-6)
-        values = np.rint(constant / _along(scales, axis, constant.ndim)).astype(np.int8)
-        return IntegerKernel(values, scales[:1] if len(set(scales)) == 1 else scales, axis)
+        step, parts = max(_AT_ONCE // max(rows.shape[1], len(_PEAKS)), 1), []
+        for start in range(0, len(rows), step):
+            if (part := _coarsest_grids(np.abs(rows[start : start + step]))) is None:
+                return None
+            parts.append(part)
+        peaks, counts = map(np.concatenate, zip(*parts, strict=True))
+        if (scales := self._known(peaks, counts)) is None and not rescaled:
+            return None
+        scales = (peaks / counts).astype(np.float32) if scales is None else scales
+        scales[scales == 0] = scales.max() or max(self._scales[-1], 1e-6)
+        values = constant / _along(scales, axis, constant.ndim)
+        same = (scales == scales[0]).all()
+        return IntegerKernel(
+            np.rint(values, values).astype(np.int8), scales[: 1 if same else None], axis
+        )
+
+    def _known(self, peaks: Array, counts: Array) -> Array | None:
+        """Return Kerf's own scale for each row. It is finer where a row uses only a few levels."""
+        scales, left = np.zeros(len(peaks), np.float32), np.flatnonzero(peaks)
+        for finer in _PEAKS:
+            if not len(left) or (levels := finer * counts[left]).max() > _PEAKS[-1]:
+                break
+            near = np.searchsorted(self._scales, peaks[left] / levels * (1 - 1e-6))
+            for place in (near, near + 1, near + 2):
+                scale = self._scales.take(place, mode="clip")
+                scales[left] = np.where(
+                    scale * np.float32(levels) == peaks[left], scale, scales[left]
+                )
+            left = left[scales[left] == 0]
+        return None if len(left) else scales
 
     def whole(self, constant: Array, axis: int) -> IntegerKernel:
         """Match one scale to the whole kernel. If there is none, round it again."""
@@ -98,16 +136,23 @@ class ScaleMatcher:
         matches = (self.along(constant, axis, False) for axis in reversed(range(constant.ndim)))
         return next(filter(None, matches), None)
 
-    def _scale(self, magnitudes: Array, rescaled: bool) -> float:
-        """Return the scale of a channel with these distinct magnitudes, or 0 if it has none."""
-        if len(magnitudes) > 128 or not np.isfinite(magnitudes[-1]):
-            return 0.0
-        guesses = magnitudes[-1].astype(float) / _PEAKS
-        counts = magnitudes / guesses[:, None]
-        guesses = guesses[np.abs(counts - np.rint(counts)).max(axis=1) < 1e-3]
-        for guess in guesses:
-            first, last = np.searchsorted(self._scales, [guess * (1 - 1e-6), guess * (1 + 1e-6)])
-            for scale in self._scales[first:last]:
-                if np.array_equal(np.rint(magnitudes / scale) * scale, magnitudes):
-                    return float(scale)
-        return float(guesses[0]) if rescaled and len(guesses) else 0.0
+
+def _coarsest_grids(magnitudes: Array) -> tuple[Array, Array] | None:
+    """Return each row's largest value and its number of steps, or None if a row is on no grid."""
+    peaks = magnitudes.max(axis=1)
+    if not np.isfinite(peaks).all():
+        return None
+    shares, rows = magnitudes / np.maximum(peaks, 1e-38)[:, None], np.arange(len(peaks))
+    possible, counts = np.ones((len(peaks), len(_PEAKS)), bool), np.ones(len(peaks), np.float32)
+    while len(rows):  # The value that is furthest from a row's grid rules out most others too.
+        off = shares[rows] * counts[rows, None]
+        off = np.abs(off - np.rint(off), out=off)
+        worst = off.argmax(axis=1)
+        wrong = off[np.arange(len(rows)), worst] > _OFF_GRID
+        rows, worst = rows[wrong], worst[wrong]
+        steps = shares[rows, worst][:, None] * _PEAKS
+        possible[rows] &= np.abs(steps - np.rint(steps)) <= _OFF_GRID
+        if not possible[rows].any(axis=1).all():
+            return None
+        counts[rows] = _PEAKS[possible[rows].argmax(axis=1)]
+    return peaks, counts
