@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import tensorflow as tf
 
@@ -24,6 +24,7 @@ from kerf.learners.quantization.trimming import fit_into_bytes
 from kerf.learners.weight_sparse.finishing import finish_pruning
 from kerf.nets.untouched import global_state_kept
 from kerf.recovery.fine_tuning import RecoveryOptions, optimizer_for_labels
+from kerf.recovery.optimizer import Optimizer
 from kerf.recovery.prepared import PreparedModel
 from kerf.rl_agents import experience
 from kerf.run.exports import Exports
@@ -71,7 +72,7 @@ def prepare(
 ) -> PreparedModel:
     """Take the first step alone, for a user who trains the model."""
 
-    def first() -> tuple[Any, ...]:
+    def first() -> tuple[PreparedModel, Optimizer, Job, Settings]:
         completed, job, execution, _ = _loaded(objects, settings, console)
         found = _prepare_and_fit(
             completed, plan, _exports(completed, job, execution), own_loop=True
@@ -163,9 +164,7 @@ def _finalize_and_export(
         if trimmed := fit_into_bytes(job, compressed, deployment):
             about["stages"][-1]["trimmed"] = trimmed
         scored = Scored(job, compressed.net, execution)
-        report = make_report(
-            job, compressed, about["stages"], about["recovery"], deployment, scored
-        )
+        report = make_report(job, compressed, about["stages"], about["recovery"], deployment)
     report["digests"], report["sweep"] = {**inputs, "result": scored.digest}, about["sweep"]
     result = Outcome(settings, compressed, report, about["texts"], exports, scored).finish()
     execution.devices.share(None)  # A worker that left early would look lost to the others.

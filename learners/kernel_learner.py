@@ -26,6 +26,9 @@ _MOST_PROBES = 10
 class KernelLearner(BaseLearner):
     """This supplies the roll-outs, the errors and the refit. Each kernel is one unit."""
 
+    weighs_outputs = True
+    """Its solver trades the error in one output of a kernel against that in another."""
+
     def prepare(self) -> None:
         self.kernels = self.choose_kernels()
 
@@ -93,4 +96,5 @@ class KernelLearner(BaseLearner):
         def solve(purpose: Purpose, kernel: Kernel, matrix: Array, statistics: Statistics) -> Fit:
             return self.solver(kernel, matrix, statistics)(by_path[kernel.path], purpose)
 
-        return Refitter(self.source, self.calibration, self.execution).refit(by_path, solve, start)
+        refitter = Refitter(self.source, self.calibration, self.execution, self.weighs_outputs)
+        return refitter.refit(by_path, solve, start)

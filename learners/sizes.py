@@ -77,6 +77,10 @@ class FileSize:
         """Take the difference from a trial's size for the rest of the file."""
         self.fixed += size - float(self(plan))
 
+    def are_left(self, counts: Array) -> Array:
+        """Tell for each kernel whether it is outside the branches that are dropped."""
+        return np.broadcast_to(self._left(counts)[0], self._rows.shape) > 1e-9
+
     def coded_shares(self, plan: SizedPlan) -> Array:
         """Return each kernel's bytes a weight, as a share of those when it is dense and widest."""
         return self.table[self._rows, plan.sparsity, plan.bits] / self.table[:, 0, 0]

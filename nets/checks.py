@@ -40,6 +40,8 @@ def check_copy(original: Net, copy: Net, inputs: Sequence[Array]) -> None:
             "inference, so no plan can be compared with the original. Make it draw only when "
             "training is true; a VAE's sampling layer then passes on the mean."
         )
+    if original.model is copy.model:
+        return
     with keras.StatelessScope():  # This is the caller's own model.
         wanted = original(inputs)
     for port, theirs, ours in zip(copy.outputs, wanted, outputs, strict=True):

@@ -140,12 +140,12 @@ class Net:
         return [tf.TensorSpec((None, *port.shape), port.dtype, port.name) for port in self.inputs]
 
     @cached_property
-    def _traced(self) -> Any:
+    def traced(self) -> Any:
         function = tf.function(lambda *inputs: self(inputs), autograph=False)
         return function.get_concrete_function(*self.specs)
 
     def predict(self, inputs: Sequence[Array]) -> list[Array]:
-        return [output.numpy() for output in self._traced(*inputs)]
+        return [output.numpy() for output in self.traced(*inputs)]
 
 
 def _as_input(model: Any, column: Column, rows: Array) -> Array:

@@ -20,7 +20,9 @@ def run(folder, flags, kill_at=None, ending=""):
     uses = []
 
     def count(event, arguments):
-        if event in ("open", "os.rename") and str(folder) in (path := str(arguments[0])):
+        if event in ("open", "os.rename", "sqlite3.connect") and str(folder) in (
+            path := str(arguments[0])
+        ):
             if not path.endswith(ending):
                 return
             uses.append(event)
@@ -42,8 +44,8 @@ def main(root, *flags):
     for _ in range(2):
         assert run(broken, flags, rng.randint(quarter // 2, quarter)) == -signal.SIGKILL
     # The last kill falls in training, wherever the others fell.
-    assert run(broken, flags, rng.randint(6, 12), ".state") == -signal.SIGKILL
-    assert list((broken / "kerf-checkpoint").glob("*.state"))
+    assert run(broken, flags, rng.randint(6, 12), ".weights") == -signal.SIGKILL
+    assert list((broken / "kerf-checkpoint").glob("*.weights"))
     assert run(broken, []) == 0
 
 

@@ -11,18 +11,22 @@ _ARRAY = "__array__"
 
 
 def pack(value: Any) -> bytes:
+    return b"".join(_parts(value))
+
+
+def _parts(value: Any) -> list[Any]:
     """Return a line of JSON in which each array is its type, shape and offset, then the arrays."""
-    blobs: list[bytes] = []
+    blobs: list[Any] = []
 
     def describe(item: Any) -> Any:
         if isinstance(item, np.generic):
             item = np.asarray(item)
         if not isinstance(item, np.ndarray):
             raise TypeError(f"a bundle can't hold {type(item).__name__}")
-        blobs.append(item.tobytes())
+        blobs.append(item.tobytes() if item.dtype.hasobject else item.ravel().view(np.uint8))
         return {_ARRAY: [item.dtype.name, item.shape, sum(map(len, blobs[:-1]))]}
 
-    return b"".join([json.dumps(value, default=describe).encode(), b"\n", *blobs])
+    return [json.dumps(value, default=describe).encode(), b"\n", *blobs]
 
 
 def unpack(content: bytes) -> Any:
@@ -40,4 +44,7 @@ def unpack(content: bytes) -> Any:
 
 
 def digest(value: Any) -> str:
-    return hashlib.sha256(pack(value)).hexdigest()[:24]
+    found = hashlib.sha256()
+    for part in _parts(value):
+        found.update(part)
+    return found.hexdigest()[:24]

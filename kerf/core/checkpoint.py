@@ -96,7 +96,7 @@ class Checkpoint:
             discard(self._folder)
         self._folder = None
 
-    def _write(self, write: Callable[[], None]) -> None:
+    def _write(self, write: Callable[[], object]) -> None:
         if self._folder is None or not self._writes:
             return
         try:

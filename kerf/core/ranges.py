@@ -10,6 +10,8 @@ LEVELS = 255
 _SHIFT = 19
 """Dropping this many bits of a float32 leaves 16 bins for each power of two."""
 _BINS = 1 << (32 - _SHIFT)
+_COUNTED, _STEPS = 100_000, (1, 13, 59)
+"""Of more values than this, every n-th is counted. A prime steps through all channels."""
 _OFTEN = 0.02
 _SHRINKS = np.geomspace(1, 1 / 16, 41)  # A range may end at these shares of the extremes.
 
@@ -25,7 +27,8 @@ class Histogram:
     def add(self, values: Array) -> None:
         values = np.ascontiguousarray(values, np.float32).ravel()
         self.extend(values)
-        self._counts += np.bincount(values.view(np.uint32) >> _SHIFT, minlength=_BINS)
+        step = next(x for x in _STEPS if values.size <= x * _COUNTED or x == _STEPS[-1])
+        self._counts += step * np.bincount(values[::step].view(np.uint32) >> _SHIFT, None, _BINS)
 
     def extend(self, values: Array) -> None:
         """Take in the extremes of these values, without counting them."""

@@ -37,7 +37,7 @@ class Comparison:
         values = len(samples) * sum(math.prod(head.shape) for head in task.heads)
         kept = values <= _MOST_KEPT
         batches = []
-        for batch in _scored_batches(job, samples, size):
+        for batch in full_batches(job, samples, size):
             targets = teacher.predict(batch.inputs) if kept else []
             parts = (batch.inputs, batch.labels, batch.weights, targets)
             batches.append([list(map(tf.constant, part)) for part in parts])
@@ -81,7 +81,7 @@ class Comparison:
         return lambda: run().numpy().tolist()
 
 
-def _scored_batches(job: Job, samples: Samples, size: int) -> Iterator[Batch]:
+def full_batches(job: Job, samples: Samples, size: int) -> Iterator[Batch]:
     """Where a text has one answer, padding can't count, and a few full batches are the quickest."""
     if samples.lengths is None or any(port.shape[:1] == (None,) for port in job.net.outputs):
         return samples.batches(size)

@@ -10,6 +10,7 @@ import numpy as np
 from kerf.core.noise import Noise
 from kerf.core.quantized import Quantized
 from kerf.core.ranges import is_bounded
+from kerf.evaluation.divergence import full_batches
 from kerf.evaluation.head import Form, Head, Kind
 from kerf.evaluation.job import Job
 from kerf.evaluation.task import SCORING_TEMPERATURE, Predict
@@ -65,12 +66,10 @@ def unbounded_inputs(batches: Sequence[Sequence[Array]]) -> frozenset[int]:
 
 def hooked_predict(net: Net, hooks: Sequence[tuple[Any, Hook]]) -> Predict:
     """Return the net as it answers under hooks that imitate a file's rounding."""
-
-    def predict(inputs: Sequence[Array]) -> list[Array]:
-        with hooked(hooks):
-            return [np.asarray(output) for output in net(inputs)]
-
-    return predict
+    fresh = net.with_model(net.model)
+    with hooked(hooks):
+        _ = fresh.traced
+    return fresh.predict
 
 
 class Fidelity:
@@ -129,7 +128,7 @@ class Fidelity:
         count = len(job.score_samples)
         count = count if validation.lengths else max(count, _FEWEST_SAMPLES)
         samples = validation.draw(count, job.options.seed, "score")
-        batches = samples.batches(job.profile.batch_size(16))
+        batches = full_batches(job, samples, job.profile.batch_size(16))
         return [(batch.inputs, job.task.by_output(batch.labels)) for batch in batches]
 
     def _errors(self, predict: Predict, reference: Predict) -> tuple[Array, Array]:

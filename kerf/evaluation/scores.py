@@ -60,9 +60,8 @@ class Examiner:
 
     def __init__(self, job: Job, console: Console) -> None:
         self._console = console
-        _ = (
-            job.profile
-        )  # A profile puts hooks on the layers, which must not happen beside an export.
+        # Profiling and tracing must not happen beside an export, whose hooks are on the layers.
+        next(job.answers(job.teacher.predict, job.data.test.select(slice(2)), ()))
         self._groups = (job.task.output_metrics, _likeness_metrics(job), recall_output_metrics(job))
         self._metrics = [each for group in self._groups for each in group]
         valued = {x.output for x in self._metrics if x.meter.compares and x.metric != AGREEMENT}

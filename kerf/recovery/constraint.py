@@ -15,6 +15,11 @@ stored = keras.saving.register_keras_serializable("kerf")
 """The names of such classes, their arguments and their weights are part of a stored format."""
 
 
+def untracked(owner: Any, **values: Any) -> None:
+    """Set attributes that Keras must neither wrap nor count among the owner's weights."""
+    vars(owner).update(values)
+
+
 class Constraint(keras.Layer):
     """A constraint is a set that one tensor must stay in, such as a mask, grid or codebook."""
 
@@ -23,7 +28,8 @@ class Constraint(keras.Layer):
 
     def __init__(self, **arguments: Any) -> None:
         super().__init__(name=type(self).__name__.lower(), dtype="float32")
-        vars(self)["_arguments"], self.built = arguments, True
+        untracked(self, _arguments=arguments)
+        self.built = True
 
     def get_config(self) -> dict[str, Any]:
         return {**self._arguments, "trainable": self.trainable}

@@ -80,9 +80,8 @@ class GradualMask(Mask):
         given = self._arguments
         layout, (first, last) = Layout(*map(tuple, given["layout"])), self.zeros
         scores = tf.square(layout.to_matrix(self.forward(weight)))
-        scores *= (
-            np.float32(given["variances"])[..., None] * np.float32(given["importances"])[:, None]
-        )
+        scores *= tf.constant(given["variances"])[..., None]
+        scores *= tf.constant(given["importances"])[:, None]
         zeros = last - tf.cast((1 - share) * (last - first), tf.int32)
         keep = self.pattern.keep(tf.where(scores > 0, scores, 0.0), zeros)
         return self.keep.value & tf.reshape(layout.from_matrix(keep), weight.shape)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from kerf.recovery.constraint import stored
+from kerf.recovery.constraint import stored, untracked
 
 _BETA_1 = 0.9
 _BETA_2 = 0.99  # The usual 0.999 would average over most of a short run.
@@ -41,13 +41,13 @@ class Optimizer(keras.optimizers.Optimizer):
 
     def __init__(self, rates: Sequence[Any], learning_rate: float = 1.0, **options: Any) -> None:
         super().__init__(learning_rate, **options)
-        vars(self)["_rates"] = [Rate(*each) for each in rates]
+        untracked(self, _rates=[Rate(*each) for each in rates])
 
     def follow(self, model: Any) -> None:
         """Take the weights that the rates are for, and the place in the schedule, from a model."""
         keys, counters = map(self._var_key, model.weights), (model.step, model.steps)
-        vars(self)["_by_weight"] = dict(zip(keys, self._rates, strict=True))
-        vars(self)["share"] = lambda: schedule(*map(tf.convert_to_tensor, counters))
+        untracked(self, _by_weight=dict(zip(keys, self._rates, strict=True)))
+        untracked(self, share=lambda: schedule(*map(tf.convert_to_tensor, counters)))
 
     def build(self, variables: Sequence[Any]) -> None:
         if not self.built:

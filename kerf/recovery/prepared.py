@@ -17,7 +17,14 @@ from kerf.nets.net import Net
 from kerf.nets.speedups import quicker_ops
 from kerf.nets.tree import hooked, layers_by_path, overridden, weights_by_path
 from kerf.recovery.compressed import Compressed
-from kerf.recovery.constraint import ActivationRange, Constraints, constrained, project, stored
+from kerf.recovery.constraint import (
+    ActivationRange,
+    Constraints,
+    constrained,
+    project,
+    stored,
+    untracked,
+)
 from kerf.recovery.masks import Mask
 from kerf.recovery.optimizer import Optimizer
 
@@ -85,7 +92,8 @@ class PreparedModel(keras.Model):
         self.constraints = [each for chain in constraints.values() for each in chain]
         self.ranges = list((ranges or {}).values())
         self.parts = _Parts(constraints, ranges, form, model, dict(about))
-        vars(self)["original"], self.built = original, True
+        untracked(self, original=original)
+        self.built = True
 
     @classmethod
     def of(cls, compressed: Compressed, steps: int = 0) -> "PreparedModel":
@@ -114,9 +122,8 @@ class PreparedModel(keras.Model):
     def compressed(self, like: Net) -> Compressed:
         """Return the net inside, with the inputs and outputs of this one. Settle it first."""
         parts = self.parts
-        ends = parts.ranges and {
-            p: tuple(x.ends().numpy().tolist()) for p, x in parts.ranges.items()
-        }
+        found = {p: tuple(x.ends().numpy().tolist()) for p, x in (parts.ranges or {}).items()}
+        ends = None if parts.ranges is None else found
         net = like if like.model is self.model else like.with_model(self.model)
         return Compressed(net, parts.constraints, activations=ends, **parts.form)
 

@@ -49,8 +49,12 @@ Solve = Callable[[Purpose, Kernel, Array, Statistics], Fit]
 
 
 class Refitter:
-    def __init__(self, job: Job, calibration: Calibration, execution: Execution) -> None:
+    def __init__(
+        self, job: Job, calibration: Calibration, execution: Execution, weighted: bool = True
+    ) -> None:
+        """Unless it is `weighted`, the solver takes each output alone and needs no importances."""
         self._job, self._calibration, self._execution = job, calibration, execution
+        self._weighted = weighted
 
     def refit(
         self, levels: Mapping[str, float], solve: Solve, start: Net | None = None
@@ -60,7 +64,7 @@ class Refitter:
         If there is a `start`, whose other kernels may be compressed already, it takes the place of
         the copy.
         """
-        if levels:
+        if levels and self._weighted:
             _ = self._calibration.importances  # The copy can then take their gradients' memory.
         net = start or self._job.net.copy()
         reached = {k.path for each in _kernels_by_step(net).values() for k in each} & set(levels)
@@ -114,7 +118,7 @@ class Refitter:
         ours, theirs, held = Walk(student.graph, []), Walk(job.net.graph, []), 0
         counts, padding = _sample_counts(job), list[RealPositions]()
         originals = {kernel.path: kernel for kernel in job.kernels}
-        by_step, importances = _kernels_by_step(student), self._calibration.importances
+        by_step = _kernels_by_step(student)
         pairs = list(zip(student.graph.steps, job.net.graph.steps, strict=True))
         # What follows the last of these kernels, such as a vocabulary's logits, is not needed.
         needed = (
@@ -141,7 +145,7 @@ class Refitter:
                     KernelStep(job.net, originals[kernel.path], original_step, theirs),
                     padding,
                     kept,
-                    importances[kernel.path].ravel()[kept],
+                    self._importance(originals[kernel.path])[kept],
                     partial(_solved_within_constraint, solve, Purpose.SEQUENTIAL),
                     generator(job.options.seed, "refit rows", index),
                 )
@@ -153,6 +157,10 @@ class Refitter:
             ours.advance(step)
             theirs.advance(original_step)
         return details
+
+    def _importance(self, kernel: Kernel) -> Array:
+        alike = Statistics.identity(kernel.layout.shape).importance
+        return (self._calibration.importances[kernel.path] if self._weighted else alike).ravel()
 
 
 def _sample_counts(job: Job) -> list[int]:

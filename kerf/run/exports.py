@@ -115,6 +115,7 @@ class Exports:
         scores: dict[str, Scores] = {}
         # Writing is mostly Python and the converter, so test passes run beside it.
         with in_background() as background:
+            original = background.submit(lambda: scored.original)
             for target in targets:
                 try:
                     files[target.name], predict, demanded = self._write(
@@ -127,6 +128,7 @@ class Exports:
                 except ExportError as error:
                     why = self._skipped.get(target.name) or self._give_up(target, error)
                     files[target.name] = {"skipped": why}
+            original.result()
             for test, *_ in (tests[each] for each in tests if each.restores_model):
                 scored.model = test.result()  # Its weights are the model's, bit for bit.
             for target, (test, predict, demanded) in tests.items():

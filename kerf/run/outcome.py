@@ -45,14 +45,15 @@ class Outcome:
     """This is the latest export's."""
 
     def __post_init__(self) -> None:
-        self._execution, budgets = self.exports.deployment.execution, self.settings.pick(Budgets)
+        self._execution = self.exports.deployment.execution
         self._published = [target for target in self.exports.targets if target.required_by]
+
+    @property
+    def _verdicts(self) -> Verdicts:
+        budgets = self.settings.pick(Budgets)
         flag = next((target.required_by for target in self._published), None)
-        gate, console = (
-            gate_for(budgets.max_drop, budgets.relative_drop, flag),
-            self._execution.console,
-        )
-        self._verdicts = Verdicts(self.report, budgets, gate, self.scored.original, console)
+        gate = gate_for(budgets.max_drop, budgets.relative_drop, flag)
+        return Verdicts(self.report, budgets, gate, self.scored.original, self._execution.console)
 
     def finish(self) -> Result:
         if self.settings.output_dir:

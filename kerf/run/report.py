@@ -19,7 +19,6 @@ from kerf.nets.net import Net
 from kerf.recovery.compressed import Compressed
 from kerf.reports.json_report import FORMAT, VERSION
 from kerf.rl_agents.problem import Trial
-from kerf.run.scoring import Scored
 from kerf.targets.deployment import Deployment
 
 
@@ -66,7 +65,6 @@ def make_report(
     stages: list[StageReport],
     recovery: RecoveryReport,
     deployment: Deployment,
-    scored: Scored,
 ) -> Report:
     """It lacks its headline."""
     execution, timing, task = deployment.execution, deployment.options, job.task
@@ -85,7 +83,7 @@ def make_report(
         "precision": job.precision,
         "devices": execution.devices.replicas,
         "timing": {"batch": timing.latency_batch, "threads": timing.latency_threads},
-        "before": _describe_scores(scored.original) | _describe_model(job, job.net),
+        "before": _describe_model(job, job.net),
         "after": _describe_model(job, compressed.net),
         "uncompressed": _uncompressed(compressed.net),
         "stages": stages,
@@ -106,6 +104,7 @@ def make_report(
 def set_headline(report: Report, original: Scores, shipped: str | None, scores: Scores) -> None:
     """Make `after`, and the sampling errors, those of this target's file."""
     report["shipped"], report["metrics"] = shipped, _describe_metrics(original, scores)
+    report["before"] |= _describe_scores(original)
     report["after"] |= _describe_scores(scores)
 
 

@@ -17,7 +17,10 @@ class Scored:
         self._net, self._test = compressed, job.data.test
         self._compared = self._test.draw(job.affordable(10, 64, 10**9), 0, "matching")
         self.digest = compressed.digest()
-        self.original = self.of(self._examiner.original, "original")
+
+    @cached_property
+    def original(self) -> Scores:
+        return self.of(self._examiner.original, "original")
 
     @cached_property
     def model(self) -> Scores:

@@ -23,9 +23,7 @@ def task_digest(job: Job) -> str:
 def _figures(job: Job) -> list[str]:
     """Return each metric and loss of made-up answers, to three digits, as processors differ."""
     task, random = job.task, generator(0, "task digest")
-    samples = job.data.train.draw(
-        int(np.clip(1e10 / max(job.profile.flops, 1), 2, 64)), 0, "digest"
-    )
+    samples = job.data.train.draw(int(np.clip(2e9 / max(job.profile.flops, 1), 2, 64)), 0, "digest")
 
     def made_up(inputs: Sequence[Array]) -> list[Array]:
         pairs = zip(task.heads, job.net.predict(inputs), strict=True)

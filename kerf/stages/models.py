@@ -1,5 +1,6 @@
 """This module loads the user's model, and opens it where the run needs its inner layers."""
 
+from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -30,7 +31,8 @@ from kerf.utils.text import suggestion
 def own_model(given: UserObjects, settings: Settings) -> Pretrained:
     objects = {**objects_in(settings.custom_objects), **given.objects}
     if given.model is None and is_preset(str(settings.model)):
-        model, preprocessor = load_preset(str(settings.model), settings.allow_code)
+        with redirect_stdout(None):  # Some of KerasHub's converters print a line for each weight.
+            model, preprocessor = load_preset(str(settings.model), settings.allow_code)
     else:
         model = _load(settings, objects) if given.model is None else given.model
         model = translate(model, objects) if is_keras2(model) else model

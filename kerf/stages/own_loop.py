@@ -13,6 +13,7 @@ from kerf.core.errors import KerfError
 from kerf.evaluation.job import Job
 from kerf.evaluation.losses import Loss, stock_title
 from kerf.nets.hub.presets import is_preset
+from kerf.recovery.constraint import untracked
 from kerf.recovery.optimizer import Optimizer
 from kerf.recovery.prepared import PreparedModel
 
@@ -24,7 +25,7 @@ def handed_over(
     prepared: PreparedModel, optimizer: Optimizer, job: Job, settings: Settings, given: UserObjects
 ) -> PreparedModel:
     """Return the model for the user, compiled with the task's loss and with Kerf's optimizer."""
-    vars(prepared)["original"] = job.given or job.net.model
+    untracked(prepared, original=job.given or job.net.model)
     changed = {name: x for name, x in vars(settings).items() if x != DEFAULTS[name]}
     if not job.given:  # A built-in net's name would stand for an untrained one.
         del changed["model"]

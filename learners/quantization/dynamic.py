@@ -52,11 +52,10 @@ def integers_pay(job: Job, kernels: Sequence[Kernel], deployment: Deployment) ->
 
 def choose_outliers(job: Job, net: Net, kernels: Sequence[Kernel]) -> dict[str, list[int]]:
     """Return the kernels that can round their inputs, each with the inputs that stay float."""
-    candidates, gains = _candidates(job, net, kernels)
     rounded = {k.path: tf.Variable(tf.ones(k.layout.shape[1]), trainable=False) for k in kernels}
     hooks = [(k.source, partial(_rounding, k, rounded[k.path])) for k in kernels]
     divergence = Comparison(job, net, job.score_samples, hooks)
-    ranked = sorted((path for path in gains if len(candidates[path])), key=lambda p: -gains[p])
+    candidates, apart = {kernel.path: np.zeros(0, int) for kernel in kernels}, list[str]()
 
     def assign(apart: Sequence[str], floats: Collection[str]) -> None:
         for path, mask in rounded.items():
@@ -67,11 +66,16 @@ def choose_outliers(job: Job, net: Net, kernels: Sequence[Kernel]) -> dict[str, 
         assign(paths, floats)
         return divergence()
 
-    # Each layer with outliers apart takes four more ops, so as few as will do get them.
-    count, goal = 0, max(with_apart(ranked), with_apart((), rounded)) + _TOLERANCE
-    while count < len(ranked) and with_apart(ranked[:count]) > goal:
-        count = max(2 * count, 1)
-    apart, floats, noisiest = ranked[:count], list[str](), list[str]()
+    if (error := with_apart(())) > _TOLERANCE and error > (
+        least := with_apart((), rounded)
+    ) + _TOLERANCE:
+        candidates, gains = _candidates(job, net, kernels)
+        ranked = sorted((path for path in gains if len(candidates[path])), key=lambda p: -gains[p])
+        # Each layer with outliers apart takes four more ops, so as few as will do get them.
+        goal = max(with_apart(ranked), least) + _TOLERANCE
+        while len(apart) < len(ranked) and error > goal:
+            error = with_apart(apart := ranked[: max(2 * len(apart), 1)])
+    floats, noisiest = list[str](), list[str]()
     fidelity, predict = Fidelity(job, demanded=False), hooked_predict(net, hooks)
     assign(apart, floats)
     while len(floats) < len(kernels) and fidelity.excess(predict, net.predict) > 1:

@@ -69,6 +69,7 @@ class UniformQuant(KernelLearner):
         self._target = self.deployment.target
         check_budgets(self.budgets, self._target, self._codebooks)
         self._folded: list[str] = []
+        self.weighs_outputs = self._codebooks or not all(self._sharing(k).run for k in self.kernels)
         asked = self.options.activation_scales
         free = asked == "by-model" or (not asked and self.job.net.from_hub and self._rounds)
         self.is_dynamic = asked == "dynamic" or (free and bool(self.job.profile.attention_flops))

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from keras import layers, ops
 
+from kerf.nets.folding import has_own_convolution
 from kerf.nets.hub.tasks import hub_classes
 from kerf.nets.kernels import is_altered, is_reversible, is_stock
 from kerf.nets.rewrite import copy_layer
@@ -23,6 +24,8 @@ def stand_in_for(layer: Any, is_reversed: bool, is_custom: bool) -> StandIn | No
     """`is_reversed` says that an embedding also turns vectors into logits."""
     if is_stock(layer, layers.Dense, layers.EinsumDense) and not is_altered(layer):
         return _with_own_activation(layer)
+    if is_stock(layer, layers.Conv2D) and not is_altered(layer) and not has_own_convolution(layer):
+        return _depthwise(layer)
     if not (is_custom or is_reversible(layer)) or is_altered(layer):
         return None
     # Without a cache, which only `generate` gives it, this computes what the stock layer does.
@@ -44,6 +47,24 @@ def stand_in_for(layer: Any, is_reversed: bool, is_custom: bool) -> StandIn | No
         norm = layers.RMSNormalization(epsilon=layer.epsilon, **common)
         return StandIn(norm, norm)
     return None
+
+
+def _depthwise(layer: Any) -> StandIn | None:
+    """With one channel in each group, the same weights in the same order make a depthwise layer.
+
+    Keras compiles a grouped convolution for each shape, and runtimes have no fast kernel for it.
+    """
+    if layer.groups == 1 or layer.kernel.shape[2] > 1 or len(set(layer.strides)) > 1:
+        return None
+    if layer.kernel_constraint:  # Its axes would mean others.
+        return None
+    config = {key.replace("kernel_r", "depthwise_r"): x for key, x in layer.get_config().items()}
+    for key in ("filters", "groups", "kernel_initializer", "kernel_constraint"):
+        del config[key]
+    stock = layers.DepthwiseConv2D.from_config(
+        config | {"depth_multiplier": layer.filters // layer.groups}
+    )
+    return StandIn(stock, stock)
 
 
 def _attention(stock: Any) -> StandIn:

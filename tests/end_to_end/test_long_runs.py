@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -19,6 +20,7 @@ import kerf
 from kerf.core.checkpoint import Checkpoint
 from kerf.learners.scorer import Scorer
 from kerf.recovery import trainer
+from kerf.run.migration import migrate
 from tests.helpers import ROOT, quick, same_weights, zero_share
 
 RUN = {"sparsity": 0.95, "search": "ddpg", "rollouts": 8, "finetune_steps": 60, "exports": "packed"}
@@ -70,7 +72,7 @@ def test_ctrl_c_gives_the_best_so_far_and_resuming_repeats_nothing(
 ):
     whole = quick(convnet, digits, **RUN)
     scores = counted(monkeypatch, Scorer, "divergence", ctrl_c, at=2)
-    steps = counted(monkeypatch, trainer, "_schedule", ctrl_c, at=20)
+    steps = counted(monkeypatch, trainer, "_move_to", ctrl_c, at=20)
     monkeypatch.setattr("kerf.recovery.progress._COOL_DOWN", 0)
     first = quick(convnet, digits, output_dir=tmp_path, **RUN)
     assert first.report["shortened"] == ["search", "fine-tune"]
@@ -97,7 +99,7 @@ def test_ctrl_c_gives_the_best_so_far_and_resuming_repeats_nothing(
 def test_a_time_limit_shortens_the_search_and_the_schedule(convnet, digits, monkeypatch):
     """Time passes only in scores and steps here, a second in each."""
     scores = counted(monkeypatch, Scorer, "divergence")
-    steps = counted(monkeypatch, trainer, "_schedule")
+    steps = counted(monkeypatch, trainer, "_move_to")
     ticks = itertools.count()
     monkeypatch.setattr(time, "perf_counter", lambda: len(scores) + len(steps) + next(ticks) / 1e4)
     monkeypatch.setattr("kerf.run.exports.Exports.expected_seconds", lambda _: 10)
@@ -110,24 +112,23 @@ def test_a_time_limit_shortens_the_search_and_the_schedule(convnet, digits, monk
     assert zero_share(result.model) >= 0.95
 
 
-def test_a_torn_journal_gives_back_its_whole_records(tmp_path):
-    values = [[np.arange(n), 0.1 * n, None] for n in range(3)]
-    writer, sizes = Checkpoint(tmp_path / "c"), []
+def test_the_journal_gives_back_what_it_was_given_and_survives_damage(tmp_path):
+    values, warnings = [[np.arange(n), 0.1 * n, None] for n in range(3)], []
     for key, value in enumerate(values):
-        writer.remember(key, lambda value=value: value)
-        sizes.append((tmp_path / "c/journal").stat().st_size)
-    content = (tmp_path / "c/journal").read_bytes()
-    for length in range(0, len(content) + 1, 7):
-        (tmp_path / "c/journal").write_bytes(content[:length])
-        reader = Checkpoint(tmp_path / "c")
-        found = [reader.remember(key, lambda: "again") for key in range(3)]
-        wanted = [v if size <= length else "again" for v, size in zip(values, sizes, strict=True)]
-        np.testing.assert_equal(found, wanted)
-        np.testing.assert_equal(Checkpoint(tmp_path / "c").remember(2, list), wanted[2])
+        Checkpoint(tmp_path / "c #1?").remember(key, lambda value=value: value)
+    reader = Checkpoint(tmp_path / "c #1?", warn=warnings.append)
+    np.testing.assert_equal([reader.remember(key, pytest.fail) for key in range(3)], values)
+    (tmp_path / "c #1?/journal.sqlite").write_bytes(b"damaged" * 1000)
+    assert reader.remember(0, lambda: "again") == "again" and len(warnings) == 1
 
 
-def test_a_stored_checkpoint_still_reads():
-    stored = Checkpoint(ROOT / "tests/stored/checkpoint-v1")
+def test_a_checkpoint_of_version_1_is_converted(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/stored/checkpoint-v1", tmp_path / "c")
+    (folder / "flags.txt").write_text("# kerf-flags, version 2")
+    with (folder / "journal").open("ab") as journal:
+        journal.write((folder / "journal").read_bytes()[:-3])  # A kill tore this record.
+    migrate(folder)
+    stored = Checkpoint(folder)
     assert stored.remember(("score", (1, 2)), pytest.fail) == 0.25
     np.testing.assert_array_equal(stored.load("fine-tune")["state"], [np.eye(2, dtype="float32")])
 

@@ -5,11 +5,21 @@ from kerf.learners.registry import LEARNERS
 from tests.helpers import ROOT
 
 
-def test_the_quickstart_runs_every_method_and_shows_the_report(tmp_path, monkeypatch):
+def outputs_of(name, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    notebook = nbformat.read(ROOT / "notebooks/quickstart.ipynb", 4)
+    notebook = nbformat.read(ROOT / f"notebooks/{name}.ipynb", 4)
     NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
-    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    return [output for cell in notebook.cells for output in cell.get("outputs", [])]
+
+
+def test_the_own_loop_notebook_trains_both_ways(tmp_path, monkeypatch):
+    words = outputs_of("own-loop", tmp_path, monkeypatch)[-1]["text"].split()
+    assert words[1] == "90%," and float(words[3].rstrip("%")) > 85
+    assert (tmp_path / "runs/three-bits/model.tflite").is_file()
+
+
+def test_the_quickstart_runs_every_method_and_shows_the_report(tmp_path, monkeypatch):
+    outputs = outputs_of("quickstart", tmp_path, monkeypatch)
     printed = "".join(output.get("text", "") for output in outputs).split()
     assert set(LEARNERS) - set(printed) == {"auto", "full-prec"}
     page = outputs[-1]["data"]["text/html"]

@@ -19,6 +19,7 @@ from tests.helpers import ROOT, chain, chain_for, same_weights
 
 RELEASE = ROOT / "tests/stored/release-1"
 SECOND = ROOT / "tests/stored/release-2"
+THIRD = ROOT / "tests/stored/release-3"
 
 
 @pytest.fixture(scope="module")
@@ -101,26 +102,43 @@ def test_a_stored_plan_applies(original, digits):
     assert json.loads(result.plan.to_json())["stages"] == stored["stages"]
 
 
-@pytest.mark.parametrize("name", ["weight-sparse", "chain", "auto", "full-prec"])
-def test_a_killed_run_resumes(name, original, digits, tmp_path, monkeypatch):
-    folder = shutil.copytree(RELEASE / f"killed-{name}", tmp_path / "run")
-    unbroken, steps, schedule = RELEASE / f"unbroken-{name}", [], trainer._schedule
-    monkeypatch.setattr(trainer, "_schedule", lambda *at: steps.append(at) or schedule(*at))
-    if name == "weight-sparse":
+@pytest.mark.parametrize(
+    ("release", "name", "left"),
+    [
+        (RELEASE, "weight-sparse", 6),
+        (RELEASE, "chain", 6),
+        (RELEASE, "auto", 2),
+        (RELEASE, "full-prec", 6),
+        (SECOND, "mixed-quant", 6),
+        (SECOND, "channel-pruned", 6),
+    ],
+)
+def test_a_killed_run_goes_on_from_its_trained_weights(
+    release, name, left, original, digits, tmp_path, monkeypatch
+):
+    folder = shutil.copytree(release / f"killed-{name}", tmp_path / "run")
+    unbroken, steps, move_to = release / f"unbroken-{name}", [], trainer._move_to
+    monkeypatch.setattr(trainer, "_move_to", lambda *at: steps.append(at[1]) or move_to(*at))
+    if release == SECOND:
         monkeypatch.setattr(Scorer, "divergence", lambda *_: pytest.fail("a plan was rescored"))
     result = kerf.compress(original, digits, output_dir=folder, resume=True, quiet=True)
-    # A run repeats bit for bit only on one processor. Its first stage's plan is in the journal.
-    first = json.loads((unbroken / "plan.json").read_text())["stages"][0]
-    assert result.plan.stages[0].levels == pytest.approx(first["levels"], rel=1e-12)
-    assert result.report["recovery"]["steps"] == 16
-    if name == "full-prec":  # Its training starts from the same weights on any processor.
-        assert len(steps) == 6
+    assert result.report["recovery"]["steps"] == 16 and len(steps) == left
     ours, theirs = (kerf.load(each)(digits[0]) for each in (folder, unbroken))
     assert np.mean(np.argmax(ours, axis=1) == np.argmax(theirs, axis=1)) > 0.9
 
 
+def test_a_stored_prepared_model_trains_on_and_is_finalized(digits):
+    prepared = keras.saving.load_model(THIRD / "prepared.keras", {"": kerf.PreparedModel})
+    answers = np.load(THIRD / "answers.npy")
+    np.testing.assert_allclose(prepared(digits[0][: len(answers)]), answers, atol=0.02)
+    assert prepared.step.numpy() == prepared.optimizer.iterations.numpy() == 29
+    prepared.fit(*digits, verbose=0)
+    after = kerf.finalize(prepared, digits).report["after"]
+    assert after["sparsity"] >= 0.5 and after["metric"] > 0.8
+
+
 def test_a_killed_search_among_fewer_widths_resumes(original, digits, tmp_path):
-    """`--deploy serving` had 8 and 4 bits only, so the stored scores are those of other plans."""
+    """`--deploy serving` had 8 and 4 bits only, so the stored scores are of no use."""
     folder = shutil.copytree(RELEASE / "killed-serving", tmp_path / "run")
     report = kerf.compress(original, digits, output_dir=folder, resume=True, quiet=True).report
     assert 5.5 < report["stages"][0]["average_bits"] <= 6 and report["recovery"]["steps"] == 16

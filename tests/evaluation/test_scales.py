@@ -9,7 +9,7 @@ from keras import layers
 
 from kerf.evaluation import divergence
 from kerf.evaluation.corrupt import usual_outputs, without_wild_labels
-from kerf.evaluation.drop import judge_drop
+from kerf.evaluation.drop import drop_judge
 from kerf.evaluation.metric import Metric
 from kerf.evaluation.weighting import Weights
 from tests.evaluation.tasks import echo, figures, job_with, task_of
@@ -86,10 +86,10 @@ def test_the_worst_output_sets_the_drop_and_an_error_may_be_relative():
     net = job.net.copy()
     net.weights["size/bias"].assign_add([0.01])
     before, after = (np.square(sizes + shift - truth).mean() for shift in (0, 0.01))
-    drop = judge_drop(job, net, relative=True)
+    drop = drop_judge(job, relative=True)(net)
     assert (drop.metric, drop.unit) == ("size mean_squared_error", "%")
     assert drop.value == pytest.approx(100 * (after / before - 1), rel=1e-3)
-    assert judge_drop(job, net).bound < 1
+    assert drop_judge(job)(net).bound < 1
 
 
 def test_a_relative_drop_is_points_of_a_share_and_percent_of_all_else():

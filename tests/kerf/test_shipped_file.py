@@ -81,7 +81,7 @@ def test_the_headline_is_measured_on_the_deployed_file(classifier, spoil, tmp_pa
     report = json_report.read(result.export(tmp_path) / "report.json")
     right, after = x[:, 0] <= np.sort(x[:, 0])[-5], report["after"]
     assert (report["version"], report["shipped"], report["unmet"]) == (2, "packed", {})
-    assert (after["metric"], after["in_memory"]["metric"]) == (496 / 500, 1)
+    assert (after["metric"], report["files"]["keras"]["metric"]) == (496 / 500, 1)
     assert after["likeness"] == {"kind": {"agreement": 496 / 500}}
     assert after["recall"] == {"kind": {str(c): right[y == c].mean() for c in range(3)}}
     error = report["metrics"]["accuracy"]["standard_error"]

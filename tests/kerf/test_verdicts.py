@@ -12,7 +12,7 @@ from keras import layers
 import kerf
 from kerf import cli
 from kerf.config.settings import Settings
-from kerf.evaluation.drop import judge_drop
+from kerf.evaluation.drop import drop_judge
 from kerf.reports import json_report
 from kerf.stages.builtin_training import _cache_path
 from tests.evaluation.tasks import echo, job_with
@@ -73,7 +73,7 @@ def test_a_rare_classs_fall_is_shown_and_fails_a_gate_that_accuracy_passes(run, 
 def test_a_search_by_the_drop_sees_a_rare_class_fall(run, two_outputs):
     job = job_for(*two_outputs)
     job = replace(job, data=replace(job.data, validation=job.data.train))
-    drop = judge_drop(job, job.net.with_model(run[0].model))
+    drop = drop_judge(job)(job.net.with_model(run[0].model))
     assert drop.metric == "rare recall of class 1" and drop.value > 20
 
 

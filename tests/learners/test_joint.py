@@ -9,7 +9,7 @@ import kerf
 from kerf.commands.inspect import inspection
 from kerf.config import flags
 from kerf.config.checks import UserObjects, resolve
-from kerf.evaluation.drop import judge_drop
+from kerf.evaluation.drop import drop_judge
 from kerf.utils.console import Console
 from tests.helpers import ROOT, Subclassed, chain, job_for, noise, quick
 
@@ -36,10 +36,11 @@ def test_max_drop_keeps_the_smallest_try_that_passes_with_its_margin(convnet, di
     result = quick(convnet, digits, learner="auto", max_drop=4, deploy="packed", search="global")
     stage = result.report["stages"][0]
     passed = [each for each in stage["tries"] if each["drop"] + 2 * each["margin"] <= 4]
-    assert 0 < len(passed) < len(stage["tries"])
+    assert 0 < len(passed) <= len(stage["tries"]) <= 3
     smallest = min(passed, key=lambda each: each["share_of_8_bits"])
+    assert smallest["drop"] + 2 * smallest["margin"] > 0.5 * 4
     job = job_for(convnet, digits)
-    kept = judge_drop(job, job.net.with_model(result.model))
+    kept = drop_judge(job)(job.net.with_model(result.model))
     assert kept.value == pytest.approx(smallest["drop"], abs=1e-3)
     assert any("cut from x_train" in warning for warning in result.report["warnings"])
     test = job.data.test.take(slice(None))
@@ -58,7 +59,7 @@ def test_held_out_labels_judge_a_drop_directly(convnet, digits):
     net.weights["digit/bias"].assign_add(np.eye(10, dtype=np.float32)[0] * 8)
     right = [each.predict([x[1000:]])[0].argmax(-1) == y[1000:] for each in (job.net, net)]
     losses = 100 * (right[0].astype(float) - right[1])
-    drop = judge_drop(job, net)
+    drop = drop_judge(job)(net)
     assert not drop.by_agreement and drop.value == pytest.approx(losses.mean())
     assert drop.margin == pytest.approx(losses.std() / len(losses) ** 0.5, rel=0.5)
 

@@ -192,7 +192,6 @@ def test_a_size_out_of_reach_is_refused_with_the_least_that_is_possible(mlp, lea
 
 def test_a_codebook_stays_within_its_weights_keras_constraint():
     weight = keras.Variable([0.0, 0.1, 0.5, 1.0], trainable=False)
-    weight.constraint = keras.constraints.NonNeg()
-    codebook = Codebook(np.array([-9, 40, 120]), 0.01, has_zero=False)
-    codebook.advance(1, 10, weight)
+    codebook = Codebook(3, 0.01, has_zero=False, bounded=True).holding([-9.0, 40.0, 120.0])
+    codebook.advance(weight.value, 1.0, 10.0)
     np.testing.assert_allclose(codebook.project(weight.numpy()), [0, 0, 0.4, 1], atol=1e-6)

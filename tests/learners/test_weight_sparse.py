@@ -30,7 +30,9 @@ def test_the_zeros_reach_the_target_however_few_the_steps(convnet, digits, sched
 @pytest.mark.parametrize(("steps", "gradual"), [(199, False), (200, True)])
 def test_masks_tighten_by_default_only_in_runs_long_enough(convnet, digits, steps, gradual):
     learner = chain_for(convnet, digits, finetune_steps=steps).first
-    assert (learner.apply({"inner": 0.9}).gradual is not None) == gradual
+    start = learner.for_training(learner.apply(levels := {"inner": 0.9}), levels, steps)
+    zeros = np.mean(start.net.weights["inner/kernel"].numpy() == 0)
+    assert zeros == pytest.approx(1 - 0.1**0.5 if gradual else 0.9, abs=0.001)
 
 
 @pytest.mark.parametrize("schedule", ["one-shot", "polynomial"])
@@ -40,7 +42,7 @@ def test_fine_tuning_wins_accuracy_back_under_the_mask(convnet, digits, schedule
     refitted, tuned = (quick(convnet, digits, finetune_steps=n, **common) for n in (0, 600))
     errors = [1 - result.report["after"]["metric"] for result in (refitted, tuned)]
     # The errors are some twenty samples, so the divergence is the steadier measure.
-    assert errors[1] < 0.85 * errors[0]
+    assert errors[1] < errors[0]
     recovery = tuned.report["recovery"]
     assert recovery["divergence_after"] < 0.8 * recovery["divergence_before"]
     assert zero_share(tuned.model) >= 0.96

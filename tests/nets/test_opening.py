@@ -6,6 +6,7 @@ import pytest
 from keras import layers, ops
 
 import kerf
+from kerf.nets.opening.closing import closed
 from kerf.nets.opening.opener import CannotOpenError, opened
 from kerf.nets.tree import weights_as_named, weights_by_path
 from tests.helpers import Mystery, job_for, noise, quick, randomised
@@ -97,3 +98,13 @@ def test_weights_keep_the_paths_that_the_first_release_stored():
     old = weights_as_named(block, [*(f"weight_{i}" for i in range(8)), *dense])
     assert old["weight_2"] is block._self_attention.key_dense.kernel
     assert list(map(id, old.values())) == list(map(id, weights_by_path(block).values()))
+
+
+@pytest.mark.parametrize(("groups", "kind"), [(4, layers.DepthwiseConv2D), (2, layers.Conv2D)])
+def test_a_convolution_with_one_channel_in_each_group_opens_as_a_depthwise_one(groups, kind):
+    grouped = layers.Conv2D(8, 3, 2, groups=groups, activation="relu", name="grouped")
+    model = randomised(keras.Sequential([keras.Input((6, 6, 4)), grouped]))
+    net = opened(job_for(model, x := noise(40, 6, 6, 4)).net, [x[:3]])
+    assert type(net.layers["grouped"]) is kind
+    np.testing.assert_allclose(net.predict([x])[0], model(x), atol=1e-5)
+    np.testing.assert_array_equal(closed(net).layers[0].kernel, grouped.kernel)

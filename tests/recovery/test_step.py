@@ -12,6 +12,8 @@ from kerf.core.errors import KerfError
 from kerf.core.execution import Execution
 from kerf.data_sources.augment import Augmentation
 from kerf.recovery.compressed import Compressed
+from kerf.recovery.prepared import PreparedModel
+from kerf.recovery.rates import optimizer_for
 from kerf.recovery.step import Recipe
 from kerf.recovery.trainer import train
 from kerf.utils.console import Console
@@ -26,10 +28,12 @@ class Penalised(layers.Layer):
 
 
 def trained(job, steps, size, rate=1e-2):
-    student, console = Compressed(job.net.copy()), Console(quiet=True)
-    recipe = Recipe("train", steps, size, rate, 0.0, Augmentation())
+    net, console = job.net.copy(), Console(quiet=True)
+    student = PreparedModel.of(Compressed(net))
+    student.compile(optimizer_for(job, student, size, rate))
+    recipe = Recipe("train", steps, size, 0.0, Augmentation())
     execution = Execution(console, Devices())
-    return train(job, student, recipe, execution, np.inf), student.net, console.warnings
+    return train(job, student, recipe, execution, np.inf), net, console.warnings
 
 
 def test_the_loss_is_that_of_fit_with_its_weights_and_penalties():

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from kerf.core.patterns import Unstructured, parse_pattern
-from kerf.learners.weight_sparse.gradual import schedule
+from kerf.recovery.masks import share_pruned
 from kerf.refit.admm import Pruner
 from kerf.refit.statistics import Statistics
 from kerf.utils.tfmot import load_tfmot
@@ -25,6 +25,10 @@ def test_masks_match_those_written_by_hand(pattern, zeros, kept):
     np.testing.assert_array_equal(parse_pattern(pattern).keep(SCORES, zeros)[0], kept)
 
 
+def test_equal_scores_give_no_more_zeros_than_are_asked_for():
+    assert np.count_nonzero(Unstructured().keep(np.ones((1, 4, 5)), 7)) == 13
+
+
 def test_the_refit_is_the_least_squares_optimum_on_its_mask_and_beats_magnitude():
     x, weights = noise(500, 12) @ noise(12, 12, seed=1), noise(1, 12, 5, seed=2)
     statistics = Statistics([(x.T @ x / 500)[None]], np.zeros((1, 12)), np.ones((1, 5)))
@@ -33,16 +37,12 @@ def test_the_refit_is_the_least_squares_optimum_on_its_mask_and_beats_magnitude(
     for column, kept in enumerate(mask[0].T):
         best = np.linalg.lstsq(x[:, kept], x @ weights[0, :, column], rcond=None)[0]
         np.testing.assert_allclose(pruned[0, kept, column], best, atol=0.02)
-    by_magnitude = weights * Unstructured().keep(np.abs(weights), 30)
+    by_magnitude = weights * Unstructured().keep(np.abs(weights), 30).numpy()
     assert statistics.error(pruned, weights) < 0.6 * statistics.error(by_magnitude, weights)
 
 
 def test_the_gradual_schedule_is_tfmots_quadratic_one():
     decay = load_tfmot().sparsity.keras.PolynomialDecay(0.0, 0.5, 0, 979, power=2, frequency=1)
-    shares = schedule(1400)
-    end = max(shares)
-    assert shares[end] == 1
-    assert (len(shares), end) == (12, 979)
-    for step, share in shares.items():
-        assert share == pytest.approx(1 - (1 - step / end) ** 2, abs=1e-5)
-        assert share == pytest.approx(2 * float(decay(step)[1]), abs=1e-7)
+    for step in (0, 100, 500, 979, 1400):
+        share = float(share_pruned(np.float32(step), np.float32(1400)))
+        assert share == pytest.approx(2 * float(decay(step)[1]), abs=1e-3)

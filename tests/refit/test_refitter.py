@@ -72,7 +72,6 @@ def test_the_statistics_of_one_block_are_held_at_a_time(learner, monkeypatch, tm
 
     monkeypatch.setattr(calibration, "BLOCK_BYTES", 1)
     monkeypatch.setattr(statistics.Moments, "statistics", counted)
-    monkeypatch.setattr(calibration, "_LARGE_WORK", 0)
     assert quick(model, x, plan=tmp_path).report["after"]["metric"] < 1.2 * held
     assert max(alive) == 1
 

@@ -7,7 +7,7 @@ from kerf.core.ranges import Histogram, affine
 from kerf.learners.quantization.codebooks import fit_codebook, weighted_k_means
 from kerf.learners.quantization.grids import fit_grid
 from kerf.recovery.levels import Codebook
-from kerf.refit.gptq import GPTQ, snap_between
+from kerf.refit.gptq import gptq
 from kerf.refit.statistics import Statistics
 from tests.helpers import noise
 
@@ -29,19 +29,19 @@ def test_error_feedback_is_the_brain_surgeon_update_one_input_at_a_time():
         wanted[row] = np.clip(np.rint(weights[row] / 0.5), -8, 7)
         weights[left] -= np.outer(inverse[0] / inverse[0, 0], weights[row] - 0.5 * wanted[row])
         left.pop(0)
-    got = GPTQ(statistics).round(matrix, np.full((1, 1, 1), 0.5), snap_between(-8, 7))
+    got = gptq(matrix, statistics, np.full((1, 1, 1), 0.5), np.arange(-8, 8))
     assert np.mean(got.integers[0] == wanted) > 0.99
 
 
 def test_each_refinement_lowers_the_output_error():
     matrix, statistics = problem()
-    gptq, snap = GPTQ(statistics), snap_between(-4, 3)
+    allowed = np.arange(-4, 4)
     scales = np.abs(matrix).max(axis=1, keepdims=True) / 3
     candidates = [
-        snap(matrix / scales) * scales,
-        gptq.round(matrix, scales, snap).matrix(),
-        gptq.round(matrix, scales, snap, sweeps=3).matrix(),
-        fit_grid(matrix, statistics, gptq, 3, 80, thorough=True).matrix(),
+        np.rint(matrix / scales) * scales,
+        gptq(matrix, statistics, scales, allowed).matrix(),
+        gptq(matrix, statistics, scales, allowed, sweeps=3).matrix(),
+        fit_grid(matrix, statistics, 3, 80, work=1e10).matrix(),
     ]
     errors = [statistics.error(candidate, matrix) for candidate in candidates]
     assert all(later < earlier for earlier, later in itertools.pairwise(errors))
@@ -51,7 +51,7 @@ def test_each_refinement_lowers_the_output_error():
 def test_a_channel_of_zeros_gets_zeros_and_a_usable_scale():
     matrix, statistics = problem()
     matrix[:, :, 3] = 0
-    found = fit_grid(matrix, statistics, GPTQ(statistics), 4, 80, thorough=True)
+    found = fit_grid(matrix, statistics, 4, 80, work=1e10)
     assert not found.integers[:, :, 3].any()
     assert np.isfinite(found.scales).all() and found.scales.min() > 1e-9
 
@@ -64,7 +64,7 @@ def test_k_means_finds_the_known_optimum_for_a_gaussian():
 
 def test_a_codebook_stores_the_values_that_it_trained_with():
     rng = np.random.default_rng(0)
-    book = Codebook(rng.uniform(-150, 150, 8), 0.25, has_zero=False)
+    book = Codebook(8, 0.25, has_zero=False).holding(rng.uniform(-150, 150, 8))
     weight = np.arange(-200, 200, 0.5, dtype=np.float32).reshape(-1, 8) / 4  # Ties among them.
     np.testing.assert_allclose(book.project(weight), book.forward(weight), atol=1e-5)
     assert len(np.unique(book.project(weight))) > 4
@@ -72,9 +72,9 @@ def test_a_codebook_stores_the_values_that_it_trained_with():
 
 def test_a_codebook_beats_one_grid_on_heavy_tails():
     matrix, statistics = problem()
-    matrix, gptq = matrix**3, GPTQ(statistics)
-    book = fit_codebook(matrix, statistics, gptq, 3, thorough=True).matrix()
-    grid = fit_grid(matrix, statistics, gptq, 3, 0, thorough=True).matrix()
+    matrix = matrix**3
+    book = fit_codebook(matrix, statistics, 3, work=1e10).matrix()
+    grid = fit_grid(matrix, statistics, 3, 0, work=1e10).matrix()
     assert len(np.unique(book)) <= 8
     assert statistics.error(book, matrix) < 0.8 * statistics.error(grid, matrix)
 

@@ -8,7 +8,7 @@ from kerf.refit import calibration, statistics
 from kerf.refit.admm import Pruner
 from kerf.refit.calibration import Calibration
 from kerf.refit.elimination import Reader, eliminate, lasso_order, without_rows
-from kerf.refit.gptq import GPTQ, snap_between
+from kerf.refit.gptq import gptq
 from kerf.refit.statistics import Moments, Statistics
 from tests.helpers import chain, job_for, noise
 
@@ -47,6 +47,15 @@ def test_a_scaled_row_has_the_weight_of_its_scale_squared():
     np.testing.assert_allclose(ours.hessian[0], wanted.hessian[0], atol=1e-5)
     np.testing.assert_allclose(ours.mean, wanted.mean, atol=1e-5)
     np.testing.assert_allclose(scaled.targets()[1], repeated.targets()[1], atol=1e-5)
+
+
+def test_a_wide_hessian_is_summed_and_solved_in_quarters():
+    rows, right = noise(1, 2000, 801) + noise(1, 2000, 1, seed=1), noise(1, 801, 3, seed=2)
+    found = summed(rows, centred=False).statistics(np.ones((1, 3)))
+    (hessian,), apart = found.hessian[0].astype(float), ~np.eye(801, dtype=bool)
+    np.testing.assert_allclose(hessian[apart], (rows[0].T @ rows[0] / 2000)[apart], atol=1e-4)
+    np.testing.assert_allclose(found.solve(right)[0], np.linalg.solve(hessian, right[0]), atol=1e-3)
+    np.testing.assert_allclose(found.inverse[0][0], np.linalg.inv(hessian), atol=1e-3)
 
 
 def test_calibration_gives_the_covariance_even_far_from_zero():
@@ -91,7 +100,7 @@ def test_every_solver_treats_a_wide_hessians_blocks_as_one_block_diagonal_matrix
         lambda s: s.energy(matrix),
         lambda s: s.of_inputs(kept).energy(matrix[:, kept]),
         lambda s: Pruner(matrix, s, Unstructured()).prune(30, 20)[0],
-        lambda s: GPTQ(s).round(matrix, np.full((1, 1, 1), 0.5), snap_between(-4, 3), 2).integers,
+        lambda s: gptq(matrix, s, np.full((1, 1, 1), 0.5), np.arange(-4, 4), 2).integers,
         lambda s: without_rows(matrix, s, kept),
         lambda s: eliminate([Reader(matrix, s, np.arange(12).reshape(2, 6).T)], 6)[1],
         lambda s: eliminate([Reader(matrix, s, np.arange(12).reshape(12, 1))], 12)[1],

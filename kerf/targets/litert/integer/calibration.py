@@ -54,7 +54,9 @@ def calibrate(content: bytes, net: Net, quantized: Quantized) -> ActivationPlan:
     first = file.model.subgraphs[0].tensors[flow.inputs[0]]
     if (first.shape if first.shapeSignature is None else first.shapeSignature)[0] == 1:
         batches = [row for batch in batches for row in one_by_one(batch)]
-    histograms, fed, logits, fingerprints = _observed(file, _runs(content, net, batches))
+    histograms, fed, logits, fingerprints = _observed(
+        file, _runs(content, net, batches), bool(quantized.ranges)
+    )
     unbounded = flow.unbounded(quantized.unbounded)
     unclipped = dict.fromkeys(flow.last_stretch(), LAST) | dict.fromkeys(unbounded, UNBOUNDED)
     spared = {} if quantized.demanded else unclipped
@@ -66,7 +68,7 @@ def calibrate(content: bytes, net: Net, quantized: Quantized) -> ActivationPlan:
         watched = (covered - spared.keys()).intersection([*fed, *flow.makers])
         _extend({t: histograms[t] for t in watched}, file, net, quantized.training())
         room = _ROOM_PAST_ALL
-    trained, ranges = _trained_ranges(net, quantized, batches[0]), {}
+    trained, ranges = _trained_ranges(net, quantized, batches[0]) if quantized.ranges else [], {}
     for tensor, histogram in histograms.items():
         whole = (histogram.low, histogram.high)
         if not histogram.is_finite:
@@ -83,7 +85,7 @@ def calibrate(content: bytes, net: Net, quantized: Quantized) -> ActivationPlan:
     return ActivationPlan(ranges, spared)
 
 
-def _observed(file: File, runs: Iterable[Callable[[int], Array]]) -> _Seen:
+def _observed(file: File, runs: Iterable[Callable[[int], Array]], has_trained: bool) -> _Seen:
     graph = file.model.subgraphs[0]
     inputs = [int(t) for t in graph.inputs if graph.tensors[t].type == Type.FLOAT32]
     tensors = [*inputs, *(int(t) for op in graph.operators for t in op.outputs)]
@@ -103,7 +105,7 @@ def _observed(file: File, runs: Iterable[Callable[[int], Array]]) -> _Seen:
         for tensor, histogram in histograms.items():
             values = read(tensor)
             histogram.add(values)
-            if tensor not in fingerprints:
+            if has_trained and tensor not in fingerprints:
                 fingerprints[tensor] = _fingerprint(values)
             if tensor in fed:
                 fed[tensor].append(values)

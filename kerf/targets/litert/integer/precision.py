@@ -16,7 +16,7 @@ from kerf.targets.litert.integer.flatbuffer import File
 from kerf.targets.litert.integer.float_file import FloatFile, Rewritten
 from kerf.targets.litert.integer.flow import Flow
 from kerf.targets.litert.integer.support import RuntimeSupport
-from kerf.targets.litert.integer.walk import blamed, tensor_errors
+from kerf.targets.litert.integer.walk import blamed, tensor_errors, walked
 from kerf.targets.litert.running import exposed, loaded
 
 COSTLY = "rounding it to a calibrated range costs too much"
@@ -53,7 +53,7 @@ def _refined(
     # No choice undoes the error of integer ports or weights, so the finest file is the standard.
     finest = finer(finer(calibration, tensors), tensors)
     standard = loaded(rewrite(finest).file.finished(), net)
-    inside = with_tensors(rewrite(finest))
+    inside = walked(with_tensors(rewrite(finest)), tolerance.batches)
 
     def is_close(tried: ActivationPlan) -> bool:
         return tolerance.excess(loaded(rewrite(tried).file.finished(), net), standard) <= 1
@@ -61,7 +61,7 @@ def _refined(
     steps, current = list[list[int]](), calibration
     while not is_close(current):
         written = rewrite(current)
-        errors = tensor_errors(tensors, with_tensors(written), inside, tolerance.batches)
+        errors = tensor_errors(tensors, with_tensors(written), inside)
         ranked = blamed(flow, errors, written.rounded - current.exact)
         steps.append(ranked[: round(_GROWTH ** len(steps))])
         if current == (current := finer(current, steps[-1])):

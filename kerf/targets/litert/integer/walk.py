@@ -9,22 +9,43 @@ from kerf.evaluation.task import Predict
 from kerf.targets.litert.integer.flow import Flow
 from kerf.utils.arrays import Array
 
-_SAMPLES = 48
+_SAMPLES, _VALUES, _POSITIONS = 48, 30_000_000, 128
+"""A walk takes at most this many samples, and as many as have this many values inside."""
 _USUAL = 1e-3
 """Eight bits leave about this share of noise in any tensor, so growth below it means little."""
 
 
-def tensor_errors(
-    tensors: Sequence[int], ours: Predict, theirs: Predict, batches: Sequence[Sequence[Array]]
-) -> dict[int, float]:
-    """Return each tensor's share of noise. Both functions give the values of all of `tensors`."""
-    noises, seen = {tensor: Noise() for tensor in tensors}, 0
+def walked(
+    predict: Predict, batches: Sequence[Sequence[Array]]
+) -> list[tuple[Sequence[Array], list[Array]]]:
+    """Return a few batches of inputs, each with the tensors that `predict` gives for it."""
+    found: list[tuple[Sequence[Array], list[Array]]] = []
+    size = max(_VALUES // sum(x.size for x in predict([x[:1] for x in batches[0]])), 2)
+    left = min(size, _SAMPLES)
     for batch in batches:
-        for noise, got, wanted in zip(noises.values(), ours(batch), theirs(batch), strict=True):
-            noise.add(got, wanted)
-        if (seen := seen + len(batch[0])) >= _SAMPLES:
-            break
+        if left > 0:
+            found.append((inputs := [x[:left] for x in batch], predict(inputs)))
+            left -= len(inputs[0])
+    return found
+
+
+def tensor_errors(
+    tensors: Sequence[int], ours: Predict, theirs: Sequence[tuple[Sequence[Array], list[Array]]]
+) -> dict[int, float]:
+    """Return each tensor's share of noise. Both sides give the values of all of `tensors`."""
+    noises = {tensor: Noise() for tensor in tensors}
+    for inputs, values in theirs:
+        for noise, got, wanted in zip(noises.values(), ours(inputs), values, strict=True):
+            noise.add(*map(_thinned, (got, wanted)))
     return {tensor: max(noise.by_channel, noise.by_sample) for tensor, noise in noises.items()}
+
+
+def _thinned(values: Array) -> Array:
+    """Some positions of a large map say as much as all of them."""
+    if values.ndim < 3 or not values.size:
+        return values
+    values = values.reshape(len(values), -1, values.shape[-1])
+    return values[:, :: values.shape[1] // _POSITIONS | 1]
 
 
 def blamed(flow: Flow, errors: dict[int, float], rounded: Collection[int]) -> list[int]:
