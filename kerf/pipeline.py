@@ -21,7 +21,7 @@ from kerf.core.plan import Plan
 from kerf.core.tensors import full_float32
 from kerf.evaluation.job import Job
 from kerf.learners.quantization.trimming import fit_into_bytes
-from kerf.learners.weight_sparse.finishing import finish_pruning
+from kerf.learners.weight_sparse.stages import refit_masks
 from kerf.nets.untouched import global_state_kept
 from kerf.recovery.fine_tuning import RecoveryOptions, optimizer_for_labels
 from kerf.recovery.optimizer import Optimizer
@@ -93,7 +93,7 @@ def finalize(
         completed, job, execution, inputs = _loaded(objects, settings, console)
         own = prepared.copy(job.net)
         check_finite("Training", job.net, own.compressed(job.net).net, "Try a lower learning rate.")
-        finish_pruning(job, own.compressed(job.net), execution)
+        refit_masks(job, execution, own, 1.0, is_last=True)
         own.settle()
         own.parts.about |= {"recovery": {"steps": int(own.step.numpy()), "kept": True}}
         return _finalize_and_export(completed, own, _exports(completed, job, execution), inputs)

@@ -18,6 +18,7 @@ from kerf.learners.scorer import Scorer
 from kerf.nets.kernels import Kernel, find_kernels
 from kerf.nets.tree import Hook
 from kerf.recovery.compressed import Compressed
+from kerf.recovery.prepared import PreparedModel
 from kerf.refit.calibration import Calibration
 from kerf.refit.statistics import Statistics
 from kerf.targets.deployment import Deployment
@@ -185,8 +186,11 @@ class BaseLearner(Planner):
     def apply(self, levels: Levels) -> Compressed:
         """Return a compressed copy of the model, refitted but not fine-tuned."""
 
-    def for_training(self, refitted: Compressed, levels: Levels, steps: int) -> Compressed:
+    def for_training(self, refitted: Compressed, levels: Levels, steps: int) -> PreparedModel:
         """Return a copy to train for these steps, or for a number not yet known if that is 0."""
+        return PreparedModel.of(self.start_of_training(refitted), steps)
+
+    def start_of_training(self, refitted: Compressed) -> Compressed:
         chains = {path: [x.copy() for x in chain] for path, chain in refitted.constraints.items()}
         net = refitted.net.copy(weights=refitted.unrounded)
         return replace(refitted, net=net, constraints=chains, unrounded={})

@@ -101,7 +101,7 @@ def _first_steps(net: Net, kind: type) -> Iterator[tuple[Port, Step]]:
 
 def differ(first: Any, second: Any) -> bool:
     """Tell whether two tensors of numbers differ by more than rounding explains."""
-    first, second = np.asarray(first, np.float64), np.asarray(second, np.float64)
+    first, second = np.asarray(first, np.float32), np.asarray(second, np.float32)
     return bool(np.abs(first - second).max(initial=0) > _TOLERANCE * np.abs(first).max(initial=0))
 
 

@@ -107,7 +107,7 @@ class Job:
 
     @cached_property
     def calibration_samples(self) -> Samples:
-        usual = max(self.affordable(5, 32, 1024), self.least_calibration)
+        usual = max(self.affordable(5, 32, 1024), self.texts_for(self.kernels))
         count = self.options.calibration_samples or usual
         return self.data.train.draw(count, self.options.seed, "calibration")
 
@@ -126,12 +126,11 @@ class Job:
         count = max(min(wanted, self.affordable(30, 32, 1024)), len(given))
         return multiplied(data.draw(count, seed, "calibration"), count, seed)
 
-    @property
-    def least_calibration(self) -> int:
-        """Return how many texts give the widest kernel six tokens for each of its inputs."""
+    def texts_for(self, kernels: Sequence[Kernel]) -> int:
+        """Return how many texts give the widest of these six tokens for each of its inputs."""
         if (lengths := self.data.train.lengths) is None:
             return 0
-        widest = max((k.layout.shape[1] for k in self.kernels if k.source is not None), default=0)
+        widest = max((k.layout.shape[1] for k in kernels if k.source is not None), default=0)
         return int(6 * self.options.effort * min(widest, 4096) / lengths.typical)
 
     @property

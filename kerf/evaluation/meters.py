@@ -105,14 +105,16 @@ class Perplexity(_Mean):
 
     def values(self, answers: Answers) -> Array:
         classes = np.asarray(self.head.classes(answers.labels))
-        step = max(4_000_000 // answers.output[0].size, 1)  # The operation copies its input.
-        parts = [
-            tf.nn.sparse_softmax_cross_entropy_with_logits(
-                classes[row : row + step], self.head.scores(answers.output[row : row + step])
-            )
-            for row in range(0, len(classes), step)
-        ]
-        return np.concatenate(parts)
+        scores = answers.output
+        scores = scores if self.head.kind is Kind.LOGITS else self.head.scores(scores).numpy()
+        rows, totals = scores.reshape(-1, scores.shape[-1]), []
+        for part in np.array_split(
+            rows, max(min(rows.size // 200_000, len(rows)), 1)
+        ):  # In the cache.
+            shifted = part - (peaks := part.max(axis=1, keepdims=True))
+            totals.append(np.log(np.exp(shifted, shifted).sum(axis=1)) + peaks[:, 0])
+        chosen = np.take_along_axis(scores, classes[..., None], -1)[..., 0]
+        return np.concatenate(totals).reshape(classes.shape) - chosen
 
     def result(self, state: Array) -> float:
         with np.errstate(over="ignore"):

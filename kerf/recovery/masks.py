@@ -13,8 +13,8 @@ from kerf.utils.arrays import Array
 
 _PRUNING_SHARE = 0.7
 """The rest of the steps train the final mask."""
-_EVERY = 10
-"""Choosing a mask takes about as long as a step, so it is done once in this many."""
+_STEPS_A_STAGE, _MOST_STAGES = 50, 12
+"""A net needs some steps to recover from a stage, and a stage may cost a calibration."""
 
 
 @stored
@@ -40,9 +40,11 @@ def mask_of(keep: Array) -> Mask:
 
 
 def share_pruned(step: Any, steps: Any) -> Any:
-    """Return the share of the way to the final sparsity (Zhu and Gupta, 2017)."""
-    done = tf.minimum(tf.math.divide_no_nan(step, _PRUNING_SHARE * steps), 1.0)
-    return 1 - tf.square(1 - done)
+    """Return the share of the way to the final sparsity (Zhu and Gupta, 2017), in stages."""
+    end = _PRUNING_SHARE * steps
+    stages = tf.clip_by_value(tf.floor(end / _STEPS_A_STAGE), 1, _MOST_STAGES)
+    done = tf.floor(stages * tf.math.divide_no_nan(step, end)) / stages
+    return 1 - tf.square(1 - tf.minimum(done, 1.0))
 
 
 @stored
@@ -61,27 +63,28 @@ class GradualMask(Mask):
         """`zeros` has the first number and the last. The last two are by input and by output."""
         given = {"layout": layout, "pattern": pattern, "zeros": zeros}
         super().__init__(shape, **given, variances=variances, importances=importances)
-        self.pattern, self.zeros = parse_pattern(pattern), tuple(zeros)
+        self.pattern, self.importances = parse_pattern(pattern), np.array(importances, np.float32)
 
-    @property
-    def is_final(self) -> bool:
-        return bool(np.count_nonzero(~self.keep.numpy()) >= self.zeros[1])
+    def zeros_at(self, share: Any) -> Any:
+        first, last = self._arguments["zeros"]
+        return last - tf.cast((1 - tf.cast(share, tf.float32)) * (last - first), tf.int32)
+
+    def lags(self, share: Any) -> Any:
+        return tf.math.count_nonzero(~self.keep.value, dtype=tf.int32) < self.zeros_at(share)
 
     def advance(self, weight: Any, step: Any, steps: Any) -> Any:
-        due = (step % _EVERY == 0) & (step < _PRUNING_SHARE * steps + _EVERY)
-        tightened = lambda: self._tightened(weight, share_pruned(step, steps))  # noqa: E731
-        self.keep.assign(keep := tf.cond(due, tightened, lambda: tf.identity(self.keep.value)))
+        self.keep.assign(keep := self._tightened(weight, share_pruned(step, steps)))
         return weight * tf.cast(keep, weight.dtype)
 
     def settle(self, variable: Any) -> None:
-        self.keep.assign(self._tightened(variable.value, tf.constant(1.0)))
+        self.keep.assign(self._tightened(variable.value, 1.0))
 
     def _tightened(self, weight: Any, share: Any) -> Any:
-        given = self._arguments
-        layout, (first, last) = Layout(*map(tuple, given["layout"])), self.zeros
-        scores = tf.square(layout.to_matrix(self.forward(weight)))
-        scores *= tf.constant(given["variances"])[..., None]
-        scores *= tf.constant(given["importances"])[:, None]
-        zeros = last - tf.cast((1 - share) * (last - first), tf.int32)
-        keep = self.pattern.keep(tf.where(scores > 0, scores, 0.0), zeros)
-        return self.keep.value & tf.reshape(layout.from_matrix(keep), weight.shape)
+        def chosen() -> Any:
+            layout = Layout(*map(tuple, self._arguments["layout"]))
+            scores = tf.square(layout.to_matrix(self.forward(weight))) * self.importances[:, None]
+            scores *= tf.constant(self._arguments["variances"])[..., None]
+            keep = self.pattern.keep(tf.where(scores > 0, scores, 0.0), self.zeros_at(share))
+            return self.keep.value & tf.reshape(layout.from_matrix(keep), weight.shape)
+
+        return tf.cond(self.lags(share), chosen, lambda: tf.identity(self.keep.value))

@@ -12,6 +12,7 @@ import tensorflow as tf
 
 # Importing them registers the constraints that a saved model may hold.
 import kerf.recovery.levels  # noqa: F401
+from kerf.core.devices import outside_scope
 from kerf.core.errors import KerfError
 from kerf.nets.net import Net
 from kerf.nets.speedups import quicker_ops
@@ -25,7 +26,7 @@ from kerf.recovery.constraint import (
     stored,
     untracked,
 )
-from kerf.recovery.masks import Mask
+from kerf.recovery.masks import Mask, share_pruned
 from kerf.recovery.optimizer import Optimizer
 
 VERSION = 1
@@ -47,6 +48,9 @@ class _Parts:
     """This is what `kerf.finalize` needs of the run so far. It is saved with the model."""
     keywords: dict[str, Any] = field(default_factory=dict)
     """These settings name the user's files or are Python objects, so they are not saved."""
+    refit: Callable[["PreparedModel", float], None] | None = None
+    """It tightens the gradual masks with the help of samples, and so is not saved either."""
+    refitted_to: float = 0.0
     calls: int = 0
     hooks: ExitStack = field(default_factory=ExitStack)
     lock: threading.Lock = field(default_factory=threading.Lock)
@@ -114,7 +118,7 @@ class PreparedModel(keras.Model):
         chains = {path: [x.copy() for x in chain] for path, chain in parts.constraints.items()}
         ranges = parts.ranges and {path: each.copy() for path, each in parts.ranges.items()}
         twin = type(self)(model, chains, ranges, parts.form, parts.about, self.original)
-        twin.parts.keywords = parts.keywords
+        twin.parts.keywords, twin.parts.refit = parts.keywords, parts.refit
         twin.step.assign(self.step.numpy())
         twin.steps.assign(self.steps.numpy())
         return twin
@@ -126,6 +130,14 @@ class PreparedModel(keras.Model):
         ends = None if parts.ranges is None else found
         net = like if like.model is self.model else like.with_model(self.model)
         return Compressed(net, parts.constraints, activations=ends, **parts.form)
+
+    def before_step(self) -> None:
+        """Refit the masks if the next step begins a stage. Otherwise they tighten in that step."""
+        if (parts := self.parts).refit is not None:
+            share = float(share_pruned(self.step + 1, tf.convert_to_tensor(self.steps)))
+            if share > parts.refitted_to:
+                outside_scope(partial(parts.refit, self, share))
+            parts.refitted_to = share
 
     def settle(self) -> None:
         """End the schedule, and give each weight the value that the layers compute with."""
@@ -199,7 +211,7 @@ class PreparedModel(keras.Model):
 
     def fit(self, *args: Any, callbacks: Sequence[Any] | None = None, **kwargs: Any) -> Any:
         """Train as any Keras model does. The schedule stretches to the end of this call."""
-        given = [_Stretcher(), *keras.tree.flatten(callbacks or [])]
+        given = [_Scheduler(), *keras.tree.flatten(callbacks or [])]
         return super().fit(*args, callbacks=given, **kwargs)
 
     def get_config(self) -> dict[str, Any]:
@@ -219,7 +231,7 @@ class PreparedModel(keras.Model):
         return cls(**keras.saving.deserialize_keras_object(parts))
 
 
-class _Stretcher(keras.callbacks.Callback):
+class _Scheduler(keras.callbacks.Callback):
     """A schedule that is over begins again. A dataset of unknown length shows it in one epoch."""
 
     def on_train_begin(self, logs: Any = None) -> None:
@@ -234,6 +246,9 @@ class _Stretcher(keras.callbacks.Callback):
                 max(steps, step + self._batches * (self.params["epochs"] - epoch))
             )
             self._is_set = True
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self.model.before_step()
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         self._batches = batch + 1

@@ -70,6 +70,7 @@ def _usual(losses: list[float]) -> float:
 def _move_to(prepared: PreparedModel, place: float) -> None:
     """A run that is short of time skips steps of the schedule."""
     prepared.step.value.assign(int(place), read_value=False)
+    prepared.before_step()
 
 
 def _seed_random_layers(model: Any, seed: int) -> None:

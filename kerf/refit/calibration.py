@@ -1,7 +1,8 @@
 """Calibration measures each kernel's statistics on a few hundred samples, before compression."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -62,6 +63,19 @@ class Calibration:
             self._held = {}
             self._held = self._measured(next(each for each in self._blocks if kernel in each))
         return self._held[path]
+
+    def of_few(self, paths: Collection[str], weighted: bool) -> dict[str, Statistics] | None:
+        """Measure these kernels alone, on as many texts as they need, if that is far fewer."""
+        job = self._job
+        kernels = [kernel for kernel in job.kernels if kernel.path in paths]
+        count = job.texts_for(kernels)
+        if job.options.calibration_samples or not 0 < count < len(job.calibration_samples) / 2:
+            return None
+        fewer = replace(job, options=replace(job.options, calibration_samples=count))
+        own = Calibration(fewer, self._execution.section("few"))
+        alike = {k.path: Statistics.identity(k.layout.shape).importance for k in kernels}
+        own.importances = self.importances if weighted else alike
+        return own._measured(kernels)
 
     @cached_property
     def diagonals(self) -> dict[str, Statistics]:

@@ -69,26 +69,26 @@ class Refitter:
         net = start or self._job.net.copy()
         reached = {k.path for each in _kernels_by_step(net).values() for k in each} & set(levels)
         apart = [path for path in levels if path not in reached]
-        details = self._independently(net, apart, levels, solve, self._calibration.__getitem__)
+        known = self._calibration.of_few(apart, self._weighted) if apart else None
+        details = self.independently(net, apart, levels, solve, known)
         details |= self.in_order(net, reached, solve) if reached else {}
         # A time limit may have ended the walk. With a diagonal, solving takes no time.
         if rest := [path for path in levels if path not in details]:
-            diagonals = self._calibration.diagonals
-            details |= self._independently(net, rest, levels, solve, diagonals.__getitem__)
+            details |= self.independently(net, rest, levels, solve, self._calibration.diagonals)
         return net, details
 
-    def _independently(
+    def independently(
         self,
         net: Net,
         paths: Iterable[str],
         levels: Mapping[str, float],
         solve: Solve,
-        statistics_of: Callable[[str], Statistics],
+        known: Mapping[str, Statistics] | None = None,
     ) -> dict[str, Any]:
         """Solve each kernel on the teacher's inputs, and keep the mean of its output."""
         kernels, details = {kernel.path: kernel for kernel in find_kernels(net)[0]}, {}
         for path in self._execution.console.track(list(paths), "solve"):
-            kernel, statistics = kernels[path], statistics_of(path)
+            kernel, statistics = kernels[path], (known or self._calibration)[path]
             original = kernel.matrix()
             work = partial(
                 _solved_within_constraint, solve, Purpose.INDEPENDENT, kernel, original, statistics
@@ -167,7 +167,7 @@ def _sample_counts(job: Job) -> list[int]:
     """Return, for each step, how many samples a walk can hold from there on."""
     graph, samples = job.net.graph, job.refit_samples
     assert graph is not None
-    count = max(_LIVE_VALUES // job.profile.largest_tensor, 16, job.least_calibration)
+    count = max(_LIVE_VALUES // job.profile.largest_tensor, 16, job.texts_for(job.kernels))
     if count >= len(samples) or not job.net.takes_an_image:
         return [min(count, len(samples))] * len(graph.steps)
     walk, sizes = Walk(graph, [samples.take(slice(2)).inputs]), []

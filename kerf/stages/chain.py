@@ -234,7 +234,7 @@ class Chain:
         with self.execution.console.timed("recover"):
             if not (self.own_loop or (steps and self._is_worth_training(learner.source, refitted))):
                 return PreparedModel.of(refitted)
-            return PreparedModel.of(learner.for_training(refitted, levels, steps), steps)
+            return learner.for_training(refitted, levels, steps)
 
     def _is_worth_training(self, job: Job, refitted: Compressed) -> bool:
         execution, unasked = self.execution, self._recovery.finetune_steps is None

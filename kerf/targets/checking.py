@@ -73,7 +73,7 @@ def compare(
             raise ExportError(f"its output {port.name!r} has shape {got.shape}, not {wanted.shape}")
         if port.is_text:  # The other outputs show whether the file works.
             continue
-        got, wanted = got.astype(np.float64), wanted.astype(np.float64)
+        got, wanted = np.asarray(got, np.float32), np.asarray(wanted, np.float32)
         error_share = float(np.abs(got - wanted).max() / (np.abs(wanted).max() + 1e-12))
         if rounds_activations:
             near = np.linalg.norm(got - wanted) <= _ROUNDED_TOLERANCE * np.linalg.norm(wanted)

@@ -16,7 +16,7 @@ def time_alternately(
         function()
     times: list[list[float]] = [[] for _ in functions]
     end = time.perf_counter() + seconds
-    while len(times[0]) < 6 or time.perf_counter() < end:
+    while len(times[0]) < (6 if sum(times[0]) < seconds else 2) or time.perf_counter() < end:
         for function, record in zip(functions, times, strict=True):
             function()  # The other functions have emptied the CPU's caches.
             for _ in range(2):

@@ -44,7 +44,7 @@ _TRAINING_ROOM = 0.005
 _ROLLOUT_WORK = 3e7
 """A roll-out can afford the final rounding for a kernel that takes fewer multiplications."""
 _ROUGH = 0.25
-"""Rounding 8-bit weights to nearest may take this share of the error that a file is allowed."""
+"""If rounding to nearest errs more than a file may, solving goes on down to this share of that."""
 _PADDING = 16
 """Aligning a tensor may add this many bytes."""
 
@@ -183,8 +183,8 @@ class UniformQuant(KernelLearner):
             compressed.figures["activation_bits"] = 8 if compressed.dynamic else FLOAT_BITS
         return compressed
 
-    def for_training(self, refitted: Compressed, levels: Levels, steps: int) -> Compressed:
-        start = super().for_training(refitted, levels, steps)
+    def start_of_training(self, refitted: Compressed) -> Compressed:
+        start = super().start_of_training(refitted)
         if refitted.most_bytes and self._target.entropy_coded:
             fit_into_bytes(self.source, start, self.deployment, _TRAINING_ROOM)
         if refitted.activations is None:
@@ -209,7 +209,7 @@ class UniformQuant(KernelLearner):
         """Return the fewest of these kernels that cause the error beyond what may be left."""
         with self.execution.console.timed("calibrate"):
             fidelity = Fidelity(self.source, demanded=False)
-            if (excess := fidelity.excess(net.predict, self.source.net.predict)) <= _ROUGH:
+            if (excess := fidelity.excess(net.predict, self.source.net.predict)) <= 1:
                 return []
             damages = damage_by_kernel(self.source, net, paths)
         ranked = sorted(paths, key=damages.__getitem__)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import astuple, dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -11,10 +12,12 @@ from kerf.core.patterns import NOfM, parse_pattern, zeros_for
 from kerf.core.space import Choice, Space, Unit, additive_cost
 from kerf.learners.base import Levels
 from kerf.learners.kernel_learner import KernelLearner, Solver
+from kerf.learners.weight_sparse.stages import refit_masks
 from kerf.nets.kernels import Kernel, uncompressed_matrices
 from kerf.recovery.compressed import Compressed
 from kerf.recovery.hints import whole_hints
 from kerf.recovery.masks import GradualMask, mask_of
+from kerf.recovery.prepared import PreparedModel
 from kerf.refit.admm import Pruner
 from kerf.refit.refitter import Fit, Purpose
 from kerf.refit.statistics import Statistics
@@ -130,7 +133,7 @@ class WeightSparse(KernelLearner):
         masks = {kernel.path: [mask_of(keep[kernel.path])] for kernel in pruned}
         return Compressed(net, masks, hints=whole_hints(net))
 
-    def for_training(self, refitted: Compressed, levels: Levels, steps: int) -> Compressed:
+    def for_training(self, refitted: Compressed, levels: Levels, steps: int) -> PreparedModel:
         schedule = self.options.sparsity_schedule
         if schedule == "one-shot" or (schedule == "auto" and steps < _GRADUAL):
             return super().for_training(refitted, levels, steps)
@@ -146,7 +149,9 @@ class WeightSparse(KernelLearner):
             sizes = (found.diagonal.tolist(), found.importance.tolist())
             mask = GradualMask(kernel.variable.shape, *given, *sizes)
             masks[kernel.path] = [mask.holding(keep[kernel.path])]
-        return replace(refitted, net=net, constraints=masks)
+        prepared = PreparedModel.of(replace(refitted, net=net, constraints=masks), steps)
+        prepared.parts.refit = partial(refit_masks, self.job, self.execution)
+        return prepared
 
 
 def _sparsity_levels(density: float) -> tuple[float, ...]:

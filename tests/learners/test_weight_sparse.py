@@ -31,7 +31,7 @@ def test_the_zeros_reach_the_target_however_few_the_steps(convnet, digits, sched
 def test_masks_tighten_by_default_only_in_runs_long_enough(convnet, digits, steps, gradual):
     learner = chain_for(convnet, digits, finetune_steps=steps).first
     start = learner.for_training(learner.apply(levels := {"inner": 0.9}), levels, steps)
-    zeros = np.mean(start.net.weights["inner/kernel"].numpy() == 0)
+    zeros = np.mean(start.model.get_layer("inner").kernel.numpy() == 0)
     assert zeros == pytest.approx(1 - 0.1**0.5 if gradual else 0.9, abs=0.001)
 
 

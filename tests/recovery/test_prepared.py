@@ -74,7 +74,7 @@ def test_without_training_the_steps_give_what_compress_does(kind, convnet, digit
 
 
 def test_a_gradient_tape_and_any_optimizer_follow_the_gradual_schedule(convnet, digits):
-    given = {"finetune_steps": 40, "sparsity_schedule": "polynomial"}
+    given = {"finetune_steps": 200}
     prepared, adam = (
         kerf.prepare(convnet, digits, **FAST, **SPARSE, **given),
         keras.optimizers.AdamW(),
@@ -87,13 +87,13 @@ def test_a_gradient_tape_and_any_optimizer_follow_the_gradual_schedule(convnet, 
         adam.apply(tape.gradient(loss, prepared.trainable_weights), prepared.trainable_weights)
 
     shares = []
-    for number in range(40):
-        step(digits[0][number::40][:40], digits[1][number::40][:40])
+    for number in range(200):
+        step(*(each[number % 40 :: 40][:40] for each in digits))
         kept = [mask.keep.numpy() for mask in prepared.constraints]
         shares.append(1 - sum(x.sum() for x in kept) / sum(x.size for x in kept))
-    assert shares == sorted(shares) and shares[0] < 0.8 < shares[10] < 0.95 <= shares[30]
+    assert shares == sorted(shares) and shares[0] < 0.8 < shares[80] < 0.95 <= shares[145]
     prepared(digits[0])
-    assert prepared.step.numpy() == 40
+    assert prepared.step.numpy() == 200
     assert 0.95 <= zero_share(kerf.finalize(prepared, digits).model) < 0.952
 
 

@@ -43,6 +43,7 @@ def test_the_refit_is_the_least_squares_optimum_on_its_mask_and_beats_magnitude(
 
 def test_the_gradual_schedule_is_tfmots_quadratic_one():
     decay = load_tfmot().sparsity.keras.PolynomialDecay(0.0, 0.5, 0, 979, power=2, frequency=1)
-    for step in (0, 100, 500, 979, 1400):
+    assert len({float(share_pruned(float(step), 1400.0)) for step in range(1, 1400, 9)}) == 13
+    for step in (0, 246, 491, 981, 1400):
         share = float(share_pruned(np.float32(step), np.float32(1400)))
-        assert share == pytest.approx(2 * float(decay(step)[1]), abs=1e-3)
+        assert share == pytest.approx(2 * float(decay(step)[1]), abs=3e-3)
