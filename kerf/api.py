@@ -70,9 +70,9 @@ def prepare(model: Any = None, data: Any = None, **settings: Any) -> "PreparedMo
     `finetune_steps` tells it how many steps you will train, which lets it prune gradually.
 
     Example:
-        >>> prepared = prepare(model, (x, y), learner="uniform-quant", weight_bits=4)
-        >>> prepared.fit(x, y, epochs=2)
-        >>> finalize(prepared, (x, y)).export("runs/small")
+        prepared = prepare(model, (x, y), learner="uniform-quant", weight_bits=4)
+        prepared.fit(x, y, epochs=2)
+        finalize(prepared, (x, y)).export("runs/small")
     """
     for name in (name for name in _FOR_A_FOLDER if settings.get(name)):
         raise KerfError(

@@ -14,7 +14,6 @@ from keras import layers
 from kerf.core.devices import Devices
 from kerf.data_sources.augment import Augmentation
 from kerf.evaluation.job import Job
-from kerf.nets.batch_statistics import without_updates
 from kerf.nets.net import Net
 from kerf.nets.speedups import at_precision, sped_up
 from kerf.nets.tree import hooked, overridden
@@ -56,7 +55,10 @@ def traced_step(job: Job, prepared: PreparedModel, recipe: Recipe, devices: Devi
     distill = recipe.distill if task.labelled else 1.0
     example = next(job.data.train.shuffled(recipe.batch_size, 0))
     size = len(example.inputs[0])
-    moving = prepared.variables
+    # A BatchNorm that goes by its batch at inference too has no use for moving statistics.
+    wired = (step.operation for step in (net.graph.steps if net.graph else ()) if step.training)
+    idle = {id(x) for layer in wired for x in layer.weights if x.name.startswith("moving_")}
+    moving = [variable for variable in prepared.variables if id(variable) not in idle]
     norms = [x for x in net.layers.values() if isinstance(x, layers.BatchNormalization)]
     teacher, hinted = job.teacher, recipe.hints and distill
     hints = HintLoss(teacher, net, recipe.hints, example.inputs) if hinted else None
@@ -150,10 +152,6 @@ def _steadied(norms: Sequence[Any], updates: Mapping[int, Any]) -> dict[int, Any
 def _prepare_layers(
     stack: ExitStack, net: Net, norms: Sequence[Any], devices: Devices, size: int
 ) -> None:
-    # One that goes by its batch at inference too has no use for moving statistics.
-    stack.enter_context(
-        without_updates(s.operation for s in (net.graph.steps if net.graph else ()) if s.training)
-    )
     stack.enter_context(overridden((x, "synchronized", devices.replicas > 1) for x in norms))
     if devices.replicas > 1:
         random = (x for x in net.layers.values() if isinstance(x, _RANDOM))

@@ -17,6 +17,7 @@ from kerf.refit.padding import Padding, RealPositions
 from kerf.refit.rows import RowPicker
 from kerf.refit.statistics import WIDEST, Moments, Statistics, block_sizes
 from kerf.utils.arrays import Array, generator
+from kerf.utils.bundles import digest
 
 BLOCK_BYTES = 64_000_000
 """Kernels whose Hessians fit in this share a pass. That is all of a ResNet-56's."""
@@ -72,7 +73,7 @@ class Calibration:
         if job.options.calibration_samples or not 0 < count < len(job.calibration_samples) / 2:
             return None
         fewer = replace(job, options=replace(job.options, calibration_samples=count))
-        own = Calibration(fewer, self._execution.section("few"))
+        own = Calibration(fewer, self._execution.section(digest(sorted(paths))))
         alike = {k.path: Statistics.identity(k.layout.shape).importance for k in kernels}
         own.importances = self.importances if weighted else alike
         return own._measured(kernels)

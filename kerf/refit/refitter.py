@@ -5,7 +5,7 @@ teacher's output, so it also makes up for their errors. Its statistics are then 
 """
 
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from enum import Enum, auto
 from functools import partial
 from typing import Any, NamedTuple
@@ -25,6 +25,7 @@ from kerf.refit.padding import RealPositions
 from kerf.refit.regression import KernelStep, regress
 from kerf.refit.statistics import Statistics
 from kerf.utils.arrays import Array, generator
+from kerf.utils.bundles import digest
 
 _LIVE_VALUES = 40_000_000
 """This many values of one layer's output, over all the samples, take 160 MB in each net."""
@@ -71,7 +72,7 @@ class Refitter:
         apart = [path for path in levels if path not in reached]
         known = self._calibration.of_few(apart, self._weighted) if apart else None
         details = self.independently(net, apart, levels, solve, known)
-        details |= self.in_order(net, reached, solve) if reached else {}
+        details |= self.in_order(net, {p: levels[p] for p in reached}, solve) if reached else {}
         # A time limit may have ended the walk. With a diagonal, solving takes no time.
         if rest := [path for path in levels if path not in details]:
             details |= self.independently(net, rest, levels, solve, self._calibration.diagonals)
@@ -105,7 +106,7 @@ class Refitter:
     def in_order(
         self,
         student: Net,
-        paths: Collection[str],
+        levels: Mapping[str, float],
         solve: Solve,
         columns: Mapping[str, Array] | None = None,
     ) -> dict[str, Any]:
@@ -122,10 +123,13 @@ class Refitter:
         pairs = list(zip(student.graph.steps, job.net.graph.steps, strict=True))
         # What follows the last of these kernels, such as a vocabulary's logits, is not needed.
         needed = (
-            i for i, (step, _) in enumerate(pairs) for k in by_step.get(step, []) if k.path in paths
+            i
+            for i, (step, _) in enumerate(pairs)
+            for k in by_step.get(step, [])
+            if k.path in levels
         )
         pairs = pairs[: max(needed, default=-1) + 1]
-        start, details = student.digest(), {}
+        start, details = digest([student.digest(), sorted(levels.items())]), {}
         for index, (step, original_step) in enumerate(execution.console.track(pairs, "refit")):
             if execution.clock.left() < 0:
                 execution.clock.shorten("refit")
@@ -137,7 +141,7 @@ class Refitter:
                     theirs.join(batch.inputs, job.net.graph.steps[:index])
                     padding.append(self._calibration.padding.of(batch.inputs))
                 held = counts[index]
-            for kernel in (k for k in by_step.get(step, []) if k.path in paths):
+            for kernel in (k for k in by_step.get(step, []) if k.path in levels):
                 kept = (columns or {}).get(kernel.path, slice(None))
                 work = partial(
                     regress,

@@ -129,8 +129,6 @@ class Exports:
                     why = self._skipped.get(target.name) or self._give_up(target, error)
                     files[target.name] = {"skipped": why}
             original.result()
-            for test, *_ in (tests[each] for each in tests if each.restores_model):
-                scored.model = test.result()  # Its weights are the model's, bit for bit.
             for target, (test, predict, demanded) in tests.items():
                 if fault := scored.fault(predict, target.filename, test.result(), demanded):
                     files[target.name] = {"mismatch": fault}
@@ -157,7 +155,15 @@ class Exports:
         """Return the file's figures, the file loaded again, and whether integers were demanded."""
         name, quantized = target.filename, self.deployment.calibrated(target, quantized)
         if target.name not in self._skipped:
-            predict, error, exported = write_checked(target, net, folder, self._inputs, quantized)
+            try:
+                predict, error, exported = write_checked(
+                    target, net, folder, self._inputs, quantized
+                )
+            except MismatchError:
+                self._export_original(target)  # If that fails too, the format is at fault.
+                if target.name in self._skipped:
+                    raise ExportError(self._skipped[target.name]) from None
+                raise
             if exported.float_variant and _shapes(net) == _shapes(self.job.net):
                 (self._originals / name).write_bytes(exported.float_variant)
                 self._before[target.name] = {}

@@ -89,11 +89,11 @@ def _rebuilt(settings: Settings, plan: Plan, report: Report, job: Job) -> Any:
 
 
 def _is_the_result(net: Net, job: Job, report: Report) -> bool:
-    """A report of version 1 has no digest of the result, and its `after` is the Keras model's."""
+    """A report of version 1 has no digest, and its solvers were others, so its metric must do."""
     if digest := report["digests"].get("result"):
         return net.digest() == digest
     metric = job.evaluate(net.predict, job.data.test)
-    return math.isclose(metric, report["after"]["metric"], rel_tol=1e-5)
+    return math.isclose(metric, report["after"]["metric"], rel_tol=0.01)
 
 
 def _copy(settings: Settings, report: Report, folder: Path, overwrite: bool) -> None:

@@ -260,7 +260,7 @@ class ChannelPruned(BaseLearner):
         def solve(purpose: Purpose, kernel: Kernel, matrix: Array, statistics: Statistics) -> Fit:
             return Fit(0 * matrix if kernel.path in dropped else matrix)
 
-        refitter.in_order(net, free, solve, columns)
+        refitter.in_order(net, dict.fromkeys(free, 0.0), solve, columns)
         return net
 
 

@@ -4,6 +4,7 @@ That keeps a point more of ResNet-8's accuracy at 90% than the mask's own choice
 may bring back weights that an earlier stage removed.
 """
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -21,12 +22,14 @@ from kerf.refit.statistics import Statistics
 from kerf.utils.arrays import Array
 
 _ITERATIONS = 30
+_LARGE_CUT = 0.6
+"""A stage that leaves less than this share of the weights gets the refit in order."""
 
 
 def refit_masks(
     job: Job, execution: Execution, prepared: PreparedModel, share: float, is_last: bool = False
 ) -> None:
-    """Prune this share of the way. Before more training, a quick fit will do."""
+    """Prune this share of the way. A quick fit will do for a small cut before more training."""
     chains, net = prepared.parts.constraints, job.net.with_model(prepared.model)
     masks = {p: x for p, (x, *_) in chains.items() if isinstance(x, GradualMask) and x.lags(share)}
     if not masks or execution.must_stop():
@@ -40,7 +43,9 @@ def refit_masks(
 
     project(net.weights, chains)
     execution, levels = Execution(devices=execution.devices), dict.fromkeys(masks, share)
-    if is_last:
+    kept = sum(np.count_nonzero(mask.keep.numpy()) for mask in masks.values())
+    left = sum(math.prod(mask.keep.shape) - int(mask.zeros_at(share)) for mask in masks.values())
+    if is_last or left < _LARGE_CUT * kept:
         source = job.with_net(net.copy())
         found = Refitter(source, Calibration(source, execution), execution).refit(
             levels, solve, net

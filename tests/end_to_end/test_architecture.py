@@ -81,5 +81,5 @@ def test_only_the_drivers_of_a_stage_use_the_checkpoint_and_the_workers():
         if isinstance(node, ast.Attribute)
         and (node.attr == "checkpoint" or ast.unparse(node).endswith("devices.share"))
     }
-    drivers = ("refit/calibration", "refit/refitter", "recovery/progress")
+    drivers = ("refit/calibration", "refit/refitter", "recovery/fine_tuning", "recovery/progress")
     assert users == {f"kerf/{name}.py" for name in drivers}

@@ -19,9 +19,8 @@ def test_every_page_shows_the_records():
 
 
 def test_the_readme_has_no_figure_of_its_own():
-    text = re.sub(
-        r"(?s)<!-- .*?<!-- end -->|```.*?```", "", (ROOT / "README.md").read_text("utf-8")
-    )
+    left_out = r"(?s)<!-- .*?<!-- end -->|```.*?```|`kerf .*?`"
+    text = re.sub(left_out, "", (ROOT / "README.md").read_text("utf-8"))
     versions = r"(Python|TensorFlow|Keras|LiteRT|Apache)[ -]\d\.\d+( to \d\.\d+)?"
     assert re.findall(r".{20}\d\.\d+", re.sub(versions, "", text)) == []
 

@@ -107,7 +107,7 @@ def test_a_stored_plan_applies(original, digits):
     [
         (RELEASE, "weight-sparse", 6),
         (RELEASE, "chain", 6),
-        (RELEASE, "auto", 2),
+        (RELEASE, "auto", 6),
         (RELEASE, "full-prec", 6),
         (SECOND, "mixed-quant", 6),
         (SECOND, "channel-pruned", 6),

@@ -22,6 +22,7 @@ def run(files, tmp_path_factory):
     command = [sys.executable, "main.py", "--learner", "weight-sparse", "--sparsity", "0.85"]
     command += ["--model", files / "model.keras", "--dataset", files / "data.npz"]
     command += ["--rollouts=12", "--finetune_steps=25", "--seed=3", "--output_dir", folder]
+    command += ["--exports=keras,litert,packed,serving"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return folder, done
@@ -113,4 +114,4 @@ def test_a_format_that_cannot_hold_the_model_is_skipped_with_the_reason(
     monkeypatch.setattr(LiteRTExporter, "write", refuse)
     files = quick(convnet, digits, output_dir=tmp_path).report["files"]
     assert files["litert"] == {"skipped": "no such op"}
-    assert (tmp_path / "serving/1/saved_model.pb").is_file()
+    assert (tmp_path / "model.keras").is_file()

@@ -139,9 +139,9 @@ def test_the_original_runs_once_if_its_answers_fit(room, passes, classifier, mon
     monkeypatch.setattr(Net, "predict", lambda net, x: rows.append(len(x[0])) or predict(net, x))
     monkeypatch.setattr(type(job.profile), "batch_size", lambda *_: 100)
     examiner = scores.Examiner(job, Console(quiet=True))
-    examiner.measure(examiner.original, "original")
-    examiner.measure(lambda x: predict(job.net, x), "file")
-    assert sum(rows) == 500 * passes
+    examiner.measure(examiner.original, job.data.test, "original")
+    examiner.measure(lambda x: predict(job.net, x), job.data.test, "file")
+    assert rows.count(100) == 5 * passes
 
 
 def test_a_model_that_loses_too_much_is_not_published(convnet, digits, tmp_path):

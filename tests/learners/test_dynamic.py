@@ -34,7 +34,7 @@ def test_attention_gets_dynamic_activations_with_its_outliers_apart(tmp_path, fl
 
 def test_only_the_layer_that_needs_it_has_inputs_apart():
     chain = chain_for(with_outliers(), noise(100, 6, 64), learner="uniform-quant")
-    apart = {path: x.tolist() for path, x in chain.run().compressed.dynamic.items() if len(x)}
+    apart = {path: x for path, x in chain.run().compressed.dynamic.items() if len(x)}
     assert apart == {"head/kernel": [5]}
 
 

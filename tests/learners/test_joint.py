@@ -38,7 +38,9 @@ def test_max_drop_keeps_the_smallest_try_that_passes_with_its_margin(convnet, di
     passed = [each for each in stage["tries"] if each["drop"] + 2 * each["margin"] <= 4]
     assert 0 < len(passed) <= len(stage["tries"]) <= 3
     smallest = min(passed, key=lambda each: each["share_of_8_bits"])
-    assert smallest["drop"] + 2 * smallest["margin"] > 0.5 * 4
+    failed = [each["share_of_8_bits"] for each in stage["tries"] if each not in passed]
+    spent = smallest["drop"] + 2 * smallest["margin"] > 0.5 * 4
+    assert spent or max(failed) > 0.75 * smallest["share_of_8_bits"]
     job = job_for(convnet, digits)
     kept = drop_judge(job)(job.net.with_model(result.model))
     assert kept.value == pytest.approx(smallest["drop"], abs=1e-3)

@@ -45,5 +45,5 @@ def test_a_transformer_trains_in_float16_as_in_float32():
 def test_auto_lowers_only_where_convolutions_do_most_of_the_work(monkeypatch):
     monkeypatch.setattr(job, "cpu_has_bfloat16", lambda: True)
     x, wide = noise(20, 16, 16, 32), (layers.Conv2D(128, 3), layers.Dense(1024))
-    found = [job_for(chain(x.shape[1:], layer), x).precision for layer in wide]
+    found = [job_for(chain(x.shape[1:], layer), x, precision="auto").precision for layer in wide]
     assert found == ["bfloat16", "float32"]

@@ -31,7 +31,7 @@ def test_equal_scores_give_no_more_zeros_than_are_asked_for():
 
 def test_the_refit_is_the_least_squares_optimum_on_its_mask_and_beats_magnitude():
     x, weights = noise(500, 12) @ noise(12, 12, seed=1), noise(1, 12, 5, seed=2)
-    statistics = Statistics([(x.T @ x / 500)[None]], np.zeros((1, 12)), np.ones((1, 5)))
+    statistics = Statistics([(x.T @ x / 500)[None]], np.zeros((1, 12)), np.ones((1, 5), "f"))
     pruned, mask = Pruner(weights, statistics, Unstructured()).prune(30, 90)
     assert (pruned == 0).sum() == 30
     for column, kept in enumerate(mask[0].T):

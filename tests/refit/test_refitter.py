@@ -18,7 +18,7 @@ def walked(model, x, changes):
     job = job_for(model, x, calibration_samples=len(x))
     student = job.net.copy(weights=changes)
     refitter = Refitter(job, Calibration(job, Execution()), Execution())
-    refitter.in_order(student, ["second/kernel"], lambda effort, kernel, matrix, _: Fit(matrix))
+    refitter.in_order(student, {"second/kernel": 0}, lambda _, kernel, matrix, __: Fit(matrix))
     return student.model, job.calibration_samples.take(slice(None)).inputs[0]
 
 

@@ -202,7 +202,7 @@ def test_images_are_bounded_and_tables_and_signals_are_not():
 def test_training_imitates_only_the_rounding_that_the_file_will_do(convnet, digits):
     def trained_ranges(model, x, **flags):
         run = chain_for(model, {"x_train": x}, learner="uniform-quant", finetune_steps=1, **flags)
-        return len(run.run().compressed.activations)
+        return len(run.prepare(*run.plan(run.first), 1).prepared.ranges)
 
     assert trained_ranges(convnet, digits[0]) == 4
     assert trained_ranges(uneven_channels(), pixels(100, 8, 8, 3), skip_layers="after0") == 0

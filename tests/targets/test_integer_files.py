@@ -32,7 +32,7 @@ def unpacked(model, tensor):
 
 
 def test_the_integers_and_scales_that_were_trained_are_those_that_ship(convnet, digits, tmp_path):
-    job, result = compressed(convnet, digits, finetune_steps=40, weight_bits=3, activation_bits=8)
+    job, result = compressed(convnet, digits, finetune_steps=40, weight_bits=2, activation_bits=8)
     figures, error = exported(job, result, tmp_path)
     assert error < 0.03 and (figures["kernel_types"], figures["float_ops"]) == ({"int4": 4}, [])
     assert figures["oldest_runtime"] == "TensorFlow Lite 2.19, or LiteRT 1.1"
@@ -52,6 +52,7 @@ def test_the_integers_and_scales_that_were_trained_are_those_that_ship(convnet, 
 
 def test_a_run_writes_every_file_and_each_holds_integers(convnet, digits, tmp_path):
     options = {"learner": "uniform-quant", "weight_bits": 4, "integer_io": True}
+    options |= {"exports": "keras,litert,packed,serving"}
     result = quick(convnet, digits, output_dir=tmp_path, **options)
     files = result.report["files"]
     assert not any("MATCH" in warning for warning in result.report["warnings"])

@@ -41,10 +41,12 @@ def test_a_model_that_litert_has_no_ops_for_is_still_served(tmp_path):
     words = layers.StringLookup(vocabulary=["good", "bad"], output_mode="one_hot")
     model = chain((1,), Lowered(), words, layers.Dense(2), dtype="string")
     text = np.array(["Good", "bad", "so"] * 14)
-    result = quick(model, text, sparsity=0.5, output_dir=tmp_path)
-    files = result.report["files"]
+    files = quick(model, text, sparsity=0.5, output_dir=tmp_path).report["files"]
     assert "LiteRT has no builtin op for" in files["litert"]["skipped"]
     assert "StringLower" in files["litert"]["skipped"]
+    assert files["keras"]["largest_output_error"] < 1e-5
+    given = {"deploy": "serving", "output_dir": tmp_path / "served"}
+    files = quick(model, text, sparsity=0.5, **given).report["files"]
     assert files["serving"]["largest_output_error"] < 1e-5
 
 

@@ -30,7 +30,8 @@ def run(tmp_path_factory):
     x, *after = layers.LSTM(8, return_state=True)(x, initial_state=state)
     model = keras.Model([tokens, *state], [layers.Dense(3, name="Tag")(x), *after], name="a tagger")
     folder = tmp_path_factory.mktemp("serving") / "my, run"
-    return folder, quick(model, {"x_train": samples(80)}, sparsity=0.5, output_dir=folder)
+    given = {"sparsity": 0.5, "exports": "serving,litert", "output_dir": folder}
+    return folder, quick(model, {"x_train": samples(80)}, **given)
 
 
 @pytest.mark.parametrize("count", [1, 3, 64])

@@ -135,7 +135,9 @@ class WithLiteRTExporter(PortableExporter):
                 "a server resizes the inputs of model.tflite one at a time, so it may refuse a "
                 f"request whose shapes are not those of {REQUEST}"
             )
-        return replace(written, notes=notes, int8_variant=None, budgeted_bytes=None)
+        return replace(
+            written, notes=notes, float_variant=None, int8_variant=None, budgeted_bytes=None
+        )
 
     def check_spare(self, net: Net, path: Path, inputs: Sequence[Array]) -> None:
         outputs = restored(path / _VERSION, *_names(net), None)(inputs)
