@@ -13,8 +13,8 @@ from kerf.core.tensors import compiled
 from kerf.refit.statistics import Factor, Statistics, reordered
 from kerf.utils.arrays import Array
 
-_BATCH = 64
-"""The errors of this many rows reach the others in one matrix product, which is far faster."""
+_BATCH = 32
+"""This many rows are rounded in one loop. Their errors reach the others in matrix products."""
 _HALVES = np.arange(-256, 256) / 2
 """Every border between two allowed integers is one of these."""
 
@@ -25,14 +25,20 @@ class Rounded:
 
     integers: Array
     scales: Array
-    """These broadcast to the integers."""
+    """Each serves an equal run of inputs, and they broadcast along the other axes."""
     unrounded: Array | None = None
     """These weights round to the integers, and show how near each came to another."""
     table: Array | None = None
     """A codebook has these allowed integers, in ascending order."""
 
     def matrix(self) -> Array:
-        return self.integers * self.scales.astype(np.float32)
+        return self.integers * self.spread_scales()
+
+    def spread_scales(self) -> Array:
+        """Return scales that broadcast to the integers."""
+        scales, inputs = self.scales.astype(np.float32, copy=False), self.integers.shape[1]
+        run = inputs // scales.shape[1]
+        return np.repeat(scales, run, 1) if 1 < run < inputs else scales
 
 
 def gptq(
@@ -53,7 +59,7 @@ def gptq(
     others make up for that too.
     """
     table = allowed[np.searchsorted((allowed[1:] + allowed[:-1]) / 2, _HALVES, "right")]
-    table, scales = table.astype(np.float32), scales.astype(np.float32)
+    table, scales = table.astype(np.float32), scales.astype(np.float32, copy=False)
     free = np.ones((1, 1, 1), np.float32) if keep is None else keep.astype(np.float32)
     if statistics.is_diagonal:
         integers = _nearest(matrix / scales, table).numpy() * free
@@ -65,7 +71,7 @@ def gptq(
         arrays = (x[:, span] if x.shape[1] > 1 else x for x in (matrix, scales, free))
         parts.append(_rounded(block, factor, table, sweeps, *arrays))
     integers, unrounded = (np.concatenate(each, axis=1) for each in zip(*parts, strict=True))
-    return Rounded(integers.astype(np.int8), scales, unrounded)
+    return Rounded(integers, scales, unrounded)
 
 
 def _rounded(
@@ -85,12 +91,13 @@ def _rounded(
         current = integers * scales
         start = weights + shares @ (weights - current)
         integers, wanted = _sweep(shares, table, start, current, scales, free)
+    integers = tf.cast(integers, tf.int8)
     return reordered(integers, order.argsort()), reordered(wanted * free, order.argsort())
 
 
 def _sweep(shares: Any, table: Array, values: Any, *arrays: Any) -> tuple[Any, Any]:
     """Round each row in turn, and add its `shares` of that change to the later rows' values."""
-    (groups, inputs, outputs), found = values.shape, []
+    (groups, _, outputs), found = values.shape, list[list[Any]]()
     # XLA compiles each shape anew, so all are padded to a few.
     height = _BATCH if groups == 1 else 16
     sizes = [1 << (groups - 1).bit_length(), height, max(1 << (outputs - 1).bit_length(), height)]
@@ -99,15 +106,20 @@ def _sweep(shares: Any, table: Array, values: Any, *arrays: Any) -> tuple[Any, A
         missing = [(0, a - b) for a, b in zip([*sizes[:2], width], x.shape, strict=True)]
         return tf.pad(x, missing) if np.any(missing) else x
 
-    for start in range(0, inputs, height):
-        rows, count = slice(start, start + height), min(height, inputs - start)
-        given = [padded(x, sizes[2]) for x in (values[:, :count], *(x[:, rows] for x in arrays))]
-        inside = padded(shares[:, rows, rows], height)
-        *rounded, changes = (
-            x[:groups, :count, :outputs] for x in _rows(inside, table, *given, xla=True)
-        )
-        found.append(rounded)
-        values = values[:, count:] + shares[:, start + count :, rows] @ changes
+    def changed(start: int, values: Any) -> Any:
+        """Round the rows from `start` on. The first half reaches the second in one product."""
+        if (count := values.shape[1]) > height:
+            middle = start + (half := -(-count // (2 * height)) * height)
+            first = changed(start, values[:, :half])
+            rest = values[:, half:] + shares[:, middle : start + count, start:middle] @ first
+            return tf.concat([first, changed(middle, rest)], 1)
+        rows = slice(start, start + count)
+        given = [padded(x, sizes[2]) for x in (values, *(x[:, rows] for x in arrays))]
+        results = _rows(padded(shares[:, rows, rows], height), table, *given, xla=True)
+        found.append([x[:groups, :count, :outputs] for x in results])
+        return found[-1].pop()
+
+    changed(0, values)
     integers, wanted = (tf.concat(each, 1) for each in zip(*found, strict=True))
     return integers, wanted
 

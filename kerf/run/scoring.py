@@ -15,7 +15,7 @@ class Scored:
     def __init__(self, job: Job, compressed: Net, execution: Execution) -> None:
         self._examiner, self._execution = Examiner(job, execution.console), execution
         self._net, self._test = compressed, job.data.test
-        self._compared = self._test.draw(job.affordable(10, 64, 10**9), 0, "matching")
+        self._compared = self._test.draw(job.affordable(5, 64, 10**9), 0, "matching")
         self.digest = compressed.digest()
 
     @cached_property

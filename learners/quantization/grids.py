@@ -18,6 +18,9 @@ _CLIPS = np.geomspace(1, 0.15, 20, dtype=np.float32)
 """A grid may end at these shares of the largest weight. Only 2 bits want the smallest."""
 _STRETCHES = (1.0, 0.88, 1.07, 1.15, 1.25, 1.4)
 """GPTQ widens the weights, so its best scale is seldom that of plain rounding."""
+_SWEEPS = 3
+_ROUNDING_WORK = 2048
+"""Rounding a weight takes as long as this many multiplications in a matrix product."""
 _FUSED = 500_000
 """From this many weights on, XLA saves more time than it takes."""
 
@@ -88,31 +91,43 @@ def fit_grid(
     scales = _clipped_scales(matrix, statistics, bits, run, _CLIPS[: 4 if bits > 6 else None])
     if not work or statistics.is_diagonal:
         return gptq(matrix, statistics, scales, allowed, keep=keep)
-    affordable = work / (matrix.size * matrix.shape[1])
-    stretches = np.array(_STRETCHES[: max(int(affordable), 1)], np.float32)
-    groups, inputs, outputs = matrix.shape
-    # The columns are independent, so all candidates are rounded side by side.
-    tiled = np.tile(matrix, len(stretches))
+    affordable = work / (matrix.size * max(inputs := matrix.shape[1], _ROUNDING_WORK))
+    if affordable >= 2:
+        stretches = np.array(_STRETCHES[: int(affordable)], np.float32)
+        found = _best_stretched(matrix, statistics, scales, stretches, allowed, keep, run)
+    else:
+        found = gptq(matrix, statistics, scales, allowed, _SWEEPS * (affordable > 1), keep)
+    if run != inputs:
+        return found
+    # Clipping shrinks an output's variance, and the loss compounds layer by layer.
+    ratio = (statistics.energy(matrix) + 1e-30) / (statistics.energy(found.matrix()) + 1e-30)
+    gain = np.clip(ratio[:, None, :] ** 0.5, 0.8, 1.25)
+    return Rounded(found.integers, found.scales * gain, gain * found.unrounded)
+
+
+def _best_stretched(
+    matrix: Array,
+    statistics: Statistics,
+    scales: Array,
+    stretches: Array,
+    allowed: Array,
+    keep: Array | None,
+    run: int,
+) -> Rounded:
+    """The columns are independent, so all candidates are rounded side by side."""
+    (groups, _, outputs), tiled = matrix.shape, np.tile(matrix, len(stretches))
     scales = np.broadcast_to(scales, (groups, scales.shape[1], outputs))
     candidates = np.concatenate([scales * stretch for stretch in stretches], axis=2)
     keep = None if keep is None else np.tile(keep, len(stretches))
-    tried = gptq(tiled, statistics, candidates, allowed, 3 if affordable > 1 else 0, keep)
+    tried = gptq(tiled, statistics, candidates, allowed, _SWEEPS, keep)
     assert tried.unrounded is not None
     errors = statistics.energy(tried.matrix() - tiled).reshape(groups, -1, outputs)
     if not run:
         total = (errors * statistics.importance[:, None, :]).sum(axis=(0, 2), keepdims=True)
         errors = np.broadcast_to(total, errors.shape)
     columns = (errors.argmin(axis=1) * outputs + np.arange(outputs))[:, None, :]
-    integers, scales, unrounded = (
-        np.take_along_axis(array, columns, axis=2)
-        for array in (tried.integers, candidates, tried.unrounded)
-    )
-    if run != inputs:
-        return Rounded(integers, scales, unrounded)
-    # Clipping shrinks an output's variance, and the loss compounds layer by layer.
-    ratio = (statistics.energy(matrix) + 1e-30) / (statistics.energy(integers * scales) + 1e-30)
-    gain = np.clip(ratio[:, None, :] ** 0.5, 0.8, 1.25)
-    return Rounded(integers, scales * gain, unrounded * gain)
+    arrays = (tried.integers, candidates, tried.unrounded)
+    return Rounded(*(np.take_along_axis(array, columns, axis=2) for array in arrays))
 
 
 def _clipped_scales(

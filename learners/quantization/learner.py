@@ -43,6 +43,8 @@ _TRAINING_ROOM = 0.005
 """This share of --max_bytes is kept free for the entropy that fine-tuning adds."""
 _ROLLOUT_WORK = 3e7
 """A roll-out can afford the final rounding for a kernel that takes fewer multiplications."""
+_MANY_WEIGHTS = 20_000_000
+"""A larger model shares out the work that this many would get."""
 _ROUGH = 0.25
 """If rounding to nearest errs more than a file may, solving goes on down to this share of that."""
 _PADDING = 16
@@ -121,17 +123,19 @@ class UniformQuant(KernelLearner):
 
     def solver(self, kernel: Kernel, matrix: Array, statistics: Statistics) -> Solver:
         keep = kernel.to_matrix(self.nonzero[kernel.path]) if kernel.path in self.nonzero else None
-        fit = fit_codebook if self._codebooks else partial(fit_grid, run=self._sharing(kernel).run)
+        run = self._sharing(kernel).run
+        fit = fit_codebook if self._codebooks else partial(fit_grid, run=run)
+        work = self.job.flops_in(0.2) * min(_MANY_WEIGHTS / sum(k.size for k in self.kernels), 1)
 
         def solve(level: float, purpose: Purpose) -> Fit:
             thorough = (
                 purpose is not Purpose.ROLLOUT or matrix.size * matrix.shape[1] < _ROLLOUT_WORK
             )
-            work = self.job.flops_in(0.2) if thorough else 0
-            found = fit(matrix, statistics, int(level), work=work, keep=keep)
+            found = fit(matrix, statistics, int(level), work=work * thorough, keep=keep)
             # These are held for every kernel at once, and only training needs the floats.
             unrounded = found.unrounded if self.options.finetune_steps else None
-            return Fit(found.matrix(), vars(found) | {"unrounded": unrounded})
+            scales = found.scales[:, :: run or 1].copy()
+            return Fit(found.matrix(), vars(found) | {"unrounded": unrounded, "scales": scales})
 
         return solve
 
@@ -140,7 +144,7 @@ class UniformQuant(KernelLearner):
         return Sharing.of(kernel.layout, granularity, self.options.bucket_size)
 
     def _constraint(self, kernel: Kernel, rounded: Rounded, bits: int) -> Constraint:
-        scales = kernel.from_matrix(np.broadcast_to(rounded.scales, kernel.layout.shape))
+        scales = kernel.from_matrix(np.broadcast_to(rounded.spread_scales(), kernel.layout.shape))
         sharing = self._sharing(kernel)
         scales = sharing.compact(scales)
         return Grid(sharing.shape, sharing.shared, bits).holding(np.zeros_like(scales), scales)
@@ -293,7 +297,7 @@ class UniformQuant(KernelLearner):
 def _within_cells(found: Rounded) -> Array:
     """From the middle of its cell, a weight would need many steps to reach another level."""
     gap = 1.0 if found.table is None else np.diff(found.table).min(initial=255.0)
-    reach, rounded = 0.49 * gap * found.scales, found.matrix()
+    reach, rounded = 0.49 * gap * found.spread_scales(), found.matrix()
     return rounded + np.clip(found.unrounded - rounded, -reach, reach)
 
 

@@ -17,7 +17,7 @@ from kerf.targets.litert.integer import lstm
 from kerf.targets.litert.integer.flatbuffer import File, Type
 from kerf.targets.litert.integer.flow import Flow
 from kerf.targets.litert.integer.ops import LSTM
-from kerf.targets.litert.running import exposed, one_by_one
+from kerf.targets.litert.running import cores, exposed, one_by_one
 from kerf.targets.signature import SIGNATURE, as_served
 from kerf.utils.arrays import Array
 
@@ -132,6 +132,7 @@ def _runs(
     """After each batch, yield a function that reads any tensor."""
     interpreter = Interpreter(
         model_content=content,
+        num_threads=cores(),
         experimental_preserve_all_tensors=True,
         experimental_op_resolver_type=OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
     )
