@@ -33,10 +33,8 @@ def unpadded(samples: Samples, inputs: Sequence[Port], outputs: Sequence[Port]) 
     """Trim tokens that came padded, where the model has a padding mask and takes any length."""
     if samples.lengths or not any(port.name == MASK and port.shape == (None,) for port in inputs):
         return samples
-    mask, free = (
-        samples.inputs[MASK],
-        {p.name for p in (*inputs, *outputs) if p.shape[:1] == (None,)},
-    )
+    mask = samples.inputs[MASK]
+    free = {p.name for p in (*inputs, *outputs) if p.shape[:1] == (None,)}
 
     def lengths(rows: Array) -> Array:
         return real_lengths(mask.read(rows))

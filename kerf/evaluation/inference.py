@@ -281,10 +281,8 @@ def _unit(formula: Formula, output: Array) -> float:
 
 
 def _titled(output_metrics: list[OutputMetric], heads: list[Head]) -> tuple[OutputMetric, ...]:
-    several, titles = (
-        len({output_metric.output for output_metric in output_metrics}) > 1,
-        list[str](),
-    )
+    several = len({output_metric.output for output_metric in output_metrics}) > 1
+    titles = list[str]()
     for output_metric in output_metrics:
         title = f"{heads[output_metric.output].name} " * several + output_metric.metric.name
         title = f"weighted {title}" if title in titles and output_metric.weighted else title

@@ -18,36 +18,34 @@ Measurement: TypeAlias = Array
 
 
 def measure(
-    output_metrics: Sequence[OutputMetric], batches: Iterable[Sequence[Answers]], part_size: int
+    metrics: Sequence[OutputMetric], batches: Iterable[Sequence[Answers]], part_size: int
 ) -> Measurement:
     """Each batch has answers for each metric. Only the meters' sums outlive it."""
-    states = [output_metric.meter.start for output_metric in output_metrics]
+    states = [metric.meter.start for metric in metrics]
     marks, seen = [states], 0
     for batch in batches:
         size = len(batch[0].output)
         cuts = [0, *range(-seen % part_size or part_size, size, part_size), size]
         for start, stop in pairwise(cuts):
             states = [
-                output_metric.meter.update(state, answers.rows(slice(start, stop)))
-                for output_metric, state, answers in zip(output_metrics, states, batch, strict=True)
+                metric.meter.update(state, answers.rows(slice(start, stop)))
+                for metric, state, answers in zip(metrics, states, batch, strict=True)
             ]
             marks += [states] if (seen + stop) % part_size == 0 else []
         seen += size
     marks += [states] if seen % part_size else []
     rows = []
-    for output_metric, history in zip(output_metrics, zip(*marks, strict=True), strict=True):
+    for metric, history in zip(metrics, zip(*marks, strict=True), strict=True):
         parts = list(np.diff(history, axis=0)) if len(history) > 2 else []
         sums = [history[-1], *(history[-1] - part for part in parts)]
-        rows.append(np.stack([output_metric.meter.results(each) for each in sums], axis=1))
+        rows.append(np.stack([metric.meter.results(each) for each in sums], axis=1))
     return np.concatenate(rows)
 
 
 def by_output_metric(
-    output_metrics: Sequence[OutputMetric], measurement: Measurement
+    metrics: Sequence[OutputMetric], measurement: Measurement
 ) -> list[Measurement]:
-    return np.split(
-        measurement, np.cumsum([output_metric.meter.size for output_metric in output_metrics])[:-1]
-    )
+    return np.split(measurement, np.cumsum([metric.meter.size for metric in metrics])[:-1])
 
 
 def standard_error(row: Array, baseline: Array | float = 0.0) -> float:

@@ -108,9 +108,8 @@ class Perplexity(_Mean):
         scores = answers.output
         scores = scores if self.head.kind is Kind.LOGITS else self.head.scores(scores).numpy()
         rows, totals = scores.reshape(-1, scores.shape[-1]), []
-        for part in np.array_split(
-            rows, max(min(rows.size // 200_000, len(rows)), 1)
-        ):  # In the cache.
+        count = max(min(rows.size // 200_000, len(rows)), 1)  # Each part fits in the cache.
+        for part in np.array_split(rows, count):
             shifted = part - (peaks := part.max(axis=1, keepdims=True))
             totals.append(np.log(np.exp(shifted, shifted).sum(axis=1)) + peaks[:, 0])
         chosen = np.take_along_axis(scores, classes[..., None], -1)[..., 0]

@@ -205,10 +205,8 @@ def _of_classes(head: Head, scores: Array, truth: Array | None, count: int) -> S
         guess = scipy.special.entr(truth.mean(axis=0)).sum()
         loss = float(losses.mean() / guess) if guess > 0 else math.inf
         mistakes = count * float((chosen != truth.argmax(axis=1)).mean())
-    saturated, variety = (
-        (margins > _SATURATED).mean(),
-        scipy.special.entr(np.bincount(chosen) / len(chosen)).sum(),
-    )
+    saturated = (margins > _SATURATED).mean()
+    variety = scipy.special.entr(np.bincount(chosen) / len(chosen)).sum()
     return ScaledAnswers(
         loss, mistakes, float(saturated), float(np.median(margins)), float(variety)
     )

@@ -35,15 +35,12 @@ class Scores:
     recalls: Rows
 
     def figures(self) -> MetricFigures:
-        values = {output_metric.title: float(row[0]) for output_metric, row in self.metrics}
+        values = {x.title: float(row[0]) for x, row in self.metrics}
         likeness = {g.meter.head.name: {g.metric.name: float(row[0])} for g, row in self.likeness}
         return {"metric": float(self.metrics[0][1][0]), "metrics": values, "likeness": likeness}
 
     def recall(self) -> dict[str, dict[str, float]]:
-        return {
-            output_metric.meter.head.name: recalls(output_metric, rows)
-            for output_metric, rows in self.recalls
-        }
+        return {x.meter.head.name: recalls(x, rows) for x, rows in self.recalls}
 
     def deviation(self, output: int) -> float:
         """Return a value output's relative deviation from the original. Any other has NaN."""
@@ -51,8 +48,8 @@ class Scores:
         return float(next(found, np.nan))
 
     def falls_from(self, before: "Scores") -> Iterator[Fall]:
-        for (output_metric, old), (_, new) in zip(before.recalls, self.recalls, strict=True):
-            yield from falls(output_metric, old, new)
+        for (x, old), (_, new) in zip(before.recalls, self.recalls, strict=True):
+            yield from falls(x, old, new)
 
 
 class Examiner:

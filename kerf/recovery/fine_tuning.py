@@ -123,10 +123,8 @@ def recover(
     """
     steps, size = int(prepared.steps.numpy()), options.batch_size
     ranges = prepared.compressed(refitted.net).activations
-    before, epochs = (
-        damage(job, replace(refitted, activations=ranges)),
-        steps * size / len(job.data.train),
-    )
+    before = damage(job, replace(refitted, activations=ranges))
+    epochs = steps * size / len(job.data.train)
     augmentation = choose_augmentation(job, options.augment, epochs)
     if (distill := options.distill_weight) is None:
         distill = distill_weight(job, refitted, epochs, before)

@@ -199,8 +199,8 @@ def _solved_within_constraint(
 
     starts = ((allowed(matrix), statistics), (allowed(kernel.matrix()), statistics.only_diagonal()))
     fits = (solve(purpose, kernel, *start) for start in starts)
-    obedient = (fit._replace(matrix=allowed(fit.matrix)) for fit in fits)
-    return min(obedient, key=lambda fit: statistics.error(fit.matrix, matrix))
+    constrained = (fit._replace(matrix=allowed(fit.matrix)) for fit in fits)
+    return min(constrained, key=lambda fit: statistics.error(fit.matrix, matrix))
 
 
 def _kernels_by_step(net: Net) -> dict[Step, list[Kernel]]:

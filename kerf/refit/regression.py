@@ -23,7 +23,7 @@ from kerf.utils.arrays import Array
 
 @dataclass(frozen=True)
 class KernelStep:
-    """A site is a kernel at the moment when a walk has reached its step."""
+    """This is a kernel at the moment when a walk has reached its step."""
 
     net: Net
     kernel: Kernel

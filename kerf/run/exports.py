@@ -81,9 +81,8 @@ class Exports:
         # Trained weights are slow to get again, and a run must end with some file.
         spare = [] if self._asked or SPARE in map(type, self.targets) else [SPARE()]
         with self._console.timed("export"):
-            scores = work([*(spare if trained else ()), *self.targets]) or work(
-                [] if trained else spare
-            )
+            scores = work([*(spare if trained else ()), *self.targets])
+            scores = scores or work([] if trained else spare)
             self.targets += [each for each in spare if each.name in files]
             written = [target for target in self.targets if target.name in scores]
             for target in (each for each in self.targets if each not in written):

@@ -29,13 +29,9 @@ def _figures(job: Job) -> list[str]:
         pairs = zip(task.heads, job.net.predict(inputs), strict=True)
         return [_answers(head, random.standard_normal(x.shape, np.float32)) for head, x in pairs]
 
-    asked = [
-        output_metric
-        for output_metric in task.output_metrics
-        if not isinstance(output_metric.meter, RareRecall)
-    ]
+    asked = [each for each in task.output_metrics if not isinstance(each.meter, RareRecall)]
     figures = [f"{g.output} {g.metric.name}" for g in asked if g.meter.compares]
-    if labelled := [output_metric for output_metric in asked if not output_metric.meter.compares]:
+    if labelled := [each for each in asked if not each.meter.compares]:
         values = job.measure(made_up, samples, output_metrics=labelled, parts=1)[:, 0]
         figures += [f"{g.output} {x:.3g}" for g, x in zip(labelled, values, strict=True)]
     batch = next(job.batches(samples))

@@ -253,11 +253,9 @@ class Chain:
 
     def fit(self, compression: Compression, time_share: float = 0.95) -> Compression:
         """Train the prepared model for the steps of its schedule, if it has any."""
-        prepared, refitted, earlier = (
-            compression.prepared,
-            compression.compressed,
-            compression.recovery,
-        )
+        prepared = compression.prepared
+        refitted = compression.compressed
+        earlier = compression.recovery
         if self.own_loop or not prepared.steps.numpy():
             return compression
         self.before_long_work()

@@ -90,10 +90,8 @@ class Deployment:
                     f"The budget is for {path.name} with --deploy {self.target.name}, which can't "
                     f"be written: {error}."
                 ) from error
-            size, time = (
-                notes.budgeted_bytes or size_on_disk(path),
-                notes.figures.get("estimated_ms"),
-            )
+            size = notes.budgeted_bytes or size_on_disk(path)
+            time = notes.figures.get("estimated_ms")
             return TrialExport(size, notes.least_ram or 0, time or 0.0)
 
     def file_bytes(self, net: Net, quantized: Quantized) -> int:

@@ -21,10 +21,8 @@ class SimulatedDeployment(Deployment):
         return {}
 
     def milliseconds(self, workloads: Sequence[Workload]) -> list[float]:
-        loads, known = (
-            [load._replace(bits=min(load.bits, 8)) for load in workloads],
-            self._simulated,
-        )
+        loads = [load._replace(bits=min(load.bits, 8)) for load in workloads]
+        known = self._simulated
         if missing := [load for load in dict.fromkeys(loads) if load not in known]:
             with self.execution.console.timed("time"):
                 known |= zip(missing, self.target.exporter.simulate(missing), strict=True)

@@ -36,10 +36,8 @@ class Ram:
             shapes |= zip(step.outputs, (x.shape[1:] for x in step.node.outputs), strict=True)
         found = [coupling.trace.tensors.get(tensor) for tensor in range(len(shapes))]
         axes = [each.numbers if each else np.zeros(0, int) for each in found]
-        self._widths, self._channels = (
-            costs.Widths(coupling, axes),
-            np.maximum([*map(len, axes)], 1),
-        )
+        self._widths = costs.Widths(coupling, axes)
+        self._channels = np.maximum([*map(len, axes)], 1)
         values = [math.prod(n or 1 for n in shapes[tensor]) for tensor in range(len(shapes))]
         self._bytes_a_channel = arena.activation_bytes * np.array(values) / self._channels
         self._kernel_shares = costs.kernel_shares(coupling, kernels)
@@ -67,10 +65,8 @@ class Ram:
         self._live = [self._liveness(self._dataflow(full), order) for order in sorted(orders)]
 
     def _tensor_bytes(self, counts: Array) -> Array:
-        channels, multiple = (
-            np.rint(self._widths(counts) * self._channels),
-            self._arena.channel_multiple,
-        )
+        channels = np.rint(self._widths(counts) * self._channels)
+        multiple = self._arena.channel_multiple
         padded = np.where(self._channels > 1, np.ceil(channels / multiple) * multiple, 1)
         return padded * self._bytes_a_channel
 

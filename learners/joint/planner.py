@@ -332,10 +332,8 @@ class JointPlanner(Planner):
         original = self._ranks.matrix(kernel, rank) if self._ranks and rank else original
         if self._is_large and self._offered and not removed:
             statistics = statistics.only_diagonal()
-        pattern, one_scale = (
-            parse_pattern(self._pattern),
-            self.deployment.target.has_one_scale(kernel),
-        )
+        pattern = parse_pattern(self._pattern)
+        one_scale = self.deployment.target.has_one_scale(kernel)
         return JointSolver(original, statistics, np.array(removed, int), pattern, one_scale)
 
     def _compressed(
@@ -348,10 +346,8 @@ class JointPlanner(Planner):
     def _noise(self, kernel: Kernel, bits: int) -> Array:
         """Return what rounding to nearest adds to the whole matrix, less what GPTQ wins back."""
         if (kernel.path, bits) not in self._noises:
-            matrix, share = (
-                self.scorer.originals[kernel.path],
-                1 if kernel.source is None else _GPTQ_NOISE,
-            )
+            matrix = self.scorer.originals[kernel.path]
+            share = 1 if kernel.source is None else _GPTQ_NOISE
             noise = share * (nearest_grid(matrix, bits).matrix() - matrix)
             self._noises[kernel.path, bits] = noise.astype(np.float16)
         return self._noises[kernel.path, bits]

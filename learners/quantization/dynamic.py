@@ -66,9 +66,8 @@ def choose_outliers(job: Job, net: Net, kernels: Sequence[Kernel]) -> dict[str, 
         assign(paths, floats)
         return divergence()
 
-    if (error := with_apart(())) > _TOLERANCE and error > (
-        least := with_apart((), rounded)
-    ) + _TOLERANCE:
+    error = with_apart(())
+    if error > _TOLERANCE and error > (least := with_apart((), rounded)) + _TOLERANCE:
         candidates, gains = _candidates(job, net, kernels)
         ranked = sorted((path for path in gains if len(candidates[path])), key=lambda p: -gains[p])
         # Each layer with outliers apart takes four more ops, so as few as will do get them.
@@ -92,10 +91,8 @@ def _noisiest(
     noises = {kernel.path: Noise() for kernel in kernels}
 
     def record(kernel: Kernel, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        exact, rounded = (
-            call(*args, **kwargs),
-            _rounding(kernel, masks[kernel.path], call, *args, **kwargs),
-        )
+        exact = call(*args, **kwargs)
+        rounded = _rounding(kernel, masks[kernel.path], call, *args, **kwargs)
         noises[kernel.path].add(np.asarray(rounded), np.asarray(exact))
         return exact
 

@@ -94,9 +94,7 @@ class WeightSparse(KernelLearner):
         def solve(level: float, purpose: Purpose) -> Fit:
             iterations = min(_ITERATIONS[purpose], max(affordable, _FEWEST_ITERATIONS))
             pruned, mask = pruner.prune(zeros_for(level, kernel.size), iterations)
-            if (
-                purpose is Purpose.INDEPENDENT
-            ):  # In sequence, the next layer makes up for shrinkage.
+            if purpose is Purpose.INDEPENDENT:  # In sequence, the next layer undoes shrinkage.
                 pruned = statistics.rescaled(pruned, statistics.energy(matrix))
             return Fit(pruned, kernel.from_matrix(mask))
 

@@ -22,7 +22,7 @@ _KINDS = (layers.TextVectorization, layers.Hashing, layers.HashedCrossing)
 
 
 class TextCall(NamedTuple):
-    """A site is one call of a layer that LiteRT has no ops for."""
+    """This is one call of a layer that LiteRT has no ops for."""
 
     path: str
     call: int

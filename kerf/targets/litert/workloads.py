@@ -43,10 +43,8 @@ def add_convolution(file: File, load: Workload, batch: int, spread: float = 0) -
         tensors.append(file.add_tensor(graph, like, kinds[place], scales, 0, axis, values))
     name, options = "CONV_2D", schema.Conv2DOptionsT(schema.Padding.VALID, 1, 1)
     if load.depthwise:
-        name, options = (
-            "DEPTHWISE_CONV_2D",
-            schema.DepthwiseConv2DOptionsT(schema.Padding.VALID, 1, 1, 1),
-        )
+        name = "DEPTHWISE_CONV_2D"
+        options = schema.DepthwiseConv2DOptionsT(schema.Padding.VALID, 1, 1, 1)
     graph.operators.append(file.operator(name, tensors[:3], tensors[3:], options))
     return graph.operators[-1]
 

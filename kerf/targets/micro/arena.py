@@ -96,10 +96,8 @@ def _sliced(file: File, slices: Mapping[int, int]) -> File:
         parts = [
             _slice(file, operator, x) for x in np.array_split(np.arange(whole.shape[-1]), count)
         ]
-        options, inputs = (
-            schema.ConcatenationOptionsT(len(whole.shape) - 1),
-            [p.outputs[0] for p in parts],
-        )
+        options = schema.ConcatenationOptionsT(len(whole.shape) - 1)
+        inputs = [p.outputs[0] for p in parts]
         operators += [*parts, file.operator("CONCATENATION", inputs, operator.outputs, options)]
     graph.operators = operators
     return split_concatenations(file)

@@ -35,10 +35,8 @@ def add_kernel(file: File, graph: Any, kernel: IntegerKernel) -> int:
     starts = np.concatenate([[0], np.cumsum(kept.sum(axis=1))]).astype(np.int32)
     axis, kinds = schema.DimensionMetadataT, schema.SparseIndexVector
     columns = axis(schema.DimensionType.SPARSE_CSR)
-    columns.arraySegmentsType, columns.arraySegments = (
-        kinds.Int32Vector,
-        schema.Int32VectorT(starts),
-    )
+    columns.arraySegmentsType = kinds.Int32Vector
+    columns.arraySegments = schema.Int32VectorT(starts)
     places = schema.Uint8VectorT(np.nonzero(kept)[1].astype(np.uint8))
     columns.arrayIndicesType, columns.arrayIndices = kinds.Uint8Vector, places
     axes = [axis(denseSize=outputs), columns, axis(denseSize=size)]

@@ -16,10 +16,8 @@ class Flow:
 
     def __init__(self, file: File) -> None:
         self._file, self._graph = file, file.model.subgraphs[0]
-        self.inputs, self.outputs = (
-            [*map(int, self._graph.inputs)],
-            [*map(int, self._graph.outputs)],
-        )
+        self.inputs = [*map(int, self._graph.inputs)]
+        self.outputs = [*map(int, self._graph.outputs)]
         self.makers = {int(t): op for op in self._graph.operators for t in op.outputs}
 
     def op_name(self, tensor: int) -> str:

@@ -36,10 +36,8 @@ def signs_of(matrix: Array) -> bytes:
 def grouped(matcher: ScaleMatcher, constant: Array) -> Grouped | None:
     if constant.ndim != 2 or (found := matcher.in_groups(constant, _LEAST_GROUP)) is None:
         return None
-    values, scales = (
-        found.values.reshape(constant.shape),
-        np.resize(found.scales, len(found.values)),
-    )
+    values = found.values.reshape(constant.shape)
+    scales = np.resize(found.scales, len(found.values))
     return Grouped(signs_of(values), values, scales.reshape(len(values), -1))
 
 
@@ -76,11 +74,9 @@ def add_rows(file: File, graph: Any, kernel: Grouped, narrow: bool) -> int:
 
 def add_groups(file: File, graph: Any, kernel: Grouped) -> int:
     """Add the tensor at 4 bits, with a tensor of float16 scales for its groups."""
-    like, kind, groups = (
-        schema.TensorT(list(kernel.values.shape)),
-        Type.INT4,
-        kernel.scales.shape[1],
-    )
+    like = schema.TensorT(list(kernel.values.shape))
+    kind = Type.INT4
+    groups = kernel.scales.shape[1]
     halves = schema.TensorT(list(kernel.scales.shape), Type.FLOAT16)
     scales = file.append(graph, halves, np.maximum(kernel.scales, np.finfo(np.float16).tiny))
     like.type, like.quantization = kind, schema.QuantizationParametersT()
