@@ -99,6 +99,7 @@ def fit_grid(
         found = gptq(matrix, statistics, scales, allowed, _SWEEPS * (affordable > 1), keep)
     if run != inputs:
         return found
+    assert found.unrounded is not None
     # Clipping shrinks an output's variance, and the loss compounds layer by layer.
     ratio = (statistics.energy(matrix) + 1e-30) / (statistics.energy(found.matrix()) + 1e-30)
     gain = np.clip(ratio[:, None, :] ** 0.5, 0.8, 1.25)
