@@ -33,6 +33,7 @@ def test_a_preset_folder_and_a_table_give_files_that_need_no_kerf(tmp_path):
         lines = ["sentence\tlabel", *(f"{a}\t{b}" for a, b in zip(x[rows], y[rows], strict=True))]
         (tmp_path / f"{split}.tsv").write_text("\n".join(lines))
     given = {"learner": "channel-pruned", "label_column": "label", "calibration_samples": 4}
+    given |= {"exports": "keras,litert"}
     result = quick(tmp_path / "preset", tmp_path, output_dir=tmp_path / "run", **given)
     assert result.report["before"]["metric"] == 1 and result.report["samples"]["test"] == 60
     for file in result.report["files"].values():
