@@ -1,5 +1,6 @@
 """Raw text and photos go through the model's own preprocessor, as they do for `predict`."""
 
+import threading
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -59,12 +60,15 @@ class _Tokens:
         self._texts, self._preprocessor = list(texts.values()), preprocessor
         self._held: LRUCache[int, tuple[int, dict[str, Array]]]
         self._held = LRUCache(_CACHED_TOKENS, lambda entry: entry[0] + 50)
+        self._lock = threading.Lock()  # Test passes read beside an export.
 
     def lengths(self, rows: Array) -> Array:
-        return np.array([length for length, _ in self._entries(rows)])
+        with self._lock:
+            return np.array([length for length, _ in self._entries(rows)])
 
     def padded(self, key: str, rows: Array) -> Array:
-        entries = self._entries(rows)
+        with self._lock:
+            entries = self._entries(rows)
         longest = max(length for length, _ in entries)
         each = (arrays[key][:longest] for _, arrays in entries)
         return np.stack([np.pad(x, (0, longest - len(x)), "edge") for x in each])

@@ -3,6 +3,7 @@
 import math
 import os
 import tempfile
+import threading
 import weakref
 from itertools import pairwise
 from typing import Any
@@ -22,6 +23,8 @@ class Spool:
         self._file = self._temporary_file()
         self._text: Any = None
         """Text goes to a second file, and the rows hold where each one starts and ends."""
+        self._lock = threading.Lock()
+        """A file has one position, and test passes read beside an export."""
         self._count = 0
         self._shape: tuple[int, ...] = ()
         self._dtype: np.dtype[Any] = np.dtype(np.int32)
@@ -79,8 +82,9 @@ class Spool:
     def _read_text(self, rows: Array) -> Array:
         texts = []
         for start, end in self._read(rows, 16).view(np.int64).reshape(-1, 2).tolist():
-            self._text.seek(start)
-            texts.append(self._text.read(end - start))
+            with self._lock:
+                self._text.seek(start)
+                texts.append(self._text.read(end - start))
         return np.array(texts, object).reshape(len(rows), *self._shape)
 
     def _read_numbers(self, rows: Array) -> Array:
@@ -92,6 +96,7 @@ class Spool:
         raw = np.empty((len(rows), width), np.uint8)
         starts = np.flatnonzero(np.diff(rows, prepend=-2) != 1)
         for start, end in pairwise([*starts, len(rows)]):
-            self._file.raw.seek(int(rows[start]) * width)
-            self._file.raw.readinto(raw[start:end].data)
+            with self._lock:
+                self._file.raw.seek(int(rows[start]) * width)
+                self._file.raw.readinto(raw[start:end].data)
         return raw

@@ -4,7 +4,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Container, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from functools import partial
 from pathlib import Path
 from typing import cast
@@ -128,6 +128,7 @@ class Exports:
                     why = self._skipped.get(target.name) or self._give_up(target, error)
                     files[target.name] = {"skipped": why}
             original.result()
+            wait([test for test, *_ in tests.values()])  # The examiner makes one pass at a time.
             for target, (test, predict, demanded) in tests.items():
                 if fault := scored.fault(predict, target.filename, test.result(), demanded):
                     files[target.name] = {"mismatch": fault}
