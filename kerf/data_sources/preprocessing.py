@@ -63,25 +63,24 @@ class _Tokens:
         self._lock = threading.Lock()  # Test passes read beside an export.
 
     def lengths(self, rows: Array) -> Array:
-        with self._lock:
-            return np.array([length for length, _ in self._entries(rows)])
+        return np.array([length for length, _ in self._entries(rows)])
 
     def padded(self, key: str, rows: Array) -> Array:
-        with self._lock:
-            entries = self._entries(rows)
+        entries = self._entries(rows)
         longest = max(length for length, _ in entries)
         each = (arrays[key][:longest] for _, arrays in entries)
         return np.stack([np.pad(x, (0, longest - len(x)), "edge") for x in each])
 
     def _entries(self, rows: Array) -> list[tuple[int, dict[str, Array]]]:
-        found = {row: self._held[row] for row in rows.tolist() if row in self._held}
-        missing = [row for row in dict.fromkeys(rows.tolist()) if row not in found]
-        for start in range(0, len(missing), _CHUNK):
-            chunk = missing[start : start + _CHUNK]
-            arrays = self._tokenized(np.array(chunk))
-            for place, length in enumerate(real_lengths(arrays[MASK]).tolist()):
-                own = {key: x[place, : length + 1].copy() for key, x in arrays.items()}
-                found[chunk[place]] = self._held[chunk[place]] = (length, own)
+        with self._lock:
+            found = {row: self._held[row] for row in rows.tolist() if row in self._held}
+            missing = [row for row in dict.fromkeys(rows.tolist()) if row not in found]
+            for start in range(0, len(missing), _CHUNK):
+                chunk = missing[start : start + _CHUNK]
+                arrays = self._tokenized(np.array(chunk))
+                for place, length in enumerate(real_lengths(arrays[MASK]).tolist()):
+                    own = {key: x[place, : length + 1].copy() for key, x in arrays.items()}
+                    found[chunk[place]] = self._held[chunk[place]] = (length, own)
         return [found[row] for row in rows.tolist()]
 
     def _tokenized(self, rows: Array) -> dict[str, Array]:

@@ -116,8 +116,9 @@ def _sweep(shares: Any, table: Array, values: Any, *arrays: Any) -> tuple[Any, A
         rows = slice(start, start + count)
         given = [padded(x, sizes[2]) for x in (values, *(x[:, rows] for x in arrays))]
         results = _rows(padded(shares[:, rows, rows], height), table, *given, xla=True)
-        found.append([x[:groups, :count, :outputs] for x in results])
-        return found[-1].pop()
+        *rounded, changes = (x[:groups, :count, :outputs] for x in results)
+        found.append(rounded)
+        return changes
 
     changed(0, values)
     integers, wanted = (tf.concat(each, 1) for each in zip(*found, strict=True))

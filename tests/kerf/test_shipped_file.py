@@ -141,7 +141,7 @@ def test_the_original_runs_once_if_its_answers_fit(room, passes, classifier, mon
     examiner = scores.Examiner(job, Console(quiet=True))
     examiner.measure(examiner.original, job.data.test, "original")
     examiner.measure(lambda x: predict(job.net, x), job.data.test, "file")
-    assert rows.count(100) == 5 * passes
+    assert sum(rows) == 2 + 500 * passes  # Two rows trace the model.
 
 
 def test_a_model_that_loses_too_much_is_not_published(convnet, digits, tmp_path):
