@@ -3,6 +3,7 @@
 from benchmarks import (
     automatic,
     channels,
+    control,
     hub,
     large,
     memory,
@@ -16,7 +17,7 @@ from benchmarks import (
 )
 
 _MODULES = (automatic, sparsity, channels, quantization, searches, memory, large)
-_MODULES_WITH_PAGES = (serving, hub, phones, micro, runtimes)
+_MODULES_WITH_PAGES = (serving, hub, phones, micro, runtimes, control)
 TABLES = {
     table.name: table for module in (*_MODULES, *_MODULES_WITH_PAGES) for table in module.TABLES
 }

@@ -45,6 +45,8 @@ def main() -> None:
 
 def _run(arguments: list[str], stack: ExitStack) -> int:
     """Return the exit status."""
+    if arguments[:1] == ["compare"]:
+        return _compare(arguments[1:])
     keywords = flags.read(arguments)
     settings, given = Settings.from_keywords(keywords), UserObjects(named=named_in(keywords))
     console, writes = Console(settings.quiet), is_chief(settings, given)
@@ -85,6 +87,21 @@ def _run(arguments: list[str], stack: ExitStack) -> int:
     status, lead = _failure(result.report)
     print(f"error: {lead}. {printable(' '.join(result.unmet))}", file=sys.stderr)
     return status
+
+
+def _compare(arguments: list[str]) -> int:
+    if len(arguments) < 2 or any(each.startswith("-") for each in arguments[:2]):
+        raise KerfError("Write kerf compare ORIGINAL FILE, and then --dataset and any other flags.")
+    settings = flags.parse([*arguments[2:], f"--model={arguments[0]}", "--inspect"])
+    settings = resolve(settings, console := Console(settings.quiet), UserObjects())[0]
+    configure_process(settings.verbose)
+
+    from kerf import pipeline
+    from kerf.commands.compare import comparison
+
+    with pipeline.explained():
+        print(comparison(settings, arguments[1], console))
+    return 0
 
 
 def _failure(report: Report) -> tuple[int, str]:

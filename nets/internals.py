@@ -45,7 +45,13 @@ def operation_of(tensor: Any) -> Any:
 
 
 def keras_mask(tensor: Any) -> Any:
-    return _from_module("backend", "get_keras_mask")(tensor)
+    return _from_module("backend.common.masking", "get_keras_mask")(tensor)
+
+
+def with_mask_of(source: Any, tensor: Any) -> Any:
+    if tensor is not source and (mask := keras_mask(source)) is not None:
+        _from_module("backend.common.masking", "set_keras_mask")(tensor, mask)
+    return tensor
 
 
 def lambda_output_shape(layer: Any) -> Any:

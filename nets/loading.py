@@ -25,6 +25,7 @@ from kerf.nets.keras2.wrappers import tfmot_classes
 from kerf.utils.text import gist
 
 _BRING = "Bring the file that model.save('model.keras') writes."
+_SERVED = " To keep how its clients call it, give it as --signatures too."
 _ONLY_WEIGHTS = (
     "holds weights but no architecture. Build the model and load them, then save it with "
     "model.save('model.keras'), or give the function that does so as --model module:function."
@@ -99,7 +100,9 @@ def _refuse_other_formats(path: Path) -> None:
 
 def _read_saved_model(folder: Path) -> _File:
     if (config := saved_model.architecture(folder)) is None:
-        raise KerfError(f"{folder} is a SavedModel that has a graph but no layers. {_BRING}")
+        raise KerfError(
+            f"{folder} is a SavedModel that has a graph but no layers. {_BRING}{_SERVED}"
+        )
     return _File(config, "", "2")
 
 

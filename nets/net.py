@@ -37,6 +37,21 @@ class Origin:
 
 
 @dataclass(frozen=True, eq=False)
+class Decoder:
+    """It turns a net's outputs into the model's, and is never compressed."""
+
+    net: "Net"
+    places: tuple[int, ...]
+    """It reads the net's inputs at these places too."""
+
+    def inputs(self, given: Sequence[Any], heads: Sequence[Any]) -> list[Any]:
+        return [*(given[place] for place in self.places), *heads]
+
+    def predict(self, given: Sequence[Array], heads: Sequence[Array]) -> list[Array]:
+        return self.net.predict(self.inputs(given, heads))
+
+
+@dataclass(frozen=True, eq=False)
 class Net:
     model: Any
     inputs: tuple[Port, ...]
@@ -44,6 +59,9 @@ class Net:
     structure: Any
     """This is how the model nests its inputs, with each one's position as the leaves."""
     origin: Origin | None = None
+    decoder: Decoder | None = None
+    signatures: tuple[Any, ...] = ()
+    """These are the other ways in which a server's clients call the model."""
 
     @classmethod
     def around(cls, model: Any) -> "Net":

@@ -14,6 +14,7 @@ from hypothesis import settings
 from keras import layers
 from sklearn.datasets import load_digits
 
+from kerf.run.exports import Exports
 from kerf.targets.timing import time_alternately
 
 # Tracing makes millions of small objects, and the default collector rescans them all the time.
@@ -36,6 +37,15 @@ def brief_timings():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(time_alternately, "__defaults__", (0.02, *time_alternately.__defaults__[1:]))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_damage_table():
+    """It takes a second of each run. The tests that read it put the original back."""
+    with pytest.MonkeyPatch.context() as patch:
+        original = Exports._damage
+        patch.setattr(Exports, "_damage", lambda *_: {})
+        yield original
 
 
 @pytest.fixture(autouse=True)

@@ -93,7 +93,7 @@ def _completed(settings: Settings, console: Console) -> tuple[Settings, Plan | N
         settings = _for_measuring(settings)
     if settings.inspect:
         for flag in settings.changed(BUDGET, SEARCH, AGENT):
-            console.warn(f"--{flag} has no effect: --inspect compresses nothing.")
+            console.warn(f"--{flag} has no effect: this command compresses nothing.")
         return dataclasses.replace(settings, output_dir=None, serving_dir=None), None
     plan = Plan.read(settings.plan, settings.learner) if settings.plan else None
     if plan is not None:

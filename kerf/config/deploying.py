@@ -20,7 +20,7 @@ ON_THE_FILE = (*SIZES, "keep_latency", *GATE)
 def check_targets(settings: Settings) -> None:
     exported, deployed = targets.exported(settings), targets.deployed(settings)
     for target in (targets.configured(settings, name) for name in TARGETS):
-        flag = target.required_by or target.chosen_by
+        flag = target.asked_by
         if target.only_integers and target.name != deployed.name:
             if flag or target.name in (settings.exports or ()):
                 raise KerfError(

@@ -27,6 +27,7 @@ Kerf compresses a Keras model to a budget, and writes files for TF-Serving and L
   kerf --learner auto --model model.keras --dataset data.npz --max_bytes 45KB
   kerf --learner weight-sparse --model model.keras --dataset data.npz --sparsity 0.9
   kerf --learner uniform-quant --model model.keras --dataset data.npz --weight_bits 4
+  kerf compare model.keras model.tflite --dataset data.npz
 
 A switch --x is turned off by --nox. --flagfile FILE reads flags from a file, one to a line."""
 _BY_TASK = {

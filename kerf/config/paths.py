@@ -9,7 +9,16 @@ from typing import Any
 from kerf.core.plan import is_json
 from kerf.core.user_code import is_function, located
 
-_PATHS = ("model", "dataset", "data_dir", "plan", "agent", "latency_table", "serving_dir")
+_PATHS: tuple[str, ...] = (
+    "model",
+    "dataset",
+    "data_dir",
+    "plan",
+    "agent",
+    "latency_table",
+    "serving_dir",
+)
+_PATHS += ("signatures",)
 NAMING_FILES = (*_PATHS, "learner", "custom_objects", "class_names", "evaluate")
 
 

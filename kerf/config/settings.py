@@ -48,13 +48,13 @@ class Settings:
         False, INPUT, bool, "load Lambda layers and other code in the model file, which runs it")
     dataset: str | None = option(
         None, INPUT, str,
-        "a .npz, .csv or .txt file, a folder of them or images, module:function, or a built-in set",
-        "digits (default for built-in nets), mnist, fashion-mnist, cifar10.")
+        "a .npz, .csv, .txt or TFRecord file, a folder of them or images, or module:function",
+        "Or a built-in set: digits (default for built-in nets), mnist, fashion-mnist, cifar10.")
     data_dir: str | None = option(
         None, INPUT, str, "a folder that holds a built-in set's files, in place of a download")
     label_column: tuple[str, ...] = option(
         (), INPUT, str, "the columns of a table that hold labels, by name or place from 1",
-        "-1 is the last. Default: none.", many=True)
+        "-1 is the last. In TFRecords they are features. Default: none.", many=True)
     class_names: tuple[str, ...] = option(
         (), INPUT, str, "the classes in the model's order, or a file with one to a line",
         "Names with commas go in a file, or in a JSON list. Default: the labels' names, sorted.",
@@ -291,6 +291,9 @@ class Settings:
         "portable runs on any server; low-memory keeps its weights compact in RAM too; x86 has "
         "oneDNN's integer kernels; litert adds a model.tflite for --prefer_tflite_model.",
         choices=("portable", "low-memory", "x86", "litert"))
+    signatures: str | None = option(
+        None, OUTPUT, str, "the SavedModel whose signatures clients call today, or none",
+        "They are kept around the compressed model. Default: --model, if it is a SavedModel.")
     tensorboard: bool = option(False, OUTPUT, bool, "write the curves for TensorBoard too")
     include_samples: bool = option(
         False, OUTPUT, bool, "show a sample of the data in report.html and test_vector.c")

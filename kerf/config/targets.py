@@ -17,9 +17,7 @@ def exported(settings: Settings) -> list[Target]:
     asked = [own.name] if settings.deploy else []
     for each in (x for x in every if not x.only_integers):
         clashes = own.only_integers and each.filename == own.filename
-        asked += [each.name] * bool(
-            each.required_by or each.chosen_by or (each.needs_ranges and not clashes)
-        )
+        asked += [each.name] * bool(each.asked_by or (each.needs_ranges and not clashes))
     names = settings.exports or asked or [DEFAULT, own.name]
     return [configured(settings, name) for name in dict.fromkeys(names)]
 

@@ -158,3 +158,6 @@ class Data:
     train: Samples
     validation: Samples
     test: Samples
+
+    def unlabelled(self) -> "Data":
+        return Data(*(dataclasses.replace(x, labels={}, weights={}) for x in vars(self).values()))

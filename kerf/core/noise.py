@@ -46,5 +46,11 @@ class Noise:
         return float(np.minimum(error / (variance + _TINY), 1).mean())
 
     @property
+    def overall(self) -> float:
+        """Return the squared error as a share of the variance, both summed over the channels."""
+        error, mean, square, _ = self._sums * self._sums.shape[1] / max(self.rows, 1)
+        return float(error.sum() / ((square - mean**2).sum() + _TINY))
+
+    @property
     def by_sample(self) -> float:
         return self._sample_shares / max(self._samples, 1)

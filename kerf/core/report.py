@@ -100,6 +100,16 @@ class GpuReport(TypedDict):
     refused: dict[str, str]
 
 
+class LayerDamage(TypedDict):
+    name: str
+    snr_db: float
+    share: float
+    of_weights: float
+    bits: int | None
+    bytes: int
+    milliseconds: float
+
+
 class TimingReport(TypedDict, total=False):
     batch: int
     threads: int
@@ -127,6 +137,7 @@ class FileReport(MetricFigures, total=False):
     port_ranges: list[PortReport]
     oldest_runtime: str
     gpu_delegate: GpuReport
+    damage: list[LayerDamage]
     ram_bytes_before: int
     ram_bytes: int
     flash_bytes_before: int

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import tensorflow as tf
@@ -21,15 +21,16 @@ _TIFF_BITS_PER_SAMPLE = 258
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _opened(path: Path | BinaryIO) -> Iterator[Any]:
     try:
         with Image.open(path, formats=_FORMATS) as file:
             yield file
     except KerfError:
         raise
     except Exception as error:  # Each decoder has errors of its own.
+        name = f"the image {path}" if isinstance(path, Path) else "an image in the records"
         raise KerfError(
-            f"Can't read the image {path} ({gist(error, 100)}). Replace it, or remove it."
+            f"Can't read {name} ({gist(error, 100)}). Replace it, or remove it."
         ) from error
 
 
@@ -44,13 +45,14 @@ def is_deep(path: Path) -> bool:
             return raw.read(_PNG_DEPTH_AT + 1)[-1] > 8
 
 
-def decoded(path: Path, channels: int, deep: bool) -> Array:
+def decoded(path: Path | BinaryIO, channels: int, deep: bool) -> Array:
     """Return the pixels as (height, width, channels): as stored if `deep`, or else in 8 bits."""
     with _opened(path) as file:
         image = ImageOps.exif_transpose(file)
         if deep and image.mode[0] in "IF" and channels < 4:
             return np.repeat(np.asarray(image, np.float32)[..., None], channels, -1)
-        if deep and file.format == "PNG":  # Pillow keeps only the high byte of each colour.
+        # Pillow keeps only the high byte of each colour.
+        if deep and file.format == "PNG" and isinstance(path, Path):
             return tf.io.decode_png(path.read_bytes(), channels, tf.uint16).numpy().astype("f4")
         if deep:
             raise KerfError(

@@ -1,6 +1,7 @@
 """This module turns any data source that a user may give into three checked splits."""
 
 import dataclasses
+import glob
 import os
 import zipfile
 from collections.abc import Mapping, Sequence
@@ -19,6 +20,7 @@ from kerf.data_sources.image_folders import has_images, read_images
 from kerf.data_sources.npz import read_npz
 from kerf.data_sources.options import DataOptions
 from kerf.data_sources.plain_text import read_text
+from kerf.data_sources.records import Shards, holds_records, read_records, shards_by_split
 from kerf.data_sources.splits import by_split, in_fixed_order, make_splits, split_in, split_named
 from kerf.data_sources.streams import is_stream, read_stream
 from kerf.data_sources.targets import holds_lines
@@ -46,7 +48,11 @@ def load_data(
         if (split := split_named(str(key))) is None or value is None:
             arrays[key] = value
             continue
-        if isinstance(value, str | os.PathLike):
+        if isinstance(value, str | os.PathLike) and holds_records(Path(value).expanduser()):
+            value = Shards([Path(value).expanduser()])
+        if isinstance(value, Shards):
+            value, has_table = read_records(value, options.label_column, ports, console), True
+        elif isinstance(value, str | os.PathLike):
             value = _read_table(Path(value).expanduser(), options, ports, orders, console)
             has_table = True
         elif is_stream(value):
@@ -92,6 +98,9 @@ def _opened(name: str, options: DataOptions, ports: ModelPorts, console: Console
     """Return what a path or a name stands for. A table stays a path, under its split."""
     path = Path(name).expanduser()
     known = name.lower().replace("_", "-").replace("cifar-", "cifar")
+    listed = path.glob("[!.]*") if path.is_dir() else map(Path, glob.glob(str(path)))  # noqa: PTH207
+    if records := [*filter(holds_records, [path] if path.is_file() else listed)]:
+        return shards_by_split(records)
     if path.suffix.lower() in _UNREAD_SUFFIXES:
         raise KerfError(f"Kerf doesn't read {path.suffix} files. Save {path} as .csv or .npz.")
     if path.is_file():
@@ -112,8 +121,8 @@ def _opened(name: str, options: DataOptions, ports: ModelPorts, console: Console
     if is_function(name):
         return call_function(name, "--dataset")
     raise KerfError(
-        "--dataset is a .npz or .csv file, a folder of images or tables, module:function, or one "
-        f"of {', '.join(builtin.NAMES)}; there is no file {name!r}."
+        "--dataset is a .npz, .csv or TFRecord file, a folder of those or of images, "
+        f"module:function, or one of {', '.join(builtin.NAMES)}; there is no file {name!r}."
         + ("" if path.suffix else suggestion(name, builtin.NAMES))
     )
 

@@ -32,8 +32,11 @@ def as_lines(value: Any) -> Any:
     if not is_ragged(value):
         return value
     rows = map(np.asarray, value.numpy() if isinstance(value, tf.RaggedTensor) else value)
-    lines = ((x.dtype.str, x.shape, x.ravel().tolist()) for x in rows)
-    return np.array([_RAGGED + json.dumps(line, default=_plain) for line in lines], object)
+    return np.array([*map(as_line, rows)], object)
+
+
+def as_line(row: Array) -> str:
+    return _RAGGED + json.dumps((row.dtype.str, row.shape, row.ravel().tolist()), default=_plain)
 
 
 def _plain(value: Any) -> Any:

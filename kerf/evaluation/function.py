@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import keras
@@ -17,6 +17,7 @@ from kerf.evaluation.meters import Answers, Meter
 from kerf.evaluation.metric import Metric
 from kerf.evaluation.output_metrics import OutputMetric, is_an_error
 from kerf.evaluation.task import Predict, Task
+from kerf.nets.decoding import joined
 from kerf.nets.net import Net
 from kerf.utils.arrays import Array
 from kerf.utils.text import gist
@@ -32,6 +33,17 @@ class _Outside(Meter):
         raise NotImplementedError("The user's function sees the answers, and no meter does.")
 
 
+@dataclass(frozen=True)
+class Decoded:
+    """A file with a decoder answers Kerf's meters with its heads, and the user's function whole."""
+
+    heads: Predict
+    whole: Predict
+
+    def __call__(self, inputs: Sequence[Array]) -> list[Array]:
+        return self.heads(inputs)
+
+
 class Evaluation:
     def __init__(self, function: Callable[..., Any], net: Net, batch_size: int) -> None:
         self._function, self._net, self._size = function, net, batch_size
@@ -41,8 +53,9 @@ class Evaluation:
             self.takes_data = True
         except TypeError:
             self.takes_data = False
-        outputs = net.nested_outputs([port.zeros().repeat(2, axis=0) for port in net.inputs])
-        self._outputs = keras.tree.pack_sequence_as(outputs, list(range(len(net.outputs))))
+        whole = joined(net)
+        outputs = whole.nested_outputs([port.zeros().repeat(2, axis=0) for port in net.inputs])
+        self._outputs = keras.tree.pack_sequence_as(outputs, list(range(len(whole.outputs))))
         self._names: list[str] = []
 
     def added_to(self, task: Task, samples: Samples) -> Task:
@@ -98,11 +111,17 @@ class Evaluation:
     def _as_the_model(self, predict: Predict) -> Callable[[Any], Any]:
         """Return a function of any number of samples, nested as the model has them."""
 
+        def whole(inputs: Sequence[Array]) -> list[Array]:
+            if isinstance(predict, Decoded):
+                return predict.whole(inputs)
+            decoder, outputs = self._net.decoder, predict(inputs)
+            return decoder.predict(inputs, outputs) if decoder else outputs
+
         def answer(given: Any) -> Any:
             inputs = self._flat(given)
             count = math.ceil(len(inputs[0]) / self._size)
             parts = zip(*(np.array_split(values, count) for values in inputs), strict=True)
-            outputs = [*map(np.concatenate, zip(*map(predict, parts), strict=True))]
+            outputs = [*map(np.concatenate, zip(*map(whole, parts), strict=True))]
             return keras.tree.map_structure(outputs.__getitem__, self._outputs)
 
         return answer

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from kerf.core.report import RecoveryReport, Report, StageReport, UnitReport
 from kerf.reports.charts import chart, curve, heat_map
+from kerf.reports.damage import NOTE as DAMAGE_NOTE
+from kerf.reports.damage import best_rule, damage_rows
 from kerf.reports.markup import Markup, tag
 from kerf.reports.metrics import main_metric, main_title
 from kerf.reports.privacy import shareable
@@ -62,6 +64,7 @@ def page(report: Report, maps: Sequence[Maps] = ()) -> str:
         _table(["", "Before", "After", "Change"], figure_rows(report)),
         _note(method_note(report)),
         _recall(report),
+        _damage(report),
         _activations(report),
         [_plan(stage) for stage in report["stages"]],
         _recovery(report["recovery"]),
@@ -111,6 +114,15 @@ def _recall(report: Report) -> list[Markup]:
         for output, each in report["before"].get("recall", {}).items()
     ]
     return [tag("h2", "Recall by class"), *tables] if tables else []
+
+
+def _damage(report: Report) -> list[Markup]:
+    content = []
+    for file in (file for file in written_files(report) if "damage" in file):
+        header, *rows = damage_rows(file["damage"])
+        content += [tag("h2", f"Damage by layer: {file['path']}"), _table(header, rows)]
+        content += [_note(DAMAGE_NOTE), tag("p", best_rule(file["damage"]))]
+    return content
 
 
 def _activations(report: Report) -> list[Markup]:

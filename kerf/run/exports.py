@@ -27,6 +27,7 @@ from kerf.targets.registry import SPARE
 from kerf.targets.timing import time_alternately
 from kerf.utils.background import in_background
 from kerf.utils.files import size_on_disk
+from kerf.utils.text import gist
 
 _SMALLER, _FASTER, _SLOWER = 0.95, 0.9, 1.2
 """A file within these shares of the original has not changed, as timings spread by a tenth."""
@@ -91,10 +92,12 @@ class Exports:
             for target in (each for each in written if each.timed):  # The machine is quiet now.
                 files[target.name] |= self._time(target, folder) | self._load(target, folder)
         if _is_compressed(net, quantized, self.job.net):
+            for target in written:
+                files[target.name] |= self._damage(target, folder)
             deployed = self.deployment.target.name
             # Against the original at 8 bits, 8 bits can't be expected to gain.
             for target in (each for each in written if not each.only_integers):
-                if target.name == deployed or target.required_by or target.chosen_by:
+                if target.name == deployed or target.asked_by:
                     self._judge_gain(target, files[target.name])
         if all("skipped" in file for file in files.values()):
             raise ExportError("No format can hold this model; the warnings above say why.")
@@ -140,7 +143,7 @@ class Exports:
     def deployed(self) -> list[Target]:
         """Return the targets that the user's flags deploy to or publish, with --deploy's first."""
         name = self.deployment.target.name if self.deployment.requested else None
-        asked = (x for x in self.targets if x.name == name or x.required_by or x.chosen_by)
+        asked = (x for x in self.targets if x.name == name or x.asked_by)
         return sorted(asked, key=lambda target: target.name != name)
 
     def shipped(self, written: Container[str]) -> str | None:
@@ -195,6 +198,17 @@ class Exports:
         times: FileReport = {"latency_ms_before": before, "latency_ms": after}
         return times | {"latency_ms_at_8_bits": at_8_bits[0]} if at_8_bits else times
 
+    def _damage(self, target: Target, folder: Path) -> FileReport:
+        """This only explains a file that has passed its checks, so it must not cost the run."""
+        job, path = self.job, folder / target.filename
+        try:
+            with self._console.timed("evaluate"):
+                layers = target.exporter.damage(job, path, job.affordable(0.05, 8, 64))
+        except Exception as error:  # The user's layers may have no gradient, for one.
+            self._console.say(f"The report has no damage by layer: {gist(error, 120)}")
+            return {}
+        return {"damage": layers} if layers else {}
+
     def _load(self, target: Target, folder: Path) -> FileReport:
         """Measure the loading of each file, up to its first answer."""
         paths = (self._originals / target.filename, folder / target.filename)
@@ -218,7 +232,7 @@ class Exports:
 
     def _give_up(self, target: Target, error: ExportError) -> str:
         deployed = self.deployment.requested and target.name == self.deployment.target.name
-        if flag := "deploy" if deployed else target.required_by or target.chosen_by:
+        if flag := "deploy" if deployed else target.asked_by:
             raise ExportError(
                 f"--{flag} needs {target.filename}, which can't be written: {error}."
             ) from error

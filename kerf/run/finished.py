@@ -17,6 +17,7 @@ from kerf.core.plan import Plan
 from kerf.core.report import Report
 from kerf.evaluation.job import Job
 from kerf.learners.quantization.trimming import fit_into_bytes
+from kerf.nets.decoding import joined
 from kerf.nets.net import Net
 from kerf.nets.opening.closing import closed
 from kerf.nets.rewrite import custom_objects
@@ -54,7 +55,7 @@ def finished_result(
 
 def _restored(folder: Path, original: Net, allow_code: bool) -> Any:
     """Return the model from a file that holds it, or None if the run exported no such file."""
-    objects = custom_objects((original.origin.net if original.origin else original).model)
+    objects = custom_objects((original.origin.net if original.origin else joined(original)).model)
     paths = [path for name in restoring_files() if (path := folder / name).is_file()]
     for path in paths:
         # An earlier Keras may refuse a later one's own file, and still read the next.

@@ -20,7 +20,7 @@ from kerf.utils.console import Console
 from kerf.utils.files import atomic
 
 _FOR_THIS_START = ("output_dir", "overwrite", "resume", "time_limit", "strategy")
-_WRITTEN = ("exports", "serving_dir", "tensorboard", "include_samples")
+_WRITTEN = ("exports", "serving_dir", "signatures", "tensorboard", "include_samples")
 _FREE = (*_FOR_THIS_START, *_WRITTEN, "quiet", "verbose")
 """None of these changes the plan or the weights that a whole run arrives at."""
 

@@ -45,7 +45,7 @@ from kerf.nets.vocabularies import words_by_input
 from kerf.recovery.fine_tuning import can_augment
 from kerf.run.resuming import is_finished
 from kerf.stages.described import described
-from kerf.stages.models import opened_if_needed, own_model, wrapped
+from kerf.stages.models import decoder_apart, opened_if_needed, own_model, wrapped
 from kerf.targets.deployment import Deployment, TimingOptions
 from kerf.targets.simulation import SimulatedDeployment
 from kerf.utils.bundles import digest
@@ -90,6 +90,12 @@ def load_inputs(
         few = data.train.draw(3, 0, "task").take(slice(None)).inputs
         check_copy(net.with_model(model), net, [values[:2] for values in few])
         net = opened_if_needed(net, preprocessor, few, settings, console)
+        net, data = decoder_apart(net, data, few)
+        if net.decoder and not function:
+            console.warn(
+                "The model decodes its outputs, and Kerf compares only the heads before that. Give "
+                "--evaluate to judge it by a figure such as mAP."
+            )
         trial = _trial_samples(net, data.train)
         warn_of_unknown_words(net, trial.take(slice(None)).inputs, console)
         asked["metric"] = asked["metric"] or _usual_metric(model, data)
@@ -100,9 +106,10 @@ def load_inputs(
             if has_loss or not function or not data.train.labels:
                 raise
             console.say(f"Only --evaluate reads the labels. {gist(error, 120)}")
-            splits = (dataclasses.replace(x, labels={}, weights={}) for x in vars(data).values())
-            task, data = _task(net, trial, Data(*splits), options)
+            task, data = _task(net, trial, data.unlabelled(), options)
     net = described(net, task, data, preprocessor, settings.pick(DataOptions), console)
+    for target in () if settings.inspect or is_finished(settings) else targets.exported(settings):
+        net = target.exporter.adopted(net, few, console)
     for note in task.notes:
         console.warn(note)
     job = Job(net, net, task, data, settings.pick(JobOptions), None if is_builtin else model)

@@ -1,6 +1,6 @@
 """This module loads the user's model, and opens it where the run needs its inner layers."""
 
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,11 +9,12 @@ import keras
 
 from kerf.config.checks import UserObjects
 from kerf.config.settings import Settings
-from kerf.core.data import Samples
+from kerf.core.data import Data, Samples
 from kerf.core.errors import KerfError
 from kerf.core.user_code import call_function, is_function, objects_in
 from kerf.learners.registry import DEFAULT, find_chain
 from kerf.nets import builtin
+from kerf.nets.decoding import chooses, without_decoder
 from kerf.nets.hub.presets import Pretrained, is_preset, load_preset
 from kerf.nets.hub.tasks import is_from_hub, preprocessor_of
 from kerf.nets.keras2.translation import is_keras2, translate
@@ -98,6 +99,17 @@ def opened_if_needed(
             result, origin=replace(result.origin, from_hub=True, preprocessor=preprocessor)
         )
     return net if _layer_steps(result) == _layer_steps(net) else result
+
+
+def decoder_apart(net: Net, data: Data, inputs: list[Array]) -> tuple[Net, Data]:
+    """Labels are for the decoded outputs, so they are then left to an evaluation function."""
+    if not chooses(net.traced):
+        return net, data
+    heads = without_decoder(net, data.train.labels) if net.graph else None
+    if heads is None and net.origin is None and is_closed(net):
+        with suppress(CannotOpenError):
+            heads = without_decoder(opened(net, inputs), data.train.labels)
+    return (net, data) if heads is None else (heads, data.unlabelled())
 
 
 def _layer_steps(net: Net) -> set[str]:

@@ -97,6 +97,11 @@ class Target:
         return None
 
     @property
+    def asked_by(self) -> str | None:
+        """Return any flag of its own that asks for its file."""
+        return self.required_by or self.chosen_by
+
+    @property
     def runtime(self) -> str:
         """Return what timings hold for, as it would follow --deploy."""
         return f"{self.name} --{self.chosen_by}" if self.chosen_by else self.name

@@ -10,8 +10,10 @@ import tensorflow as tf
 
 from kerf.core.errors import ExportError, MismatchError
 from kerf.core.quantized import Quantized
+from kerf.evaluation.function import Decoded
 from kerf.evaluation.task import Predict
-from kerf.nets.net import Net
+from kerf.nets.decoding import joined
+from kerf.nets.net import Decoder, Net
 from kerf.targets.base import Target
 from kerf.targets.exporter import ExportNotes
 from kerf.utils.arrays import Array
@@ -21,6 +23,7 @@ _ROUNDED_TOLERANCE = 0.5
 """Without a `Tolerance`, this is all that a file with integer activations is held to."""
 _FAR_BEYOND = 5.0
 """Activations are chosen to be within the tolerance. A file that errs this much more is wrong."""
+_DECODED_ALIKE = 0.5
 
 
 def write_checked(
@@ -37,6 +40,10 @@ def write_checked(
         predict = exporter.load(net, path)
         outputs = predict(inputs)
         exporter.check_spare(net, path, inputs)
+        if net.decoder:
+            notes = exporter.add_decoder(net, path, quantized or Quantized(), notes)
+            predict = Decoded(predict, exporter.load(joined(net), path))
+            _check_decoder(net.decoder, predict, inputs)
     except OSError:
         raise
     except Exception as error:  # Each runtime has errors of its own.
@@ -51,6 +58,16 @@ def write_checked(
             "--activation_bits rounds them less"
         )
     return predict, error_share, notes
+
+
+def _check_decoder(decoder: Decoder, file: Decoded, inputs: Sequence[Array]) -> None:
+    """Equal scores may come in either order, and decide which of two boxes is suppressed."""
+    samples = [[values[row : row + 1] for values in inputs] for row in range(len(inputs[0]))]
+    answers = [(file.whole(each), decoder.predict(each, file(each))) for each in samples]
+    for place, port in enumerate(decoder.net.outputs):
+        got, wanted = (np.stack([np.sort(x[i][place], None) for x in answers]) for i in (0, 1))
+        if got.shape != wanted.shape or np.isclose(got, wanted, 1e-2, 1e-3).mean() < _DECODED_ALIKE:
+            raise ExportError(f"it decodes {port.name!r} otherwise than the model does")
 
 
 def compare(

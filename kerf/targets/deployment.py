@@ -18,6 +18,7 @@ from kerf.core.quantized import FLOAT_BITS, Quantized
 from kerf.core.workload import Workload
 from kerf.evaluation.fidelity import calibrated
 from kerf.evaluation.job import Job
+from kerf.nets.decoding import joined
 from kerf.nets.net import Net
 from kerf.targets.base import Target
 from kerf.targets.checking import write_checked
@@ -85,6 +86,8 @@ class Deployment:
             path = Path(folder) / self.target.filename
             try:
                 notes = self.target.exporter.write(net, path, quantized)
+                if net.decoder:
+                    notes = self.target.exporter.add_decoder(net, path, quantized, notes)
             except ExportError as error:
                 raise KerfError(
                     f"The budget is for {path.name} with --deploy {self.target.name}, which can't "
@@ -100,18 +103,22 @@ class Deployment:
     def runner(self, target: Target, path: Path) -> Callable[[], object]:
         """Return one pass of a written file, at the batch and threads at which files are timed."""
         threads = self.options.latency_threads
-        return target.exporter.runner(self._job.net, path, threads, self._timed_inputs)
+        return target.exporter.runner(self._whole, path, threads, self._timed_inputs)
 
     def footprint(self, target: Target, path: Path) -> Footprint:
         """Return what it takes to load a written file and to get its first answer."""
         inputs = self._timed_inputs
 
         def load() -> object:
-            predict = target.exporter.load(self._job.net, path, self.options.latency_threads)
+            predict = target.exporter.load(self._whole, path, self.options.latency_threads)
             predict(inputs)
             return predict
 
         return footprint(load)
+
+    @cached_property
+    def _whole(self) -> Net:
+        return joined(self._job.net)
 
     @cached_property
     def _timed_inputs(self) -> list[Array]:

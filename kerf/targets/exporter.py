@@ -7,11 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from kerf.core.quantized import Quantized
-from kerf.core.report import FileReport
+from kerf.core.report import FileReport, LayerDamage
 from kerf.core.workload import Workload
+from kerf.evaluation.job import Job
 from kerf.evaluation.task import Predict
+from kerf.nets.decoding import joined
 from kerf.nets.net import Net
 from kerf.utils.arrays import Array
+from kerf.utils.console import Console
 
 
 @dataclass(frozen=True)
@@ -37,9 +40,19 @@ class Exporter(ABC):
     def __init__(self, options: Any) -> None:
         self.options = options
 
+    def adopted(self, net: Net, inputs: Sequence[Array], console: Console) -> Net:
+        """Return the original with all else that its file needs, or raise `KerfError`."""
+        return net
+
     @abstractmethod
     def write(self, net: Net, path: Path, quantized: Quantized) -> ExportNotes:
         """Write the file. `net` holds every weight as floats, the quantized ones too."""
+
+    def add_decoder(
+        self, net: Net, path: Path, quantized: Quantized, written: ExportNotes
+    ) -> ExportNotes:
+        """Give the file that `write` has made the net's decoder, with nothing in it rounded."""
+        return self.write(joined(net), path, quantized)
 
     @abstractmethod
     def load(self, net: Net, path: Path, threads: int | None = None) -> Predict:
@@ -61,6 +74,14 @@ class Exporter(ABC):
     def simulate(self, loads: Sequence[Workload]) -> list[float]:
         """Return each kernel's milliseconds. A target that is `simulated` supplies this."""
         raise NotImplementedError
+
+    def load_any(self, net: Net, path: Path) -> Predict:
+        """Load a file that another converter may have written."""
+        return self.load(net, path)
+
+    def damage(self, job: Job, path: Path, samples: int) -> list[LayerDamage]:
+        """Return what the file has lost in each layer of the original, if it can be looked into."""
+        return []
 
     def restore(self, path: Path, objects: Mapping[str, Any], allow_code: bool) -> Any:
         """Return the file's Keras model, or None if the target can't read one from this file."""

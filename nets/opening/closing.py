@@ -6,12 +6,14 @@ from typing import Any
 
 import tensorflow as tf
 
+from kerf.nets.decoding import joined
 from kerf.nets.hub.tasks import with_weights
 from kerf.nets.net import Net
 
 
 def closed(net: Net) -> Any:
     """Return the model as the user should get it: in its own class if it fits, or else opened."""
+    net = joined(net)
     if (origin := net.origin) is None:
         return net.model
     originals = {path: origin.net.weights[source] for path, source in origin.sources.items()}

@@ -22,7 +22,7 @@ class KerasExporter(Exporter):
     def write(self, net: Net, path: Path, quantized: Quantized) -> ExportNotes:
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
             stored = Path(folder) / path.name
-            closed(net).save(stored)
+            (net.model if net.decoder else closed(net)).save(stored)
             with (
                 zipfile.ZipFile(stored) as source,
                 zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as target,

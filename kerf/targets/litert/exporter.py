@@ -13,6 +13,7 @@ from kerf.core.quantized import Quantized
 from kerf.core.report import FileReport
 from kerf.core.workload import Workload
 from kerf.evaluation.task import Predict
+from kerf.nets.decoding import joined
 from kerf.nets.kernels import find_kernels
 from kerf.nets.net import Net
 from kerf.targets.exporter import Exporter, ExportNotes
@@ -32,6 +33,8 @@ from kerf.targets.litert.integer.versions import runtime_name
 from kerf.targets.litert.metadata import finished_for_apps, needs_metadata
 from kerf.targets.litert.ports import give_usual_shapes, port_ranges, put_in_order
 from kerf.targets.litert.running import has_fixed_batch, loaded, predictor
+from kerf.targets.litert.splicing import spliced
+from kerf.targets.litert.suppression import builtin_suppression
 from kerf.targets.litert.workloads import in_litert
 from kerf.targets.timing import time_alternately
 from kerf.utils.arrays import Array
@@ -69,6 +72,32 @@ class LiteRTExporter(Exporter):
         if net.takes_an_image:
             written.figures["gpu_delegate"] = gpu_figures(path.read_bytes())
         return written
+
+    def add_decoder(
+        self, net: Net, path: Path, quantized: Quantized, written: ExportNotes
+    ) -> ExportNotes:
+        assert net.decoder is not None
+        heads, decoder, whole = path.read_bytes(), net.decoder, joined(net)
+        with builtin_suppression():
+            write_floats(decoder.net, path, sparse=False, calibrated=False, batch=1)
+        put_in_order(path, decoder.net)
+        tail = path.read_bytes()
+
+        def with_decoder(content: bytes) -> bytes:
+            return finished_for_apps(spliced(content, tail, decoder.places), whole)
+
+        path.write_bytes(content := with_decoder(heads))
+        figures = written.figures | runtime_figures(File(content))
+        if "gpu_delegate" in figures:
+            figures["gpu_delegate"] = gpu_figures(content)
+        most, added = written.budgeted_bytes, len(content) - len(heads)
+        return replace(
+            written,
+            figures=figures,
+            float_variant=written.float_variant and with_decoder(written.float_variant),
+            int8_variant=written.int8_variant and with_decoder(written.int8_variant),
+            budgeted_bytes=most and most + added,
+        )
 
     def _make_integer(self, net: Net, path: Path, quantized: Quantized) -> ExportNotes:
         floats, options = FloatFile(path.read_bytes(), net, quantized), self.options

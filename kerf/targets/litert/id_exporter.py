@@ -2,21 +2,31 @@
 
 import json
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from ai_edge_litert.interpreter import Interpreter
 from keras import layers
 
+from kerf.core.errors import KerfError
 from kerf.core.quantized import Quantized, Tolerance
+from kerf.core.report import LayerDamage
+from kerf.evaluation.job import Job
 from kerf.evaluation.task import Predict
+from kerf.nets.decoding import joined
 from kerf.nets.net import Net
+from kerf.nets.opening.opener import CannotOpenError, is_closed, opened
 from kerf.nets.vocabularies import LOOKUPS
 from kerf.targets.exporter import ExportNotes
 from kerf.targets.litert import VOCABULARIES
+from kerf.targets.litert.damage.forms import named_like
+from kerf.targets.litert.damage.layers import Walk
 from kerf.targets.litert.exporter import LiteRTExporter
 from kerf.targets.litert.lookups import ABSENT
+from kerf.targets.litert.running import loaded
 from kerf.targets.litert.token_ids import IdNet, TextCall, encoder_of, taking_ids
 from kerf.utils.arrays import Array
 
@@ -53,6 +63,34 @@ class IdExporter(LiteRTExporter):
         if (behind := self._behind(net)) is None:
             return super().load(net, path, threads)
         return _after(behind.from_raw, super().load(behind, path, threads))
+
+    def load_any(self, net: Net, path: Path) -> Predict:
+        content, ports, feed = self._opened(net, path)
+        return _after(feed, loaded(content, ports))
+
+    def damage(self, job: Job, path: Path, samples: int) -> list[LayerDamage]:
+        return self.walk(job, path).layers(samples)
+
+    def walk(self, job: Job, path: Path) -> Walk:
+        net = job.teacher
+        if net.origin is None and is_closed(net):
+            with suppress(CannotOpenError):
+                net = opened(net, job.data.train.take(slice(3)).inputs)
+        if net.graph is None:
+            raise KerfError("The model's layers can't be told apart. Give a Functional model.")
+        return Walk(job, net, *self._opened(joined(job.teacher), path))
+
+    def _opened(self, net: Net, path: Path) -> tuple[bytes, Net, Predict]:
+        """Return the file with Kerf's names, the net that has its ports, and what feeds it."""
+        if (content := path.read_bytes())[4:8] != b"TFL3":
+            raise KerfError(f"{path} is no .tflite file.")
+        Interpreter(model_content=content)  # It refuses a damaged file, which Python would misread.
+        behind = self._behind(net)
+        return (
+            named_like(content, behind or net),
+            behind or net,
+            behind.from_raw if behind else list,
+        )
 
     def runner(
         self, net: Net, path: Path, threads: int, inputs: Sequence[Array]

@@ -14,6 +14,7 @@ from kerf.targets.serving import publishing
 from kerf.targets.serving.layouts import best_layout
 from kerf.utils.arrays import Array
 
+NO_SIGNATURES = "none"
 _ADVICE = {
     "portable": "For fewer bytes, prune or quantize further. For less time, remove channels with "
     "channel-pruned, or quantize with --serving_runtime x86 or litert.",
@@ -30,6 +31,9 @@ class Serving(Target):
     class Options(Target.Options):
         serving_dir: str | None = None
         serving_runtime: str = "portable"
+        signatures: str | None = None
+        model: str | None = None
+        allow_code: bool = False
 
     name, filename = "serving", "serving"
     companions = (publishing.REQUEST,)
@@ -51,8 +55,9 @@ class Serving(Target):
 
     @property
     def chosen_by(self) -> str | None:
-        portable = self.options.serving_runtime == self.Options.serving_runtime
-        return None if portable else f"serving_runtime {self.options.serving_runtime}"
+        if self.options.serving_runtime != self.Options.serving_runtime:
+            return f"serving_runtime {self.options.serving_runtime}"
+        return None
 
     def kernel_bytes(self, kernel: Any, bits: int, integers: Callable[[], Array]) -> float:
         beside = self._litert.kernel_bytes(kernel, bits, integers) if self._litert else 0
@@ -61,6 +66,11 @@ class Serving(Target):
     @property
     def required_by(self) -> str | None:
         return "serving_dir" if self.options.serving_dir else None
+
+    @property
+    def asked_by(self) -> str | None:
+        own = "signatures" if self.options.signatures not in (None, NO_SIGNATURES) else None
+        return super().asked_by or own
 
     def check(self) -> None:
         if self.options.serving_dir:

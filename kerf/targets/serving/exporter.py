@@ -13,6 +13,7 @@ from kerf.core.errors import ExportError
 from kerf.core.quantized import Quantized
 from kerf.core.workload import Workload
 from kerf.evaluation.task import Predict
+from kerf.nets.decoding import joined
 from kerf.nets.folding import folded_for_inference, norms_as_constants
 from kerf.nets.net import Net
 from kerf.nets.speedups import in_float32
@@ -23,16 +24,18 @@ from kerf.targets.litert.token_ids import text_layers
 from kerf.targets.serving import onednn_ops, tflite
 from kerf.targets.serving.low_memory import HeldIntegers
 from kerf.targets.serving.publishing import REQUEST, sample_request
-from kerf.targets.serving.saved_model import write_saved_model
-from kerf.targets.serving.session import one_pass, restored
+from kerf.targets.serving.saved_model import plain_name, write_saved_model
+from kerf.targets.serving.session import PLAIN, one_pass, restored
+from kerf.targets.serving.signatures import read_signatures
 from kerf.targets.serving.storage import Stored, scaled
 from kerf.targets.serving.timing_process import TIMING, Runner
 from kerf.targets.serving.warm_up import write_warm_up
 from kerf.targets.serving.workloads import in_tensorflow
 from kerf.targets.serving.x86 import NARROWEST_CONVOLUTION, integer_products
 from kerf.targets.serving.x86_choice import too_coarse
-from kerf.targets.signature import SIGNATURE, resources, served, trace
+from kerf.targets.signature import SIGNATURE, served, trace
 from kerf.utils.arrays import Array
+from kerf.utils.console import Console
 
 _VERSION = "1"
 
@@ -40,25 +43,29 @@ _VERSION = "1"
 class PortableExporter(Exporter):
     """The weights are expanded to floats once, when the model is loaded."""
 
+    def adopted(self, net: Net, inputs: Sequence[Array], console: Console) -> Net:
+        return replace(net, signatures=read_signatures(self.options, joined(net), inputs, console))
+
     def write(self, net: Net, path: Path, quantized: Quantized) -> ExportNotes:
         folded, weights = folded_for_inference(net, quantized.weights)
         with norms_as_constants(folded):
             graph, notes = self._write(folded, path / _VERSION, replace(quantized, weights=weights))
         notes.notes.extend(f"not every server can run {op}" for op in unportable_ops(graph))
         ports = [served(port) for port in net.inputs]
-        path.with_name(REQUEST).write_text(sample_request(ports), "utf-8")
+        name = None if plain_name(net) == SIGNATURE else PLAIN
+        path.with_name(REQUEST).write_text(sample_request(ports, name), "utf-8")
         try:
             net.predict([port.zeros() for port in net.inputs])
         except tf.errors.InvalidArgumentError:  # A server would not load the model.
             notes.notes.append(f"it has no warm-up, as the model refuses the zeros of {REQUEST}")
         else:
-            write_warm_up(path / _VERSION, SIGNATURE, ports)
+            write_warm_up(path / _VERSION, name or SIGNATURE, ports)
         return notes
 
     def _write(self, net: Net, folder: Path, quantized: Quantized) -> tuple[Any, ExportNotes]:
         """Write the SavedModel of a net whose BatchNorms are folded, and return its graph."""
         stored = _stored(net, quantized)
-        return write_saved_model(folder, trace(net), resources(net), stored), ExportNotes()
+        return write_saved_model(folder, trace(net), net, stored), ExportNotes()
 
     def load(self, net: Net, path: Path, threads: int | None = None) -> Predict:
         TIMING.prepare()
@@ -80,7 +87,7 @@ class LowMemoryExporter(PortableExporter):
         }
         stored = {key: value for each in held.values() for key, value in each.stored().items()}
         notes = [] if held else ["only quantized weights stay compact in memory, and it has none"]
-        graph = write_saved_model(folder, trace(net, held), resources(net), stored)
+        graph = write_saved_model(folder, trace(net, held), net, stored)
         return graph, ExportNotes(notes)
 
 
@@ -102,7 +109,7 @@ class X86Exporter(PortableExporter):
             function = trace(net, hooks=[(each.layer, each) for each in products.values()])
         kinds = dict.fromkeys(product.check for product in products.values())
         checks = [partial(onednn_ops.check, *kind) for kind in kinds]
-        graph = write_saved_model(folder, function, resources(net), _stored(net, quantized), checks)
+        graph = write_saved_model(folder, function, net, _stored(net, quantized), checks)
         notes = [f"{path} stays float, as 7 bits are too few for its inputs" for path in uneven]
         if not products and not uneven:
             notes.append(
@@ -139,6 +146,14 @@ class WithLiteRTExporter(PortableExporter):
         return replace(
             written, notes=notes, float_variant=None, int8_variant=None, budgeted_bytes=None
         )
+
+    def add_decoder(
+        self, net: Net, path: Path, quantized: Quantized, written: ExportNotes
+    ) -> ExportNotes:
+        super().write(whole := joined(net), path, quantized)
+        written = self._litert.add_decoder(net, self._file(path), quantized, written)
+        tflite.prepare_for_server(self._file(path), whole)
+        return written
 
     def check_spare(self, net: Net, path: Path, inputs: Sequence[Array]) -> None:
         outputs = restored(path / _VERSION, *_names(net), None)(inputs)

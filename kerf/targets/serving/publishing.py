@@ -53,10 +53,11 @@ def publish(version: Path, directory: Path) -> Path:
         ) from error
 
 
-def sample_request(inputs: Sequence[Port]) -> str:
+def sample_request(inputs: Sequence[Port], signature: str | None = None) -> str:
     kinds = {"bool": bool, "string": str}
     zeros = {p.name: p.zeros().astype(kinds.get(p.dtype, int)).tolist() for p in inputs}
-    return json.dumps({"inputs": zeros}, separators=(",", ":")) + "\n"
+    named = {"signature_name": signature} if signature else {}
+    return json.dumps({**named, "inputs": zeros}, separators=(",", ":")) + "\n"
 
 
 def commands(model_name: str, directory: Path, request: Path, flags: Sequence[str]) -> str:

@@ -16,8 +16,11 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 from tensorflow.python.util import deprecation
 
 from kerf.core.errors import ExportError
+from kerf.nets.net import Net
+from kerf.targets.serving.session import PLAIN
+from kerf.targets.serving.signatures import Signature, as_input
 from kerf.targets.serving.storage import Stored, compact
-from kerf.targets.signature import SIGNATURE
+from kerf.targets.signature import SIGNATURE, resources
 
 v1 = tf.compat.v1
 _INITIALIZER = "__saved_model_init_op"
@@ -28,7 +31,7 @@ _NOTES = ("_output_shapes", "_handle_data", "_has_manual_control_dependencies")
 def write_saved_model(
     folder: Path,
     function: Any,
-    resources: Sequence[Any],
+    net: Net,
     stored: Mapping[int, Stored],
     checks: Sequence[Callable[[], Any]] = (),
 ) -> Any:
@@ -38,18 +41,35 @@ def write_saved_model(
     the `checks` makes an op that must run without an error before the model is served.
     """
     (folder / "variables").mkdir(parents=True, exist_ok=True)
-    writer = _Writer(folder, function.variables, resources, stored)
+    tables = [table for each in _kept(net) for table in each.tables.values()]
+    writer = _Writer(folder, function.variables, [*resources(net), *tables], stored)
     with writer.graph.as_default(), deprecation.silence():
         specs = function.structured_input_signature[0]
         inputs = {s.name: v1.placeholder(s.dtype, s.shape, f"{SIGNATURE}_{s.name}") for s in specs}
         results = writer.inline(function, list(inputs.values()), writer.captured)
         outputs = tf.nest.pack_sequence_as(function.structured_outputs, results)
         writer.initializers += [check() for check in checks]
-        meta_graph = writer.meta_graph(inputs, outputs)
+
+        def model(given: list[Any]) -> list[Any]:
+            found = writer.inline(function, [*map(as_input, given, specs)], writer.captured)
+            named = tf.nest.pack_sequence_as(function.structured_outputs, found)
+            return [named[port.name] for port in net.outputs]
+
+        signatures = {each.name: each.around(model, writer.captured) for each in _kept(net)}
+        meta_graph = writer.meta_graph(signatures | {plain_name(net): (inputs, outputs)})
     writer.write_checkpoint()
     content = SavedModel(saved_model_schema_version=1, meta_graphs=[meta_graph])
     (folder / "saved_model.pb").write_bytes(content.SerializeToString(deterministic=True))
     return meta_graph.graph_def
+
+
+def plain_name(net: Net) -> str:
+    return PLAIN if any(each.name == SIGNATURE for each in _kept(net)) else SIGNATURE
+
+
+def _kept(net: Net) -> Sequence[Signature]:
+    """A net that still lacks its decoder is written only to be checked."""
+    return () if net.decoder else net.signatures
 
 
 class _Writer:
@@ -184,15 +204,14 @@ class _Writer:
             for stored, fill in self._restores
         ]
 
-    def meta_graph(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> Any:
+    def meta_graph(self, signatures: Mapping[str, tuple[Mapping[str, Any], ...]]) -> Any:
         meta = v1.MetaGraphDef()
         meta.meta_info_def.tags.append(tf.saved_model.SERVING)
         meta.meta_info_def.tensorflow_version = tf.__version__
         meta.meta_info_def.stripped_default_attrs = True
-        meta.signature_def[SIGNATURE].CopyFrom(
-            v1.saved_model.predict_signature_def(inputs, outputs)
-        )
-        ends = [tensor.op for tensor in (*inputs.values(), *outputs.values())]
+        for name, sides in signatures.items():
+            meta.signature_def[name].CopyFrom(v1.saved_model.predict_signature_def(*sides))
+        ends = [x.op for sides in signatures.values() for side in sides for x in side.values()]
         if self._restores:
             prefix = v1.placeholder(tf.string, (), "checkpoint")
             fills = self._restoring(prefix)

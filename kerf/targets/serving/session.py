@@ -14,6 +14,9 @@ from kerf.evaluation.task import Predict
 from kerf.targets.signature import SIGNATURE
 from kerf.utils.arrays import Array
 
+PLAIN = "kerf_tensors"
+"""This signature takes the model's own inputs, where clients use the default one otherwise."""
+
 
 def session_config(threads: int | None) -> tf.compat.v1.ConfigProto:
     """Every file is checked and timed on the CPU, so that their figures can be compared."""
@@ -34,7 +37,7 @@ def restored(
     session = tf.compat.v1.Session(graph=tf.Graph(), config=session_config(threads))
     with session.graph.as_default(), deprecation.silence():
         graph = tf.compat.v1.saved_model.load(session, [tf.saved_model.SERVING], str(link))
-    signature = graph.signature_def[SIGNATURE]
+    signature = graph.signature_def[PLAIN if PLAIN in graph.signature_def else SIGNATURE]
     feeds = [signature.inputs[name].name for name in inputs]
     fetches = [signature.outputs[name].name for name in outputs]
 
