@@ -28,6 +28,7 @@ def main(data: Path, out: Path) -> Record:
     from kerf.targets.litert.damage.forms import float_twin, named_like
     from kerf.targets.litert.id_exporter import IdExporter
     from kerf.targets.litert.integer.flatbuffer import Type
+    from kerf.targets.litert.integer.ops import MOVING
     from kerf.targets.litert.integer.trials import with_rounding
     from kerf.targets.litert.ports import affine_of
     from kerf.targets.litert.running import loaded
@@ -45,7 +46,8 @@ def main(data: Path, out: Path) -> Record:
     damage = sorted(walk.tensors(32).values(), key=lambda each: each.of_weights - each.share)
     seconds, content = time.perf_counter() - start, named_like(path.read_bytes(), job.net)
     graph, ranges = walk.file.model.subgraphs[0], {}
-    for number in (int(tensor) for operator in graph.operators for tensor in operator.outputs):
+    rounding = (each for each in graph.operators if walk.file.name(each) not in MOVING)
+    for number in (int(tensor) for operator in rounding for tensor in operator.outputs):
         if graph.tensors[number].type == Type.INT8:
             scale, zero = affine_of(graph.tensors[number])
             ranges[number] = ((-128 - zero) * scale, (127 - zero) * scale)

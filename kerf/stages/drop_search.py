@@ -95,7 +95,9 @@ def _smallest_within(
     execution, gain, aim = chain.execution, _FIRST_GAINS[chain.steps > 0], place_of(_AIM * allowed)
     best, tries, low, high = None, list[DropReport](), float(places[0]), 0.0
     for number in range(_TRIES + 1):
-        start, room = time.perf_counter(), 0.15 * (high - low) * bool(number)
+        # If the last try fails too, only 8 bits are left, so it goes halfway there.
+        share = 0.5 if number + 1 == _TRIES and best is None else 0.15 * bool(number)
+        start, room = time.perf_counter(), share * (high - low)
         place = float(np.clip(aim - gain, low + room, high - room)) if number < _TRIES else 0.0
         found = chain.plan(chain.first, math.exp(place))
         latest = chain.fit(chain.prepare(*found, chain.steps, f"try{number}"))

@@ -82,7 +82,7 @@ def test_a_keras_3_models_signatures_call_the_compressed_model(tmp_path):
     }
     tf.saved_model.save(module, str(old := tmp_path / "old"), signatures)
     flags = {"learner": "channel-pruned,uniform-quant", "output_dir": tmp_path / "run"}
-    with pytest.raises(KerfError, match="embed, renamed, serving_default.*--allow_code"):
+    with pytest.raises(KerfError, match=r"embed, renamed, serving_default.*--allow_code"):
         quick(model, {"x_train": DATA}, signatures=old, **flags)
     result = quick(model, {"x_train": DATA}, signatures=old, allow_code=True, **flags)
     new, wanted = tmp_path / "run/serving/1", answers(result)

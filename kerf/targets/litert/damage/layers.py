@@ -22,7 +22,7 @@ from kerf.targets.litert.running import exposed, one_by_one
 from kerf.utils.arrays import Array
 
 _NUMBERS = (Type.FLOAT32, Type.INT8, Type.UINT8, Type.INT16, Type.INT32, Type.INT64, Type.BOOL)
-_VALUES = 20_000_000
+_VALUES = 40_000_000
 """A batch has as many samples as have this many values inside."""
 REST = "the rest"
 
