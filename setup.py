@@ -15,6 +15,13 @@ VERSION = re.findall(r'__version__ = "(.+)"', (ROOT / "kerf/__init__.py").read_t
 OLDEST_TENSORFLOW, NEWEST_TENSORFLOW = (2, 18), (2, 22)
 TFLITE_MICRO = "tflite-micro>=0.dev20260901000000"  # It has only dated pre-releases.
 VELA = "ethos-u-vela>=5.2,<6"
+HUB = [
+    "huggingface_hub",
+    "keras-hub>=0.32,<0.33",
+    "keras>=3.15,<3.16",  # KerasHub 0.32 fails to import on 3.16.
+    "safetensors",
+    "tokenizers<1",  # Its byte-pair tokenizers use names that 1.0 removed.
+]
 FOR_KERAS_2 = [
     "tensorflow-model-optimization",
     # It imports distutils, which setuptools supplies from 3.12 on.
@@ -72,17 +79,12 @@ setup(
         *tensorflow_requirements(),
     ],
     extras_require={
-        "hub": [
-            "huggingface_hub",
-            "keras-hub>=0.32,<0.33",
-            "keras>=3.15,<3.16",  # KerasHub 0.32 fails to import on 3.16.
-            "safetensors",
-            "tokenizers<1",  # Its byte-pair tokenizers use names that 1.0 removed.
-        ],
+        "hub": HUB,
+        "litert-lm": [*HUB, "litert-lm-api>=0.20,<0.21", "litert-lm-builder>=0.18,<0.19"],
         "micro": [TFLITE_MICRO],
         "ethos-u": [VELA],
         "tpe": ["optuna"],
-        "benchmarks": ["optuna", "pycocotools"],
+        "benchmarks": ["gguf", "optuna", "pycocotools"],
         "dev": [
             "hypothesis",
             "ipykernel",

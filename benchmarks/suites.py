@@ -5,6 +5,7 @@ from benchmarks import (
     channels,
     control,
     hub,
+    language,
     large,
     memory,
     micro,
@@ -17,7 +18,7 @@ from benchmarks import (
 )
 
 _MODULES = (automatic, sparsity, channels, quantization, searches, memory, large)
-_MODULES_WITH_PAGES = (serving, hub, phones, micro, runtimes, control)
+_MODULES_WITH_PAGES = (serving, hub, phones, micro, runtimes, control, language)
 TABLES = {
     table.name: table for module in (*_MODULES, *_MODULES_WITH_PAGES) for table in module.TABLES
 }

@@ -126,6 +126,10 @@ class Planner(ABC):
         self.load(choice)
         return self.scorer.divergence(self.scoring_hooks(), limit)
 
+    def damages(self, choice: Choice) -> Array | None:
+        """Estimate what each unit of a plan costs the outputs, on any scale, in a few passes."""
+        return None
+
     def aim_at(self, budget: float) -> None:
         """From now on, search at this share of the space's cost, and not at the user's budgets."""
         self.space, self.budgets = replace(self.space, budget=budget), Budgets(levels_given=True)

@@ -12,6 +12,7 @@ from kerf.learners.base import BaseLearner, Levels, error_curve
 from kerf.nets.kernels import Kernel
 from kerf.nets.net import Net
 from kerf.refit.calibration import Calibration, is_large
+from kerf.refit.importances import damage_by_kernel
 from kerf.refit.refitter import Fit, Purpose, Refitter
 from kerf.refit.statistics import Statistics
 from kerf.utils.arrays import Array
@@ -69,6 +70,11 @@ class KernelLearner(BaseLearner):
         for kernel, unit, index in zip(self.kernels, self.units, choice, strict=True):
             level = unit.levels[index]
             self.scorer.load(kernel.path, level, partial(self._quick_matrix, kernel, level))
+
+    def damages(self, choice: Choice) -> Array:
+        self.load(choice)
+        paths = [kernel.path for kernel in self.kernels]
+        return np.array([*damage_by_kernel(self.source, self.scorer.net, paths, 4).values()])
 
     def errors(self, unit: int) -> Array:
         kernel, levels = self.kernels[unit], self.units[unit].levels

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -34,6 +34,10 @@ class Origin:
     """These layers, by path, could not be opened. Each comes with the reason."""
     from_hub: bool = False
     preprocessor: Any = None
+    offsets: Mapping[str, float] = field(default_factory=dict)
+    """These weights, by path, are this much more than the original's."""
+    texts: Mapping[str, str] = field(default_factory=dict)
+    """These are a preset's files on its tokenizer and its chats, by name."""
 
 
 @dataclass(frozen=True, eq=False)

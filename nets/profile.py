@@ -46,7 +46,7 @@ def _is_attention_product(step: Step) -> bool:
     """Opened attention multiplies two tensors of the graph, with no layer around them."""
     kind = type(step.operation).__name__
     plain = kind == "Einsum" and len(step.inputs) == 2 and "." not in step.operation.subscripts
-    return plain or kind == "DotProductAttention"
+    return plain or kind in ("DotProductAttention", "CausalAttention")
 
 
 def profile(net: Net, inputs: Sequence[Array]) -> Profile:

@@ -98,6 +98,11 @@ def _completed(settings: Settings, console: Console) -> tuple[Settings, Plan | N
     plan = Plan.read(settings.plan, settings.learner) if settings.plan else None
     if plan is not None:
         settings = _with_plan(settings, plan)
+    if not settings.learner and targets.deployed(settings).generates:  # Zeros gain nothing there.
+        searches = settings.max_bytes or settings.average_bits
+        settings = dataclasses.replace(
+            settings, learner="mixed-quant" if searches else "uniform-quant"
+        )
     name = settings.learner or DEFAULT
     chain = find_chain(name)
     budgets = [budget for entry in chain.values() for budget in entry.budgets]
@@ -203,6 +208,7 @@ def _for_quantizing(settings: Settings, entry: Entry, idle: dict[str, str]) -> S
             "--bucket_size out."
         )
     buckets = settings.granularity == "bucket" and "granularity" in entry.options
+    buckets |= targets.deployed(settings).generates
     for flag in {"granularity", "bucket_size"}.intersection(settings.changed(QUANTIZATION)):
         if flag not in entry.options:
             idle[flag] = "a codebook serves a whole layer"
@@ -236,6 +242,10 @@ def _for_quantizing(settings: Settings, entry: Entry, idle: dict[str, str]) -> S
 def _activation_scales(settings: Settings) -> str | None:
     """With --activation_bits alone it stays unset, as it is in the first release's files."""
     scales = settings.activation_scales
+    if (deployed := targets.deployed(settings)).generates:
+        if scales == "calibrated":
+            raise KerfError(f"--deploy {deployed.name} has dynamic --activation_scales only.")
+        return "dynamic"
     for target in (each for each in targets.exported(settings) if each.needs_ranges):
         if scales == "dynamic":
             raise KerfError(

@@ -21,7 +21,7 @@ def check_targets(settings: Settings) -> None:
     exported, deployed = targets.exported(settings), targets.deployed(settings)
     for target in (targets.configured(settings, name) for name in TARGETS):
         flag = target.asked_by
-        if target.only_integers and target.name != deployed.name:
+        if target.needs_deploy and target.name != deployed.name:
             if flag or target.name in (settings.exports or ()):
                 raise KerfError(
                     f"--{flag or f'exports {target.name}'} needs --deploy {target.name}, and this "
@@ -55,7 +55,7 @@ def check_activations(bits: int, used: Sequence[Target]) -> None:
         raise KerfError(f"--activation_bits is 8, 16, or 32 for float; got {bits}.")
     for target in (each for each in used if bits not in each.activation_widths):
         widths = " or ".join(map(str, target.activation_widths))
-        flag = target.needs_ranges or target.chosen_by
+        flag = target.needs_ranges or target.chosen_by or f"deploy {target.name}"
         raise KerfError(f"With --{flag}, --activation_bits is {widths}; got {bits}.")
 
 

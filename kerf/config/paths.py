@@ -18,7 +18,7 @@ _PATHS: tuple[str, ...] = (
     "latency_table",
     "serving_dir",
 )
-_PATHS += ("signatures",)
+_PATHS += ("signatures", "chat_template")
 NAMING_FILES = (*_PATHS, "learner", "custom_objects", "class_names", "evaluate")
 
 

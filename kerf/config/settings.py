@@ -283,6 +283,9 @@ class Settings:
     accelerator: str | None = option(
         None, OUTPUT, str, "the Ethos-U NPU to compile for", "Default: ethos-u55-128.",
         choices=ACCELERATORS)
+    chat_template: str | None = option(
+        None, OUTPUT, str, "a Jinja file or a preset, for a language model's chats",
+        "Default: that of --model's preset, or else the usual one for its special tokens.")
     serving_dir: str | None = option(
         None, OUTPUT, str, "a TF-Serving model directory, to add the next version to",
         "A model that fails --max_drop, which is 1 by default here, is not added.")

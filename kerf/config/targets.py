@@ -15,7 +15,7 @@ def exported(settings: Settings) -> list[Target]:
     """By default these are the targets that a flag names, or else the usual one."""
     own, every = deployed(settings), [configured(settings, name) for name in TARGETS]
     asked = [own.name] if settings.deploy else []
-    for each in (x for x in every if not x.only_integers):
+    for each in (x for x in every if not x.needs_deploy):
         clashes = own.only_integers and each.filename == own.filename
         asked += [each.name] * bool(each.asked_by or (each.needs_ranges and not clashes))
     names = settings.exports or asked or [DEFAULT, own.name]
@@ -34,9 +34,9 @@ def searches_by_drop(settings: Settings) -> bool:
 
 
 def implied(settings: Settings) -> str | None:
-    """Return the target of only integers that other flags than --deploy ask for, if any do."""
-    for target in (configured(settings, n) for n, kind in TARGETS.items() if kind.only_integers):
-        if target.chosen_by or target.name in (settings.exports or ()):
+    """Return the target that needs --deploy and that other flags ask for, if any do."""
+    for target in (configured(settings, name) for name in TARGETS):
+        if target.needs_deploy and (target.chosen_by or target.name in (settings.exports or ())):
             return target.name
     return FOR_RAM if settings.max_ram else None
 

@@ -110,6 +110,17 @@ class LayerDamage(TypedDict):
     milliseconds: float
 
 
+class GenerationReport(TypedDict):
+    scored_tokens: int
+    perplexity: float
+    perplexity_of_graph: float
+    agreement: float
+    threads: int
+    prefill_tokens_a_second: float
+    decode_tokens_a_second: float
+    answers: list[dict[str, str]]
+
+
 class TimingReport(TypedDict, total=False):
     batch: int
     threads: int
@@ -138,6 +149,7 @@ class FileReport(MetricFigures, total=False):
     oldest_runtime: str
     gpu_delegate: GpuReport
     damage: list[LayerDamage]
+    generation: GenerationReport
     ram_bytes_before: int
     ram_bytes: int
     flash_bytes_before: int

@@ -37,13 +37,15 @@ def importances(job: Job) -> dict[str, Array]:
     return {path: _pooled(np.array(each)) for path, each in squares.items()}
 
 
-def damage_by_kernel(job: Job, changed: Net, paths: Collection[str]) -> dict[str, float]:
+def damage_by_kernel(
+    job: Job, changed: Net, paths: Collection[str], batches: int = 2
+) -> dict[str, float]:
     """Estimate, on one scale, what each kernel's change does to the model's outputs.
 
     To first order it moves a projection by gradient . change, and its columns err independently.
     """
     damages = dict.fromkeys(paths, 0.0)
-    for kernel, matrix in _gradients(job, [k for k in job.kernels if k.path in paths], 2):
+    for kernel, matrix in _gradients(job, [k for k in job.kernels if k.path in paths], batches):
         change = kernel.layout.to_matrix(changed.weights[kernel.path] - kernel.variable)
         damages[kernel.path] += float(tf.reduce_sum(tf.reduce_sum(matrix * change, 1) ** 2))
     return {path: float(np.nan_to_num(damage)) for path, damage in damages.items()}

@@ -11,7 +11,9 @@ from kerf.reports.privacy import shareable
 
 FORMAT = "kerf-report"
 VERSION = 2
+_NUMBERS: tuple[str, ...]
 _NUMBERS = ("metric", "divergence", "drop", "reached", "gap", "agreement", "relative_deviation")
+_NUMBERS += ("perplexity", "snr_db", "milliseconds")
 """Where a key starts with one of these, null stands for NaN."""
 
 

@@ -9,6 +9,7 @@ from kerf.core.report import RecoveryReport, Report, StageReport, UnitReport
 from kerf.reports.charts import chart, curve, heat_map
 from kerf.reports.damage import NOTE as DAMAGE_NOTE
 from kerf.reports.damage import best_rule, damage_rows
+from kerf.reports.generation import answer_rows, engine_note
 from kerf.reports.markup import Markup, tag
 from kerf.reports.metrics import main_metric, main_title
 from kerf.reports.privacy import shareable
@@ -63,6 +64,7 @@ def page(report: Report, maps: Sequence[Maps] = ()) -> str:
         tag("h2", "Before and after"),
         _table(["", "Before", "After", "Change"], figure_rows(report)),
         _note(method_note(report)),
+        _generation(report),
         _recall(report),
         _damage(report),
         _activations(report),
@@ -114,6 +116,14 @@ def _recall(report: Report) -> list[Markup]:
         for output, each in report["before"].get("recall", {}).items()
     ]
     return [tag("h2", "Recall by class"), *tables] if tables else []
+
+
+def _generation(report: Report) -> list[Markup]:
+    content = []
+    for found in (file["generation"] for file in written_files(report) if "generation" in file):
+        header, *rows = answer_rows(found)
+        content += [tag("h2", "Answers"), _note(engine_note(found)), _table(header, rows, "words")]
+    return content
 
 
 def _damage(report: Report) -> list[Markup]:

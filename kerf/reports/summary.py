@@ -5,6 +5,7 @@ from typing import Any, cast
 
 from kerf.core.report import FileReport, MetricFigures, Report, StageReport, UnitReport
 from kerf.evaluation.metric import AGREEMENT, DEVIATION
+from kerf.reports.generation import answer_rows, engine_note
 from kerf.reports.metrics import main_metric, main_title, metrics_of, values_of
 from kerf.utils.text import printable, table
 
@@ -32,6 +33,8 @@ def summary(report: Report) -> str:
         parts.append(f"{table(sweep_rows(report))}\n{SWEEP_NOTE}")
     for file in written_files(report):
         parts += [note] if (note := activations_note(file)) else []
+        if found := file.get("generation"):
+            parts.append(f"{engine_note(found)}\n{table(answer_rows(found), left=3)}")
         parts += [f"{table(rows, left=2)}\n{PORTS_NOTE}"] if (rows := port_rows(file)) else []
     parts.append(table([["", "before", "after", "change"], *figure_rows(report)]))
     parts[-1] += f"\n{method_note(report)}"
@@ -156,6 +159,8 @@ def method_note(report: Report) -> str:
             note += " RAM is TFLite Micro's arena."
         if "ram_bytes" in file:
             note += f" The {file['path']} before is the original, rounded to 8 bits."
+        if "generation" in file:
+            note += " The bytes before are an estimate: those of the float32 weights."
         if "oldest_runtime" in file:
             note += f" The oldest runtime for {file['path']} is {file['oldest_runtime']}."
         if gpu := file.get("gpu_delegate"):

@@ -56,7 +56,9 @@ class Exports:
                 self._export_original(target)
 
     def _export_original(self, target: Target) -> None:
-        if target.name not in self._before and target.name not in self._skipped:
+        if target.generates:
+            self._before[target.name] = {}
+        elif target.name not in self._before and target.name not in self._skipped:
             try:
                 given = (self._originals, self._inputs, self.deployment.calibrated(target))
                 self._before[target.name] = write_checked(target, self.job.net, *given)[2].figures
@@ -133,7 +135,13 @@ class Exports:
             original.result()
             wait([test for test, *_ in tests.values()])  # The examiner makes one pass at a time.
             for target, (test, predict, demanded) in tests.items():
-                if fault := scored.fault(predict, target.filename, test.result(), demanded):
+                fault = scored.fault(predict, target.filename, test.result(), demanded)
+                try:
+                    given = (self.job, net, folder / target.filename, predict)
+                    files[target.name] |= {} if fault else target.exporter.examine(*given)
+                except MismatchError as error:
+                    fault = str(error)
+                if fault:
                     files[target.name] = {"mismatch": fault}
                 else:
                     scores[target.name] = test.result()
@@ -178,7 +186,9 @@ class Exports:
         figures: FileReport = {
             "path": name,
             "largest_output_error": error,
-            "bytes_before": size_on_disk(self._originals / name),
+            "bytes_before": 4 * self.job.net.model.count_params()
+            if target.generates
+            else size_on_disk(self._originals / name),
             "bytes": size_on_disk(folder / name),
             "activation_bits": quantized.activation_bits
             if exported.rounds_activations

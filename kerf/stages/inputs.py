@@ -36,7 +36,7 @@ from kerf.evaluation.scale_check import check_scaling
 from kerf.evaluation.task import Task
 from kerf.nets import builtin
 from kerf.nets.checks import check_copy, check_outputs, check_tokens, warn_of_unknown_words
-from kerf.nets.hub.tasks import hub_classes, raw_ports
+from kerf.nets.hub.tasks import hub_classes, raw_ports, taking_texts
 from kerf.nets.net import Net
 from kerf.nets.picking import check_picks
 from kerf.nets.ports import graph_ports
@@ -68,6 +68,7 @@ def load_inputs(
         settings = dataclasses.replace(settings, model=settings.model or "lenet")
     is_builtin = settings.model in builtin.NAMES
     model, preprocessor = (None, None) if is_builtin else own_model(given, settings)
+    targets.deployed(settings).exporter.check_model(model)
     source = given.data
     if source is None:
         if settings.dataset is None and model is not None:
@@ -223,7 +224,8 @@ def _bound(
         )
     elif takes.raw and has_text:
         texts = [Port(name, x.shape, "string") for name, x in data.train.inputs.items()]
-        data = preprocessed(bind(data, texts, net.outputs, options), preprocessor, takes.raw, own)
+        bound = bind(data, texts, net.outputs, options)
+        data = preprocessed(bound, taking_texts(preprocessor), takes.raw, own)
     else:
         data = bind(data, net.inputs, net.outputs, options)
         data = with_spaces(data, words_by_input(net.graph, net.inputs))

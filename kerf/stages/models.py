@@ -7,6 +7,7 @@ from typing import Any
 
 import keras
 
+from kerf.config import targets
 from kerf.config.checks import UserObjects
 from kerf.config.settings import Settings
 from kerf.core.data import Data, Samples
@@ -84,7 +85,7 @@ def opened_if_needed(
     if not (from_hub or (restructures and is_closed(net))):
         return net
     try:
-        result = opened(net, inputs)
+        result = targets.deployed(settings).exporter.opened(net, inputs) or opened(net, inputs)
     except CannotOpenError as error:
         if from_hub:
             raise KerfError(

@@ -1,8 +1,11 @@
 """A search runs within its time, from a checkpoint, and with every worker scoring."""
 
 import itertools
+import math
 import time
 from functools import cache, partial
+
+import numpy as np
 
 from kerf.config.settings import Settings
 from kerf.core.space import Choice, Score
@@ -10,6 +13,7 @@ from kerf.evaluation.job import Job
 from kerf.learners.base import Planner
 from kerf.learners.ruled import Narrowed, out_of_reach
 from kerf.refit.calibration import is_large, solving_work
+from kerf.rl_agents.baselines import same_share
 from kerf.rl_agents.ddpg.agent import AgentOptions
 from kerf.rl_agents.experience import Experience
 from kerf.rl_agents.problem import Problem, SearchOptions, Trial
@@ -18,6 +22,8 @@ from kerf.rl_agents.searches import SEARCHES
 from kerf.utils.arrays import Array
 
 _TRAINED_ROLLOUTS = 20
+_TOO_MANY = 4
+"""With this many units for each affordable pass, backward passes stand in for a probe of each."""
 
 
 class _OutOfTime(Exception):
@@ -98,7 +104,20 @@ def search(
         experience,
         affordable_passes(planner.job) if options.starts_trained else 0,
     )
+
+    def probed_together(choice: Choice) -> Array | None:
+        damages = planner.damages(narrowed.outer(choice))
+        if damages is None:
+            return None
+        return damages * problem.divergence(choice, math.inf).full / (damages.sum() or 1.0)
+
     try:
+        if len(narrowed.space.units) > _TOO_MANY * affordable_passes(planner.job):
+            typical = np.clip(same_share(problem.helper), 1, narrowed.space.harshest).tolist()
+            found = remember("damages", partial(probed_together, tuple(typical)))
+            experience.probes |= (
+                {} if found is None else dict(zip(enumerate(typical), found.tolist(), strict=True))
+            )
         SEARCHES[options.search](problem)
     except _OutOfTime:
         clock.shorten("search")

@@ -47,6 +47,11 @@ class Target:
     """The runtime computes in integers, with 8-bit activations and a scale for each channel."""
     only_integers = False
     """Even a float model is written in integers. Such a file is written only if it is asked for."""
+    generates = False
+    """It is a language model with a cache, whose integer kernels all round each token's inputs.
+
+    The model is rebuilt for it, and the original, which may be too large for it, is not exported.
+    """
     activation_widths: tuple[int, ...] = (8, 16, FLOAT_BITS)
     arena: Arena | None = None
     """With this, the file has a figure for --max_ram."""
@@ -80,6 +85,15 @@ class Target:
     def has_one_scale(self, kernel: "Kernel") -> bool:
         """Tell whether the runtime wants one scale for this whole kernel."""
         return False
+
+    def group_size(self, kernel: "Kernel", bits: int) -> int | None:
+        """Return how many of a row's weights share a scale, if the runtime decides that."""
+        return None
+
+    @property
+    def needs_deploy(self) -> bool:
+        """Tell whether the whole run must be for this file, if it is to be written."""
+        return self.only_integers or self.generates
 
     @property
     def needs_ranges(self) -> str | None:

@@ -40,6 +40,13 @@ class Exporter(ABC):
     def __init__(self, options: Any) -> None:
         self.options = options
 
+    def check_model(self, model: Any) -> None:  # noqa: B027
+        """Raise `KerfError` if this kind of model can't be deployed here."""
+
+    def opened(self, net: Net, inputs: Sequence[Array]) -> Net | None:
+        """Return the model in the layers that the file is made from, if it needs its own."""
+        return None
+
     def adopted(self, net: Net, inputs: Sequence[Array], console: Console) -> Net:
         """Return the original with all else that its file needs, or raise `KerfError`."""
         return net
@@ -74,6 +81,10 @@ class Exporter(ABC):
     def simulate(self, loads: Sequence[Workload]) -> list[float]:
         """Return each kernel's milliseconds. A target that is `simulated` supplies this."""
         raise NotImplementedError
+
+    def examine(self, job: Job, net: Net, path: Path, loaded: Predict) -> FileReport:
+        """Try the file further while the machine is quiet. It may raise `MismatchError`."""
+        return {}
 
     def load_any(self, net: Net, path: Path) -> Predict:
         """Load a file that another converter may have written."""

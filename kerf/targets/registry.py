@@ -9,12 +9,13 @@ from kerf.targets.ethos_u import ACCELERATORS as ACCELERATORS
 from kerf.targets.ethos_u import EthosU
 from kerf.targets.keras import KerasFile
 from kerf.targets.litert import LiteRT
+from kerf.targets.litert_lm import LiteRTLM
 from kerf.targets.micro import Micro
 from kerf.targets.packed import Packed
 from kerf.targets.serving import Serving
 
 TARGETS: dict[str, type[Target]] = {
-    t.name: t for t in (KerasFile, LiteRT, Serving, Packed, Micro, EthosU)
+    t.name: t for t in (KerasFile, LiteRT, Serving, Packed, Micro, EthosU, LiteRTLM)
 }
 DEPLOYABLE = tuple(name for name, target in TARGETS.items() if target is not KerasFile)
 DEFAULT = LiteRT.name

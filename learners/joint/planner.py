@@ -263,7 +263,8 @@ class JointPlanner(Planner):
         job = self.job.with_net(net)
         named = self.stages(self._levels(choice)).get(BITS, {})
         bits = {k.path: int(named[k.name]) for k in job.kernels if k.name in named}
-        trial = UniformQuant(BITS, *self._arguments(job)).round_to_nearest(bits)
+        (rounder := UniformQuant(BITS, *self._arguments(job))).smooths = False
+        trial = rounder.round_to_nearest(bits)
         quantized, sized = trial.quantized(job), self.budgets.max_bytes or not self._costs.time
         file = (
             self.deployment.trial(trial.net, quantized) if sized or self.budgets.max_ram else None

@@ -50,7 +50,9 @@ def integers_pay(job: Job, kernels: Sequence[Kernel], deployment: Deployment) ->
     return integers <= 1.2 * floats
 
 
-def choose_outliers(job: Job, net: Net, kernels: Sequence[Kernel]) -> dict[str, list[int]]:
+def choose_outliers(
+    job: Job, net: Net, kernels: Sequence[Kernel], may_float: bool = True
+) -> dict[str, list[int]]:
     """Return the kernels that can round their inputs, each with the inputs that stay float."""
     rounded = {k.path: tf.Variable(tf.ones(k.layout.shape[1]), trainable=False) for k in kernels}
     hooks = [(k.source, partial(_rounding, k, rounded[k.path])) for k in kernels]
@@ -75,11 +77,12 @@ def choose_outliers(job: Job, net: Net, kernels: Sequence[Kernel]) -> dict[str, 
         while len(apart) < len(ranked) and error > goal:
             error = with_apart(apart := ranked[: max(2 * len(apart), 1)])
     floats, noisiest = list[str](), list[str]()
-    fidelity, predict = Fidelity(job, demanded=False), hooked_predict(net, hooks)
-    assign(apart, floats)
-    while len(floats) < len(kernels) and fidelity.excess(predict, net.predict) > 1:
-        noisiest = noisiest or _noisiest(net, kernels, rounded, fidelity.batches[0])
-        assign(apart, floats := noisiest[: max(2 * len(floats), 1)])
+    if may_float:
+        fidelity, predict = Fidelity(job, demanded=False), hooked_predict(net, hooks)
+        assign(apart, floats)
+        while len(floats) < len(kernels) and fidelity.excess(predict, net.predict) > 1:
+            noisiest = noisiest or _noisiest(net, kernels, rounded, fidelity.batches[0])
+            assign(apart, floats := noisiest[: max(2 * len(floats), 1)])
     kept = (path for path in candidates if path not in floats)
     return {path: candidates[path][: None if path in apart else 0].tolist() for path in kept}
 

@@ -20,6 +20,7 @@ from kerf.learners.quantization.budgets import bit_space, check_budgets, out_of_
 from kerf.learners.quantization.codebooks import fit_codebook
 from kerf.learners.quantization.dynamic import choose_outliers, integers_pay
 from kerf.learners.quantization.grids import Sharing, fit_grid, nearest_grid
+from kerf.learners.quantization.smoothing import smoothed
 from kerf.learners.quantization.trimming import fit_into_bytes, shorten_floats
 from kerf.learners.sizes import FileSize, SizedPlan
 from kerf.nets.folding import fold_batch_norms
@@ -63,6 +64,8 @@ class UniformQuant(KernelLearner):
         finetune_steps: int
 
     level_name = "bits"
+    smooths = True
+    """A trial of a plan's size can do without scaling a language model's activations."""
     _codebooks = False
     _default_bits = 8
 
@@ -107,10 +110,14 @@ class UniformQuant(KernelLearner):
         job = self.job
         if job.net.graph is None or self._codebooks:
             return job
-        net, self._folded = fold_batch_norms(job.net, {k.path for k in self.kernels})
+        paths = {k.path for k in self.kernels}
+        net, self._folded = fold_batch_norms(job.net, paths)
+        if self._target.generates and self.smooths:
+            with self.execution.console.timed("calibrate"):
+                net = smoothed(job, paths)
         # Folded, the original gives the same outputs in less time.
         teacher = net if job.teacher is job.net else job.teacher
-        return replace(job, net=net, teacher=teacher) if self._folded else job
+        return job if net is job.net else replace(job, net=net, teacher=teacher)
 
     def fixed_levels(self) -> dict[str, float]:
         return {k.name: self.budgets.weight_bits or self._default_bits for k in self.kernels}
@@ -123,11 +130,11 @@ class UniformQuant(KernelLearner):
 
     def solver(self, kernel: Kernel, matrix: Array, statistics: Statistics) -> Solver:
         keep = kernel.to_matrix(self.nonzero[kernel.path]) if kernel.path in self.nonzero else None
-        run = self._sharing(kernel).run
-        fit = fit_codebook if self._codebooks else partial(fit_grid, run=run)
         work = self.job.flops_in(0.2) * min(_MANY_WEIGHTS / sum(k.size for k in self.kernels), 1)
 
         def solve(level: float, purpose: Purpose) -> Fit:
+            run = self._sharing(kernel, int(level)).run
+            fit = fit_codebook if self._codebooks else partial(fit_grid, run=run)
             thorough = (
                 purpose is not Purpose.ROLLOUT or matrix.size * matrix.shape[1] < _ROLLOUT_WORK
             )
@@ -139,13 +146,15 @@ class UniformQuant(KernelLearner):
 
         return solve
 
-    def _sharing(self, kernel: Kernel) -> Sharing:
+    def _sharing(self, kernel: Kernel, bits: int = 8) -> Sharing:
+        if size := self._target.group_size(kernel, bits):
+            return Sharing.of(kernel.layout, "bucket", size)
         granularity = "tensor" if self._target.has_one_scale(kernel) else self.options.granularity
         return Sharing.of(kernel.layout, granularity, self.options.bucket_size)
 
     def _constraint(self, kernel: Kernel, rounded: Rounded, bits: int) -> Constraint:
         scales = kernel.from_matrix(np.broadcast_to(rounded.spread_scales(), kernel.layout.shape))
-        sharing = self._sharing(kernel)
+        sharing = self._sharing(kernel, bits)
         scales = sharing.compact(scales)
         return Grid(sharing.shape, sharing.shared, bits).holding(np.zeros_like(scales), scales)
 
@@ -234,7 +243,10 @@ class UniformQuant(KernelLearner):
         if not kernels or not (forced or integers_pay(self.source, kernels, self.deployment)):
             return None
         with self.execution.console.timed("calibrate"):
-            return choose_outliers(self.source, compressed.net, kernels) or None
+            return (
+                choose_outliers(self.source, compressed.net, kernels, not self._target.generates)
+                or None
+            )
 
     def round_to_nearest(self, bits: Mapping[str, int]) -> Compressed:
         """Round these kernels, by path, with no calibration: for a trial of size and speed."""
@@ -244,7 +256,8 @@ class UniformQuant(KernelLearner):
         net, fits = self.source.net.copy(), {}
         for kernel in self.source.kernels:
             if bits.get(kernel.path, FLOAT_BITS) != FLOAT_BITS:
-                found = nearest_grid(kernel.matrix(), bits[kernel.path], self._sharing(kernel).run)
+                run = self._sharing(kernel, bits[kernel.path]).run
+                found = nearest_grid(kernel.matrix(), bits[kernel.path], run)
                 net.weights[kernel.path].assign(kernel.from_matrix(found.matrix()))
                 fits[kernel.path] = found
         return net, fits

@@ -24,6 +24,14 @@ def dot_product_attention(site: Site) -> Channels:
     return _heads(site, [(0, 2), (1, 2), (2, 2)], 2)
 
 
+def causal_attention(site: Site) -> Channels:
+    """A key head goes with its values, and with the query heads that share it."""
+    query, key, value = (site.along(2, index) for index in range(3))
+    site.trace.tie(key, np.stack([value, *query.reshape(len(key), -1).T]))
+    site.trace.heads[site.step.path] = query
+    return site.output(2, query)
+
+
 def _heads(site: Site, places: list[tuple[int, int]], axis: int) -> Channels:
     """Tie the heads that meet at these axes of these inputs."""
     if len({site.shape(index)[own] for index, own in places}) > 1:

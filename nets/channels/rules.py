@@ -9,9 +9,10 @@ from kerf.core.errors import KerfError
 from kerf.nets.channels import attention_rules, elementwise_rules, shape_rules, weight_rules
 from kerf.nets.channels.trace import Channels, Rule, Site, UnsupportedError
 from kerf.nets.kernels import is_altered
+from kerf.nets.language.attention import CausalAttention
 
 _STOCK = attention_rules.RULES | elementwise_rules.RULES | shape_rules.RULES | weight_rules.RULES
-_REGISTERED: dict[type, Rule] = {}
+_REGISTERED: dict[type, Rule] = {CausalAttention: attention_rules.causal_attention}
 
 
 def rule_for(operation: Any) -> Rule | None:

@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ import keras
 from kerf.core.errors import KerfError
 from kerf.nets.configs import code_in
 from kerf.nets.limits import check_size
+from kerf.nets.tree import layers_by_path
 from kerf.utils.text import gist
 
 _SCHEMES = ("hf://", "kaggle://")
@@ -72,12 +74,14 @@ def load_preset(name: str, allow_code: bool) -> Pretrained:
         check_size(preset.parameters(own), name)
         if (task := _task_class(preset, config, models)) is None:
             backbone = models.Backbone.from_preset(preset.name)
+            _set_epsilon(backbone, config)
             return Pretrained(backbone, _preprocessor_for(backbone, preset, models))
         if own or task is not models.TextClassifier:
             model = task.from_preset(preset.name)
         else:
             model = task.from_preset(preset.name, num_classes=len(config.get("id2label") or "01"))
             _load_head(model, preset)
+        _set_epsilon(model, config)
         return Pretrained(model, model.preprocessor)
     except KerfError:
         raise
@@ -86,6 +90,27 @@ def load_preset(name: str, allow_code: bool) -> Pretrained:
             f"KerasHub can't load the preset {name} ({gist(error)}). Check the name and the "
             "connection, or build the model in a function and give that as module:function."
         ) from error
+
+
+def preset_texts(name: str, files: Iterable[str]) -> dict[str, str]:
+    """Return those of these files that a Transformers preset has. KerasHub's own have none."""
+    preset = _Preset(name if name.startswith(_SCHEMES) else str(Path(name).expanduser()))
+    try:
+        if "model_type" not in (config := preset.json("config.json")) and config:
+            return {}
+        texts = {each: path.read_text("utf-8") for each in files if (path := preset.file(each))}
+    except Exception as error:  # Hubs have errors of their own.
+        raise KerfError(f"Can't read the preset {name} ({gist(error)}).") from error
+    if not texts:
+        raise KerfError(f"{name} has no config.json, so it is not a preset. Check the name.")
+    return texts
+
+
+def _set_epsilon(model: Any, config: dict[str, Any]) -> None:
+    """KerasHub's converter for Llama leaves the norms at a default, which changes the answers."""
+    for layer in layers_by_path(model).values() if "rms_norm_eps" in config else ():
+        for name in {"epsilon", "layer_norm_epsilon"}.intersection(vars(layer)):
+            setattr(layer, name, config["rms_norm_eps"])
 
 
 class _Preset(NamedTuple):

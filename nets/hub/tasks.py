@@ -38,6 +38,13 @@ def raw_ports(preprocessor: Any, ports: ModelPorts) -> ModelPorts:
     return ports
 
 
+def taking_texts(preprocessor: Any) -> Any:
+    """Gemma 3's preprocessor takes prompts and responses, and only responses are predicted."""
+    if "Gemma3CausalLMPreprocessor" not in hub_classes(preprocessor):
+        return preprocessor
+    return lambda texts: preprocessor({"prompts": [""] * len(texts), "responses": texts})
+
+
 def with_weights(model: Any, changed: dict[str, Array]) -> Any:
     """Return a copy in the model's own class, with the same preprocessor and these weights."""
     with keras.saving.custom_object_scope(custom_objects(model)), shared_objects():

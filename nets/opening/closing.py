@@ -23,6 +23,9 @@ def closed(net: Net) -> Any:
         source: tf.reshape(net.weights[path].value, originals[path].shape)
         for path, source in origin.sources.items()
     }
+    changed |= {
+        origin.sources[x]: changed[origin.sources[x]] - y for x, y in origin.offsets.items()
+    }
     if origin.from_hub and origin.net.graph is not None:
         return with_weights(origin.net.model, changed)
     return origin.net.copy(weights=changed).model

@@ -1,0 +1,89 @@
+"""SmolLM2-135M in LiteRT-LM stands beside llama.cpp's files of the same size, with one seed."""
+
+from functools import partial
+
+from benchmarks.harness import Bench, Record
+from benchmarks.llama_cpp import MODEL, THREADS, speeds
+from benchmarks.tables import PEAK, Row, Table, TableColumn
+
+_REPORTED = 8000
+"""A run tests on this many characters. The table's figures are from the longer windows."""
+
+
+def _peers(bench: Bench) -> Record:
+    return bench.module("language-peer", "llama_cpp", bench.given("data"), lasting=True)
+
+
+def _scored(name: str, source: object, bench: Bench) -> Record:
+    _peers(bench)
+    given = (source, bench.results / "language-peer/windows.npy")
+    return bench.module(f"language-{name}-scored", "language_runs", *given, lasting=name == "keras")
+
+
+def _peer(name: str, bench: Bench) -> Record:
+    run, base = _peers(bench)[name], _peers(bench)["F32"]["perplexity"]
+    figures = {
+        "megabytes": run["bytes"] / 1e6,
+        "perplexity": run["perplexity"],
+        "kind": run["kind"],
+    }
+    timed = speeds(bench.results / f"language-peer/{run['kind']}.gguf")
+    return figures | timed | {"rise": 100 * (run["perplexity"] / base - 1)}
+
+
+def _peer_speed(bench: Bench) -> Record:
+    _peers(bench)
+    path = bench.results / "language-peer/Q4_0.gguf"
+    return {"kind": "Q4_0", "megabytes": path.stat().st_size / 1e6} | speeds(path)
+
+
+def _kerf(name: str, flags: Record, bench: Bench) -> Record:
+    (folder := bench.results / "language-text").mkdir(parents=True, exist_ok=True)
+    for split, source, length in (("train", "valid", None), ("test", "test", _REPORTED)):
+        text = (bench.given("data") / f"wikitext2/wiki.{source}.raw").read_text("utf-8")
+        (folder / f"{split}.txt").write_text(text[:length], "utf-8")
+    flags = flags or {"max_bytes": _peers(bench)[name]["bytes"]}
+    given = {"model": f"hf://{MODEL}", "dataset": folder, "deploy": "litert-lm"}
+    run = bench.kerf(f"language-{name}", given | flags | {"latency_threads": THREADS})
+    file, path = run["files"]["litert-lm"], bench.results / f"language-{name}/model.litertlm"
+    ours, base = _scored(name, path, bench)["perplexity"], _keras(bench)["perplexity"]
+    return {
+        "kind": ", ".join(
+            f"{count} {kind}" for kind, count in sorted(file["kernel_types"].items())
+        ),
+        "megabytes": file["bytes"] / 1e6,
+        "perplexity": ours,
+        "rise": 100 * (ours / base - 1),
+        "prefill": file["generation"]["prefill_tokens_a_second"],
+        "decode": file["generation"]["decode_tokens_a_second"],
+        "minutes": run["wall_seconds"] / 60,
+        "peak_gb": run["peak_gb"],
+    }
+
+
+def _keras(bench: Bench) -> Record:
+    return {key: _scored("keras", "keras", bench)[key] for key in ("perplexity", "decode")}
+
+
+_COLUMNS = {
+    "kind": TableColumn("Kernels"),
+    "megabytes": TableColumn("MB", ".1f"),
+    "perplexity": TableColumn("Perplexity", ".2f"),
+    "rise": TableColumn("Rise, %", ".1f"),
+    "prefill": TableColumn("Prefill", ".0f"),
+    "decode": TableColumn("Decode", ".0f"),
+    "minutes": TableColumn("Minutes", ".1f"),
+    "peak_gb": PEAK,
+}
+_ROWS = [
+    Row("keras", "KerasHub, float", _keras),
+    Row("peer-float", "llama.cpp, float", partial(_peer, "F32")),
+    Row("8", "Kerf, 8 bits", partial(_kerf, "8", {"weight_bits": 8})),
+    Row("peer-usual", "llama.cpp's usual file", partial(_peer, "Q4_K_M")),
+    Row("usual", "Kerf at its bytes", partial(_kerf, "Q4_K_M", {})),
+    Row("peer-small", "llama.cpp's smallest within 50%", partial(_peer, "small")),
+    Row("small", "Kerf at its bytes", partial(_kerf, "small", {})),
+    Row("peer-4", "llama.cpp, 4 bits", _peer_speed),
+    Row("4", "Kerf, 4 bits", partial(_kerf, "4", {"weight_bits": 4})),
+]
+TABLES = [Table("language", "generating", "SmolLM2-135M", _COLUMNS, _ROWS)]
