@@ -111,13 +111,18 @@ def data() -> dict[str, Any]:
     return {name: (each["images"], each["boxes"]) for name, each in scenes().items()}
 
 
-def main(out: Path, epochs: int = 12) -> None:
+def trained_heads(images: Any, boxes: Any, epochs: int = 12) -> Any:
     keras.utils.set_random_seed(0)
-    (images, boxes), heads = data()["train"], _heads()
+    heads = _heads()
     rate = keras.optimizers.schedules.CosineDecay(5e-3, epochs * len(images) // 32)
     heads.compile(keras.optimizers.Adam(rate), [_box_loss, "sparse_categorical_crossentropy"])
     targets = [np.stack(each) for each in zip(*map(_targets, boxes), strict=True)]
     heads.fit(images, targets, 32, epochs, verbose=2)
+    return heads
+
+
+def main(out: Path) -> None:
+    heads = trained_heads(*data()["train"])
     keras.Model(heads.input, Decode()(*heads.outputs), name="detector").save(out / "model.keras")
     (out / "report.json").write_text("{}")
 

@@ -122,6 +122,8 @@ class Calibration:
         """Return the fields of these kernels' statistics."""
         job, net, padding = self._job, self._job.net, self.padding
         samples, size = job.calibration_samples, job.profile.batch_size(64)
+        if only_diagonal and samples.lengths is not None:  # A few tokens tell a diagonal.
+            samples = samples.select(slice(max(len(samples) // 4, 8)))
         share, seed = min(size / len(samples), 1.0), job.options.seed
         pickers = {k.path: RowPicker(k, share, generator(seed, f"rows {k.path}")) for k in kernels}
         moments = {

@@ -25,3 +25,13 @@ def test_the_quickstart_runs_every_method_and_shows_the_report(tmp_path, monkeyp
     page = outputs[-1]["data"]["text/html"]
     assert "The plan" in page and "Feature maps" not in page
     assert (tmp_path / "runs/quickstart/model.tflite").is_file()
+
+
+def test_the_detector_notebook_judges_by_its_own_function(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("benchmarks.scenes._COUNTS", {"train": 64, "val": 8, "test": 8})
+    cells = nbformat.read(ROOT / "notebooks/detector.ipynb", 4).cells
+    _, *code = (cell.source for cell in cells if cell.cell_type == "code")
+    exec("\n".join(code), {"EPOCHS": 1, "SETTINGS": {"learner": "full-prec"}})
+    printed = capsys.readouterr().out
+    assert "model.tflite mean_average_precision" in printed and "Found:" in printed
