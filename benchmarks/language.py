@@ -46,6 +46,7 @@ def _kerf(name: str, flags: Record, bench: Bench) -> Record:
     given = {"model": f"hf://{MODEL}", "dataset": folder, "deploy": "litert-lm"}
     run = bench.kerf(f"language-{name}", given | flags | {"latency_threads": THREADS})
     file, path = run["files"]["litert-lm"], bench.results / f"language-{name}/model.litertlm"
+    timed = {x: file["generation"][f"{x}_tokens_a_second"] for x in ("prefill", "decode")}
     ours, base = _scored(name, path, bench)["perplexity"], _keras(bench)["perplexity"]
     return {
         "kind": ", ".join(
@@ -54,11 +55,15 @@ def _kerf(name: str, flags: Record, bench: Bench) -> Record:
         "megabytes": file["bytes"] / 1e6,
         "perplexity": ours,
         "rise": 100 * (ours / base - 1),
-        "prefill": file["generation"]["prefill_tokens_a_second"],
-        "decode": file["generation"]["decode_tokens_a_second"],
+        **timed,
         "minutes": run["wall_seconds"] / 60,
         "peak_gb": run["peak_gb"],
     }
+
+
+def _speed(bench: Bench) -> Record:
+    run = _scored("4", "nearest", bench)
+    return {key: run[key] for key in ("kind", "megabytes", "prefill", "decode")}
 
 
 def _keras(bench: Bench) -> Record:
@@ -84,6 +89,6 @@ _ROWS = [
     Row("peer-small", "llama.cpp's smallest within 50%", partial(_peer, "small")),
     Row("small", "Kerf at its bytes", partial(_kerf, "small", {})),
     Row("peer-4", "llama.cpp, 4 bits", _peer_speed),
-    Row("4", "Kerf, 4 bits", partial(_kerf, "4", {"weight_bits": 4})),
+    Row("4", "Kerf, 4 bits", _speed),
 ]
 TABLES = [Table("language", "generating", "SmolLM2-135M", _COLUMNS, _ROWS)]

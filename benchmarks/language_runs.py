@@ -1,11 +1,14 @@
 """SmolLM2-135M is scored on llama.cpp's windows: a file's graph, or the float Keras model.
 
-Usage: python -m benchmarks.language_runs FILE_OR_keras WINDOWS_FILE OUT_FOLDER
+Usage: python -m benchmarks.language_runs SOURCE WINDOWS_FILE OUT_FOLDER
+
+The source is a file, `keras`, or `nearest` for the speed at 4 bits.
 """
 
 import json
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -13,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.harness import Record
-from benchmarks.llama_cpp import MODEL, WINDOW
+from benchmarks.llama_cpp import MODEL, THREADS, WINDOW
 from kerf.cli import configure_process
 
 
@@ -45,7 +48,40 @@ def _of_keras(windows: Any) -> Record:
     return {"perplexity": perplexity, "decode": 63 / (seconds[1] - seconds[2])}
 
 
-def main(source: str, windows: Any) -> Record:
+def _at_4_bits(out: Path) -> Record:
+    """A file's speed doesn't depend on its values, so its weights are only rounded to nearest."""
+    import litert_lm
+
+    from kerf.core.quantized import Integers, Quantized
+    from kerf.learners.quantization.grids import Sharing
+    from kerf.nets.hub.presets import load_preset
+    from kerf.nets.kernels import find_kernels
+    from kerf.nets.net import Net
+    from kerf.targets.litert_lm import LiteRTLM
+
+    (model, preprocessor), target = load_preset(f"hf://{MODEL}", allow_code=False), LiteRTLM()
+    net = target.exporter.opened(Net.around(model), [np.ones((1, 4), np.int32)] * 2)
+    assert net is not None and net.origin is not None
+    net, forms = replace(net, origin=replace(net.origin, preprocessor=preprocessor)), {}
+    for kernel in find_kernels(net)[0]:
+        sharing = Sharing.of(kernel.layout, "bucket", target.group_size(kernel, 4) or 0)
+        values = kernel.variable.numpy().reshape(sharing.shape)
+        scales = np.abs(values).max(sharing.shared, keepdims=True) / 7 + 1e-9
+        forms[kernel.path] = Integers(np.rint(values / scales).astype(np.int8), scales)
+    target.exporter.write(net, path := out / target.filename, Quantized(forms))
+    given = (str(path), litert_lm.Backend.CPU(thread_count=THREADS), 128, 64)
+    runs = [litert_lm.Benchmark(*given, cache_dir=":nocache").run() for _ in range(3)]
+    return {
+        "kind": "int4 groups",
+        "megabytes": path.stat().st_size / 1e6,
+        "prefill": np.mean([run.last_prefill_tokens_per_second for run in runs]),
+        "decode": np.mean([run.last_decode_tokens_per_second for run in runs]),
+    }
+
+
+def main(source: str, windows: Any, out: Path) -> Record:
+    if source == "nearest":
+        return _at_4_bits(out)
     if source == "keras":
         return _of_keras(windows)
     from kerf.targets.litert_lm import LiteRTLM
@@ -59,5 +95,5 @@ def main(source: str, windows: Any) -> Record:
 
 if __name__ == "__main__":
     configure_process(verbose=False)
-    figures = main(sys.argv[1], np.load(sys.argv[2]))
+    figures = main(sys.argv[1], np.load(sys.argv[2]), Path(sys.argv[3]))
     Path(sys.argv[3], "report.json").write_text(json.dumps(figures))

@@ -5,10 +5,12 @@ Usage: python -m benchmarks.llama_cpp DATA_FOLDER OUT_FOLDER
 Its programs must be on the PATH. The folder gets the test's tokens too, for Kerf's side.
 """
 
+import bisect
 import json
 import re
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +22,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M"
 WINDOW, WINDOWS = 512, 39
 """Its perplexity is that of the second half of each window."""
 THREADS = 2
-_SMALL = ("IQ1_S", "IQ2_XXS", "IQ2_S", "IQ2_M", "Q2_K_S", "IQ3_XXS", "Q2_K", "IQ3_S", "Q4_0")
+_SMALL = ("IQ1_S", "IQ2_XXS", "IQ2_M", "Q2_K_S", "IQ3_XXS", "Q2_K", "IQ3_S", "Q4_0")
 _NAMES = {
     "model.embed_tokens": "token_embd",
     "model.norm": "output_norm",
@@ -94,6 +96,7 @@ def main(data: Path, out: Path) -> Record:
             _run("quantize", "--imatrix", matrix, floats, path, kind, THREADS)
         return path.stat().st_size
 
+    @cache
     def measured(kind: str) -> Record:
         figures = {"kind": kind, "bytes": size(kind)}
         given = ("-m", out / f"{kind}.gguf", "-f", test, "--chunks", WINDOWS)
@@ -105,8 +108,9 @@ def main(data: Path, out: Path) -> Record:
         return figures
 
     found = {kind: measured(kind) for kind in ("F32", "Q4_K_M")}
-    smallest = map(measured, sorted(_SMALL, key=size))
-    found["small"] = next(x for x in smallest if x["perplexity"] < 1.5 * found["F32"]["perplexity"])
+    kinds, most = sorted(_SMALL, key=size), 1.5 * found["F32"]["perplexity"]
+    first = bisect.bisect(kinds[:-1], False, key=lambda kind: measured(kind)["perplexity"] < most)
+    found["small"] = measured(kinds[first])
     return found
 
 

@@ -51,8 +51,15 @@ class KernelLearner(BaseLearner):
 
     @cached_property
     def statistics(self) -> Calibration | Mapping[str, Statistics]:
-        """A large model's roll-outs go by the Hessians' diagonals, with which solving is quick."""
-        return self.calibration.diagonals if is_large(self.source) else super().statistics
+        """A large model's roll-outs go by the Hessians' diagonals, with which solving is quick.
+
+        A tied head's inputs are so alike that its diagonal would overrate its error fourfold.
+        """
+        if not is_large(self.source):
+            return super().statistics
+        tied = [k.path for k in self.kernels if k.by_token and k.source is not None]
+        whole = self.calibration.of_few(tied, self.weighs_outputs) if tied else None
+        return self.calibration.diagonals | (whole or {})
 
     @cached_property
     def _solvers(self) -> dict[str, Solver]:

@@ -90,6 +90,10 @@ class Target:
         """Return how many of a row's weights share a scale, if the runtime decides that."""
         return None
 
+    def most_apart(self, kernels: int) -> int:
+        """Return how many of these kernels may have their large inputs multiplied apart."""
+        return kernels
+
     @property
     def needs_deploy(self) -> bool:
         """Tell whether the whole run must be for this file, if it is to be written."""

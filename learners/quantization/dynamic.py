@@ -25,11 +25,15 @@ from kerf.nets.kernels import Kernel, watching
 from kerf.nets.net import Net
 from kerf.nets.tree import hooked
 from kerf.refit.padding import Padding
+from kerf.targets.base import Target
 from kerf.targets.deployment import Deployment
 from kerf.utils.arrays import Array
 
 _MOST_OUTLIERS, _OUTLYING = 8, 4.0
-"""Up to this many inputs go apart, if they are this many times the size of the next one."""
+"""Up to this many inputs go apart, if they are this many times the size of the next one.
+
+Where they are rounded too, as a second row, they cost no bytes, and four times as many may go.
+"""
 _TOLERANCE = 0.003
 """Rounding the activations may add this divergence, which is about 0.3% of a perplexity."""
 _TIMED_WEIGHTS = 250_000
@@ -51,7 +55,7 @@ def integers_pay(job: Job, kernels: Sequence[Kernel], deployment: Deployment) ->
 
 
 def choose_outliers(
-    job: Job, net: Net, kernels: Sequence[Kernel], may_float: bool = True
+    job: Job, net: Net, kernels: Sequence[Kernel], target: Target
 ) -> dict[str, list[int]]:
     """Return the kernels that can round their inputs, each with the inputs that stay float."""
     rounded = {k.path: tf.Variable(tf.ones(k.layout.shape[1]), trainable=False) for k in kernels}
@@ -70,14 +74,17 @@ def choose_outliers(
 
     error = with_apart(())
     if error > _TOLERANCE and error > (least := with_apart((), rounded)) + _TOLERANCE:
-        candidates, gains = _candidates(job, net, kernels)
+        candidates, gains = _candidates(
+            job, net, kernels, _MOST_OUTLIERS * (1 + 3 * target.generates)
+        )
         ranked = sorted((path for path in gains if len(candidates[path])), key=lambda p: -gains[p])
+        ranked = ranked[: target.most_apart(len(kernels))]
         # Each layer with outliers apart takes four more ops, so as few as will do get them.
         goal = max(with_apart(ranked), least) + _TOLERANCE
         while len(apart) < len(ranked) and error > goal:
             error = with_apart(apart := ranked[: max(2 * len(apart), 1)])
     floats, noisiest = list[str](), list[str]()
-    if may_float:
+    if not target.generates:
         fidelity, predict = Fidelity(job, demanded=False), hooked_predict(net, hooks)
         assign(apart, floats)
         while len(floats) < len(kernels) and fidelity.excess(predict, net.predict) > 1:
@@ -105,7 +112,7 @@ def _noisiest(
 
 
 def _candidates(
-    job: Job, net: Net, kernels: Sequence[Kernel]
+    job: Job, net: Net, kernels: Sequence[Kernel], most: int
 ) -> tuple[dict[str, Array], dict[str, float]]:
     """Return each kernel's largest inputs, and how far the largest stands out."""
     squares = {kernel.path: np.zeros(kernel.layout.shape[1]) for kernel in kernels}
@@ -125,7 +132,7 @@ def _candidates(
             net(batch.inputs)
     candidates, gains = {}, {}
     for path, each in squares.items():
-        order = np.argsort(-each)[: _MOST_OUTLIERS + 1]
+        order = np.argsort(-each)[: most + 1]
         sizes = np.sqrt(each[order] / (each[order[-1]] + 1e-30))
         candidates[path] = np.sort(
             order[sizes > _OUTLYING / 2] if sizes[0] > _OUTLYING else order[:0]

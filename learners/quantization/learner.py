@@ -243,10 +243,7 @@ class UniformQuant(KernelLearner):
         if not kernels or not (forced or integers_pay(self.source, kernels, self.deployment)):
             return None
         with self.execution.console.timed("calibrate"):
-            return (
-                choose_outliers(self.source, compressed.net, kernels, not self._target.generates)
-                or None
-            )
+            return choose_outliers(self.source, compressed.net, kernels, self._target) or None
 
     def round_to_nearest(self, bits: Mapping[str, int]) -> Compressed:
         """Round these kernels, by path, with no calibration: for a trial of size and speed."""

@@ -1,8 +1,9 @@
 """Large inputs of a language model's kernels are scaled down, and their weights up.
 
-With inputs of size x and weights of size w, the error from rounding either is least where the
-factor is sqrt(x / w) (SmoothQuant, Xiao et al., 2023; AWQ, Lin et al., 2024). The inverse goes into
-the layer that makes the inputs, so the model answers as it did.
+With inputs of size x and weights of size w, rounding to nearest errs least where the factor is
+sqrt(x / w) (SmoothQuant, Xiao et al., 2023; AWQ, Lin et al., 2024). GPTQ already makes up for much
+of the error on large inputs, so x counts by its root. The inverse goes into the layer that makes
+the inputs, and the model answers as it did.
 """
 
 from collections import defaultdict
@@ -48,7 +49,7 @@ def smoothed(job: Job, paths: Collection[str]) -> Net:
         squares = (np.square(kernel.matrix()[0]) for kernel in readers)
         weights = sum((x / (x.mean(0) + 1e-30)).mean(1) for x in squares)
         sizes = [np.bincount(sources, x) + 1e-30 for x in (powers[readers[0].path], weights)]
-        factors = (sizes[0] / sizes[1]) ** 0.25
+        factors = (np.sqrt(sizes[0]) / sizes[1]) ** 0.25
         factors = np.clip(factors / np.median(factors), 1 / _MOST, _MOST).astype(np.float32)
         for kernel in readers:
             kernel.variable.assign(kernel.from_matrix(kernel.matrix() * factors[sources, None]))

@@ -13,6 +13,8 @@ from kerf.utils.arrays import Array
 
 LEAST_GROUP = 32
 """The engine's kernels take groups of 4-bit weights in multiples of this."""
+_MORE_OPS = 1500
+"""A kernel of 6 bits adds about this many bytes of ops to the two graphs."""
 
 
 def stored_bits(bits: int, inputs: int) -> int:
@@ -46,7 +48,14 @@ class LiteRTLM(Target):
         inputs, group = kernel.layout.shape[1], self.group_size(kernel, bits) or 1
         # Groups have float16 scales, in place of the row's own.
         scales = 2 / group - self.channel_bytes / inputs if group < inputs else 0
-        return kernel.size * (stored_bits(bits, inputs) / 8 + scales)
+        bits = stored_bits(bits, inputs)
+        # Rows have zero points, and two planes have constant scales. Kernels of a size share them.
+        rows = kernel.layout.shape[2] * (kernel.kind == "embedding" and group == inputs)
+        return kernel.size * (bits / 8 + scales) + (bits == 6) * (_MORE_OPS + 8 * rows) + 8 * rows
+
+    def most_apart(self, kernels: int) -> int:
+        """Each takes twice the arithmetic, and room is kept for its ops."""
+        return kernels // 12 + 1
 
     @property
     def chosen_by(self) -> str | None:

@@ -15,11 +15,13 @@ from kerf.core.report import FileReport
 from kerf.evaluation.job import Job
 from kerf.evaluation.task import Predict
 from kerf.nets.hub.tasks import preprocessor_of
+from kerf.nets.kernels import find_kernels
 from kerf.nets.language.attention import MASKED, CausalAttention
 from kerf.nets.language.families import family_of, rebuilt
 from kerf.nets.net import Net, Origin
 from kerf.targets.exporter import Exporter, ExportNotes
 from kerf.targets.litert.running import cores
+from kerf.targets.litert_lm import LiteRTLM
 from kerf.targets.litert_lm.bundle import read_model, write_bundle
 from kerf.targets.litert_lm.chat import Chat, chat_of, source_texts
 from kerf.targets.litert_lm.examining import examined
@@ -47,11 +49,15 @@ class LiteRTLMExporter(Exporter):
         content, types = model_file(net, quantized)
         caches = sum(isinstance(layer, CausalAttention) for layer in net.layers.values())
         write_bundle(path, content, caches, self._chat(net.origin))
+        inputs = [kernel.layout.shape[1] for kernel in find_kernels(net)[0]]
+        # A trial has none apart yet. Each takes two masks and some ops.
+        room = LiteRTLM().most_apart(len(inputs)) * (8 * max(inputs) + 2000)
         notes = ["the engine rounds the inputs of every integer kernel, whatever --rules asks"]
         return ExportNotes(
             notes if quantized.unrounded else [],
             {"kernel_types": dict(types)},
             rounds_activations=bool(quantized.weights),
+            budgeted_bytes=path.stat().st_size + room,
         )
 
     def load(self, net: Net, path: Path, threads: int | None = None) -> Predict:
