@@ -33,6 +33,8 @@ _SMALLER, _FASTER, _SLOWER = 0.95, 0.9, 1.2
 """A file within these shares of the original has not changed, as timings spread by a tenth."""
 _NOTICED_MS = 0.1
 """A smaller loss of time is lost in the cost of a request."""
+_MOST_WALKED = 20_000_000
+"""The damage by layer of a model with more parameters is left to `kerf compare`."""
 _COMPARED = ("ram_bytes", "flash_bytes", "compiled_bytes", "cycles")
 
 
@@ -211,9 +213,11 @@ class Exports:
     def _damage(self, target: Target, folder: Path) -> FileReport:
         """This only explains a file that has passed its checks, so it must not cost the run."""
         job, path = self.job, folder / target.filename
+        if job.net.model.count_params() > _MOST_WALKED:
+            return {}
         try:
             with self._console.timed("evaluate"):
-                layers = target.exporter.damage(job, path, job.affordable(0.05, 8, 64))
+                layers = target.exporter.damage(job, path, job.affordable(0.005, 8, 32))
         except Exception as error:  # The user's layers may have no gradient, for one.
             self._console.say(f"The report has no damage by layer: {gist(error, 120)}")
             return {}

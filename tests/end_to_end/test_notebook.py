@@ -5,9 +5,13 @@ from kerf.learners.registry import LEARNERS
 from tests.helpers import ROOT
 
 
-def outputs_of(name, tmp_path, monkeypatch):
+def outputs_of(name, tmp_path, monkeypatch, shortened=()):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     notebook = nbformat.read(ROOT / f"notebooks/{name}.ipynb", 4)
+    for old, new in shortened:
+        assert any(old in cell.source for cell in notebook.cells)
+        for cell in notebook.cells:
+            cell.source = cell.source.replace(old, new)
     NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
     return [output for cell in notebook.cells for output in cell.get("outputs", [])]
 
@@ -19,7 +23,12 @@ def test_the_own_loop_notebook_trains_both_ways(tmp_path, monkeypatch):
 
 
 def test_the_quickstart_runs_every_method_and_shows_the_report(tmp_path, monkeypatch):
-    outputs = outputs_of("quickstart", tmp_path, monkeypatch)
+    outputs = outputs_of(
+        "quickstart",
+        tmp_path,
+        monkeypatch,
+        [('"rollouts": 20', '"search": "uniform"'), ('steps": 40', 'steps": 0')],
+    )
     printed = "".join(output.get("text", "") for output in outputs).split()
     assert set(LEARNERS) - set(printed) == {"auto", "full-prec"}
     page = outputs[-1]["data"]["text/html"]

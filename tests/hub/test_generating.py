@@ -122,7 +122,7 @@ def test_each_width_holds_its_integers_and_outliers_go_apart(tmp_path):
     [
         ("gemma", {"average_bits": 5}),
         ("llama", {"learner": "channel-pruned,uniform-quant", "keep_flops": 0.6}),
-        ("qwen", {"learner": "auto", "max_bytes": 150_000}),
+        ("qwen", {"learner": "auto", "max_bytes": 150_000, "effort": 0.1}),
     ],
 )
 def test_a_learner_reaches_the_engine(family, flags, tmp_path):
@@ -157,3 +157,20 @@ def test_another_kind_of_model_is_refused_by_name_before_its_data_is_read():
     ):
         with pytest.raises(KerfError, match=name):
             kerf.compress(model, "no such file.txt", deploy="litert-lm")
+
+
+def test_a_preset_lends_its_tokenizer_its_stop_tokens_and_its_template(tmp_path):
+    model = build("qwen")
+    turns = "{% for m in messages %}{{ m['role'] + ' ' + m['content'] + eos_token }}{% endfor %}"
+    texts = {
+        "config": {"model_type": "qwen2", "max_position_embeddings": 99, "eos_token_id": [7, 8]},
+        "tokenizer_config": {"chat_template": "{{ bos_token }}" + turns, "eos_token": "<|im_end|>"},
+    }
+    for name, content in texts.items():
+        (tmp_path / f"{name}.json").write_text(json.dumps(content))
+    net = job_for(model, models.texts(20), **FOR_ENGINE, chat_template=tmp_path).net
+    LiteRTLM().exporter.write(net, path := tmp_path / "model.litertlm", Quantized())
+    with litert_lm.Engine(str(path), cache_dir=":nocache") as engine:
+        assert engine.create_conversation().render_message_to_string("hi") == "user hi<|im_end|>"
+        assert sorted(engine.eos_token_ids) == [[0], [2], [7], [8]]
+        assert engine.tokenize("this film") == list(model.preprocessor.tokenizer("this film"))

@@ -43,8 +43,17 @@ def metric(model, preprocessor, data):
     return np.exp(np.asarray(losses)[np.asarray(mask)].mean())
 
 
-@pytest.mark.parametrize("learner", BUDGETS)
-@pytest.mark.parametrize("name", MODELS)
+_BY_KERNEL = ("weight-sparse", "uniform-quant", "mixed-quant", "non-uniform-quant")
+"""These see only kernels, whatever the model, so each gets two of the models."""
+PAIRS = [
+    (name, learner)
+    for row, learner in enumerate(BUDGETS)
+    for column, name in enumerate(MODELS)
+    if learner not in _BY_KERNEL or (row + column) % 2
+]
+
+
+@pytest.mark.parametrize(("name", "learner"), PAIRS)
 def test_every_learner_meets_its_budget(name, learner):
     model, data = with_data(name)
     splits = {"train": part(data, slice(16, 80)), "test": part(data, slice(16))}

@@ -90,6 +90,11 @@ def test_what_cannot_be_followed_is_refused_with_the_cause(convnet, digits, give
         quick(convnet, digits, rules=given, **flags)
 
 
+def test_low_rank_keeps_to_a_fixed_rank(convnet, digits):
+    given = [{"layers": "digit", "rank": 3}]
+    assert planned(convnet, digits, given, learner="low-rank", keep_params=0.9)[0]["digit"] == 3
+
+
 def test_a_file_of_rules_is_read_for_inspect_too(convnet, digits, tmp_path):
     (path := tmp_path / "rules.json").write_text('[{"layers": "stem", "skip": true}]')
     given, console = UserObjects(convnet, digits), Console(quiet=True)

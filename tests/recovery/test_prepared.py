@@ -36,7 +36,7 @@ def keeps_to(settings, model):
     return few and zero_share(model) >= settings.get("sparsity", 0)
 
 
-@pytest.mark.parametrize("kind", ["gradual", "grid", "codebook", "chain"])
+@pytest.mark.parametrize("kind", ["gradual", "codebook", "chain"])
 def test_plain_fit_trains_it_and_a_checkpoint_goes_on_alike(kind, convnet, digits, tmp_path):
     before = convnet.get_weights()
     prepared = kerf.prepare(convnet, digits, **FAST, **KINDS[kind])

@@ -1,4 +1,5 @@
 import itertools
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from kerf.rl_agents.rl_helper import RLHelper, padded_shape
 from kerf.rl_agents.searches import SEARCHES
 from kerf.stages.search import search_options
 from kerf.utils.console import Console
+from tests.helpers import chain_for
 
 
 def make_space(shapes, levels, budget):
@@ -123,3 +125,23 @@ def test_the_agent_stops_once_it_stalls():
     SEARCHES["ddpg"](problem)
     scores = [trial.divergence for trial in problem.trials.values()]
     assert len(scores) < 200 and min(scores[-10:]) >= 0.99 * min(scores[:-10])
+
+
+def test_backward_passes_stand_in_for_too_many_probes(convnet, digits, monkeypatch):
+    """Each probe is a pass, so the search must score fewer plans with one unit compressed."""
+    found = {}
+    for too_many in (4, 0):
+        monkeypatch.setattr("kerf.stages.search._TOO_MANY", too_many)
+        run = chain_for(convnet, digits, learner="mixed-quant", search="sensitivity", rollouts=1)
+        found[too_many], divergence = [], run.first.divergence
+        monkeypatch.setattr(run.first, "divergence", partial(noted, found[too_many], divergence))
+        levels, trials = run.plan(run.first)
+        found[too_many] = (found[too_many], min(trial.divergence for trial in trials))
+    (probed, best), (estimated, near) = found.values()
+    assert sum(np.count_nonzero(choice) == 1 for choice in probed) == len(levels)
+    assert all(np.count_nonzero(choice) > 1 for choice in estimated) and near < 2 * best
+
+
+def noted(calls, function, choice, *more):
+    calls.append(choice)
+    return function(choice, *more)

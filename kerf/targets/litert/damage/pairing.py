@@ -13,6 +13,8 @@ from scipy.optimize import linear_sum_assignment
 from kerf.utils.arrays import Array
 
 _POSITIONS, _PROBES, _TINY = 32, 8, 1e-30
+_NARROWEST = 16
+"""A pruned tensor is looked for among those with up to this many times its channels."""
 _CLEAR, _UNRELATED = 0.2, 0.7
 """Under the first share of noise a pair is certain, and over the second it is none."""
 
@@ -80,7 +82,11 @@ def _candidates(
         noise, pair = _fitted(tensor, theirs, ours[number], np.arange(width))
         least = min(least, noise)
         yield noise, number, pair
-    wider = [number for number, values in ours.items() if values.shape[1] > width > 1]
+    wider = [
+        number
+        for number, values in ours.items()
+        if 1 < width < values.shape[1] <= _NARROWEST * width
+    ]
     if wider and least > _CLEAR:
         probes = theirs[:, np.argsort(-theirs.std(axis=0))[:_PROBES]]
         wider.sort(key=lambda number: -_correlations(probes, ours[number]).max(axis=1).mean())
