@@ -23,7 +23,7 @@ from kerf.utils.arrays import Array
 from kerf.utils.console import Console
 from kerf.utils.text import gist, suggestion
 
-_SUFFIX = re.compile(r"\.(tfrecords?|tfrec|records?)\b|-\d+-of-\d+", re.IGNORECASE)
+_SUFFIX = re.compile(r"(?i)(\.(tfrecords?|tfrec|records?)(-\d+)?|-\d+-of-\d+)(\.gz|\.zlib)?$")
 _DTYPES = {"float_list": np.float32, "int64_list": np.int64, "bytes_list": object}
 _CHUNK = 256
 Record = Mapping[str, Array]
@@ -41,7 +41,7 @@ def shards_by_split(paths: Iterable[Path]) -> dict[str, Shards]:
     """Files that are named after no split are the training samples."""
     found: dict[str, list[Path]] = {}
     for path in sorted(paths):
-        found.setdefault(split_in(_SUFFIX.split(path.name)[0]) or "", []).append(path)
+        found.setdefault(split_in(_SUFFIX.sub("", path.name)) or "", []).append(path)
     if [*found] in ([""], ["val"], ["test"]):
         return {"train": Shards(*found.values())}
     if "train" not in found:

@@ -24,6 +24,7 @@ _ROUNDED_TOLERANCE = 0.5
 _FAR_BEYOND = 5.0
 """Activations are chosen to be within the tolerance. A file that errs this much more is wrong."""
 _DECODED_ALIKE = 0.5
+"""This share of a decoder's values must be the model's. Ties may change the others."""
 
 
 def write_checked(
@@ -65,8 +66,9 @@ def _check_decoder(decoder: Decoder, file: Decoded, inputs: Sequence[Array]) -> 
     samples = [[values[row : row + 1] for values in inputs] for row in range(len(inputs[0]))]
     answers = [(file.whole(each), decoder.predict(each, file(each))) for each in samples]
     for place, port in enumerate(decoder.net.outputs):
-        got, wanted = (np.stack([np.sort(x[i][place], None) for x in answers]) for i in (0, 1))
-        if got.shape != wanted.shape or np.isclose(got, wanted, 1e-2, 1e-3).mean() < _DECODED_ALIKE:
+        got, wanted = (np.hstack([np.sort(x[i][place], None) for x in answers]) for i in (0, 1))
+        alike = np.isclose(got, wanted, 1e-2, 1e-3)[wanted != 0]  # The zeros are mostly padding.
+        if alike.sum() < _DECODED_ALIKE * alike.size:
             raise ExportError(f"it decodes {port.name!r} otherwise than the model does")
 
 

@@ -62,6 +62,13 @@ def test_named_inputs_text_labels_and_ragged_targets(tmp_path):
     assert [len(each) for each in targets["boxes"]] == (ages % 3 * 4).tolist()
 
 
+def test_a_table_that_is_named_like_a_shard_is_still_a_table(tmp_path):
+    path = tmp_path / "people.records-00000-of-00001.csv"
+    path.write_text("age\n" + "".join(f"{age}\n" for age in range(30)))
+    ports = ModelPorts((Port("age", (1,), "float32"),), IMAGE.outputs)
+    assert sum(map(len, vars(read(path, ports)).values())) == 30
+
+
 def test_bad_records_are_refused_by_their_cause(tmp_path):
     rows = [{"image": np.float32(x), "label": 1} for x in PIXELS]
     path = write(tmp_path / "a.tfrecord", [*rows, {"label": 0}])

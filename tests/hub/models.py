@@ -57,9 +57,9 @@ def gpt2():
     return _lively(hub.GPT2CausalLM(backbone, hub.GPT2CausalLMPreprocessor(tokenizer, 48)))
 
 
-def llama():
+def llama(more=""):
     specials = ["<|end_of_text|>", "<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>"]
-    tokenizer = _byte_pairs(keras_hub.tokenizers.Llama3Tokenizer, [*specials, "<|eot_id|>"])
+    tokenizer = _byte_pairs(keras_hub.tokenizers.Llama3Tokenizer, [*specials, "<|eot_id|>", *more])
     heads = {"num_query_heads": 4, "num_key_value_heads": 2}
     backbone = hub.Llama3Backbone(tokenizer.vocabulary_size(), **heads, **SIZES)
     return _lively(hub.Llama3CausalLM(backbone, hub.Llama3CausalLMPreprocessor(tokenizer, 48)))

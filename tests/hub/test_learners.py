@@ -43,13 +43,13 @@ def metric(model, preprocessor, data):
     return np.exp(np.asarray(losses)[np.asarray(mask)].mean())
 
 
-_BY_KERNEL = ("weight-sparse", "uniform-quant", "mixed-quant", "non-uniform-quant")
-"""These see only kernels, whatever the model, so each gets two of the models."""
+_FOR_ALL = ("channel-pruned", "low-rank")
+"""These change a model's structure. Each other learner gets two of the models."""
 PAIRS = [
     (name, learner)
     for row, learner in enumerate(BUDGETS)
     for column, name in enumerate(MODELS)
-    if learner not in _BY_KERNEL or (row + column) % 2
+    if learner in _FOR_ALL or (row + column) % 2
 ]
 
 

@@ -17,7 +17,7 @@ def test_the_notebook_goes_from_a_preset_to_a_served_model(tmp_path, monkeypatch
 
 def test_the_notebook_goes_from_fine_tuning_to_a_chat(tmp_path, monkeypatch, capsys):
     pytest.importorskip("litert_lm")
-    models.llama().save_to_preset(str(tmp_path / "preset"))
+    models.llama("<|>_?W").save_to_preset(str(tmp_path / "preset"))
     monkeypatch.chdir(tmp_path)
     cells = nbformat.read(ROOT / "notebooks/chat.ipynb", 4).cells
     _, *code = (cell.source for cell in cells if cell.cell_type == "code")

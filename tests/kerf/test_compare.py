@@ -1,14 +1,14 @@
 """`kerf compare` and the report lay a file's error to the layer that was really damaged."""
 
 import json
-import re
 
 import keras
+import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
 
-from kerf.commands.compare import comparison
+from kerf.commands.compare import _lost_by_class, comparison
 from kerf.config.settings import Settings
 from kerf.core import rules
 from kerf.core.errors import KerfError
@@ -47,7 +47,13 @@ def test_the_report_and_the_command_blame_the_layer_with_two_bits(
     text = compared(files, tmp_path)
     assert last_rule(text) == {"layers": ["inner"], "min_bits": 8}
     assert f"{100 * file['metric']:.2f}% for the file" in text
-    assert re.search(r"classes that lost most.*\n.*\n\d +\d+ +\d+", text)
+
+
+def test_the_class_that_a_file_never_gives_has_lost_most(convnet, digits):
+    job = job_for(convnet, digits)
+    (x,), (y,), _ = vars(job.data.test.take(slice(None))).values()
+    lost = _lost_by_class(job, lambda inputs: [job.net.predict(inputs)[0] * (np.arange(10) != 3)])
+    assert lost == [["3", str(np.sum((y == 3) & (np.argmax(convnet(x), -1) == 3))), "0"]]
 
 
 def test_removed_channels_are_laid_to_the_layer_that_lost_them(convnet, digits, tmp_path):
