@@ -83,6 +83,18 @@ def test_a_stock_int8_file_loses_most_where_one_channel_dwarfs_the_others(tmp_pa
         LiteRT().exporter.damage(job_for(other, x), path, 8)
 
 
+def test_a_dynamic_layers_rounding_of_its_inputs_is_not_laid_to_its_weights(tmp_path):
+    model, x = chain((64,), layers.Dense(64, name="wide")), noise(64, 64)
+    x[:, 0] *= 300
+    model.layers[0].kernel.assign(model.layers[0].kernel * ([[0.0]] + [[1.0]] * 63))
+    model.export(str(tmp_path / "saved"), verbose=False)
+    converter = tf.lite.TFLiteConverter.from_saved_model(str(tmp_path / "saved"))
+    converter.optimizations = [tf.lite.Optimize.DEFAULT]
+    (path := tmp_path / "stock.tflite").write_bytes(converter.convert())
+    (row,) = LiteRT().exporter.damage(job_for(model, x), path, 24)
+    assert row["share"] == pytest.approx(1) and row["of_weights"] < 0.05
+
+
 def test_what_is_no_tflite_file_is_refused(files, tmp_path):
     with pytest.raises(KerfError, match="there is no"):
         compared(files, tmp_path)

@@ -10,6 +10,7 @@ from kerf.core.data import Port
 from kerf.core.errors import KerfError
 from kerf.nets.net import Net
 from kerf.targets.litert.integer.flatbuffer import File, Type
+from kerf.targets.litert.integer.ops import PRODUCTS
 from kerf.targets.litert.ports import affine_of
 from kerf.targets.signature import SIGNATURE
 
@@ -63,7 +64,11 @@ def float_twin(content: bytes) -> bytes:
     live = {number for number in scaled if file.values(graph.tensors[number]) is None}
     constants = set[int]()
     for operator in graph.operators:
-        if live.intersection([*operator.inputs, *operator.outputs]):
+        # With an integer kernel, a layer that takes floats would round them itself.
+        if (
+            live.intersection([*operator.inputs, *operator.outputs])
+            or file.name(operator) in PRODUCTS
+        ):
             constants |= scaled.intersection(operator.inputs) - live
             if file.name(operator) in ("QUANTIZE", "DEQUANTIZE"):
                 file.become(operator, "CAST", [*operator.inputs])
