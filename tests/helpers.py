@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import keras
+import nbformat
 import numpy as np
 from keras import layers
 
@@ -75,3 +76,10 @@ def zero_share(model):
 def same_weights(first, second):
     pairs = zip(first.get_weights(), second.get_weights(), strict=True)
     return all(np.array_equal(a, b) for a, b in pairs)
+
+
+def run_notebook(name, **given):
+    """Runs a notebook's code in this process, but for the first cell, which installs Kerf."""
+    cells = nbformat.read(ROOT / f"notebooks/{name}.ipynb", 4).cells
+    _, *code = (cell.source for cell in cells if cell.cell_type == "code")
+    exec("\n".join(code), given)

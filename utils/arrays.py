@@ -20,3 +20,8 @@ def padded(rows: Sequence[Any]) -> Array:
     longest = max(map(len, rows), default=1)
     table = [np.pad(row, (0, longest - len(row)), "edge") for row in rows]
     return np.array(table).reshape(len(rows), longest)
+
+
+def one_by_one(inputs: Sequence[Array]) -> list[list[Array]]:
+    """Cut a batch of each input into batches of one sample."""
+    return [[values[row : row + 1] for values in inputs] for row in range(len(inputs[0]))]

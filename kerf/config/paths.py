@@ -9,7 +9,7 @@ from typing import Any
 from kerf.core.plan import is_json
 from kerf.core.user_code import is_function, located
 
-_PATHS: tuple[str, ...] = (
+_PATHS = (
     "model",
     "dataset",
     "data_dir",
@@ -17,8 +17,9 @@ _PATHS: tuple[str, ...] = (
     "agent",
     "latency_table",
     "serving_dir",
+    "signatures",
+    "chat_template",
 )
-_PATHS += ("signatures", "chat_template")
 NAMING_FILES = (*_PATHS, "learner", "custom_objects", "class_names", "evaluate")
 
 

@@ -72,6 +72,11 @@ def fits_nibbles(values: Array) -> bool:
     return bool(values.min() >= -8 and values.max() <= 7)
 
 
+def bits_used(values: Array) -> int:
+    """Return the fewest bits of two's complement, from 2 on, that hold these integers."""
+    return 1 + max(int(values.max()), -1 - int(values.min()), 1).bit_length()
+
+
 def integer_limits(bits: int) -> tuple[int, int]:
     """Return the ends of two's complement, but for -128, which LiteRT forbids in weights."""
     return max(-(2 ** (bits - 1)), -127), 2 ** (bits - 1) - 1

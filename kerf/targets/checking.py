@@ -16,7 +16,7 @@ from kerf.nets.decoding import joined
 from kerf.nets.net import Decoder, Net
 from kerf.targets.base import Target
 from kerf.targets.exporter import ExportNotes
-from kerf.utils.arrays import Array
+from kerf.utils.arrays import Array, one_by_one
 from kerf.utils.text import gist
 
 _ROUNDED_TOLERANCE = 0.5
@@ -63,8 +63,7 @@ def write_checked(
 
 def _check_decoder(decoder: Decoder, file: Decoded, inputs: Sequence[Array]) -> None:
     """Equal scores may come in either order, and decide which of two boxes is suppressed."""
-    samples = [[values[row : row + 1] for values in inputs] for row in range(len(inputs[0]))]
-    answers = [(file.whole(each), decoder.predict(each, file(each))) for each in samples]
+    answers = [(file.whole(each), decoder.predict(each, file(each))) for each in one_by_one(inputs)]
     for place, port in enumerate(decoder.net.outputs):
         got, wanted = (np.hstack([np.sort(x[i][place], None) for x in answers]) for i in (0, 1))
         alike = np.isclose(got, wanted, 1e-2, 1e-3)[wanted != 0]  # The zeros are mostly padding.

@@ -2,7 +2,7 @@ import nbformat
 from nbclient import NotebookClient
 
 from kerf.learners.registry import LEARNERS
-from tests.helpers import ROOT
+from tests.helpers import ROOT, run_notebook
 
 
 def outputs_of(name, tmp_path, monkeypatch, shortened=()):
@@ -39,8 +39,6 @@ def test_the_quickstart_runs_every_method_and_shows_the_report(tmp_path, monkeyp
 def test_the_detector_notebook_judges_by_its_own_function(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("benchmarks.scenes._COUNTS", {"train": 64, "val": 8, "test": 8})
-    cells = nbformat.read(ROOT / "notebooks/detector.ipynb", 4).cells
-    _, *code = (cell.source for cell in cells if cell.cell_type == "code")
-    exec("\n".join(code), {"EPOCHS": 1, "SETTINGS": {"learner": "full-prec"}})
+    run_notebook("detector", EPOCHS=1, SETTINGS={"learner": "full-prec"})
     printed = capsys.readouterr().out
     assert "model.tflite mean_average_precision" in printed and "Found:" in printed

@@ -12,7 +12,7 @@ from kerf.nets.net import Net
 from kerf.targets.litert.integer.flatbuffer import File
 from kerf.targets.litert.integer.support import to_levels
 from kerf.targets.signature import SIGNATURE, as_served
-from kerf.utils.arrays import Array
+from kerf.utils.arrays import Array, one_by_one
 
 
 def loaded(content: bytes, net: Net, threads: int | None = None) -> Predict:
@@ -65,10 +65,6 @@ def predictor(net: Net, interpreter: Any, fetches: Sequence[Any] | None = None) 
 
 def has_fixed_batch(interpreter: Any) -> bool:
     return bool(interpreter.get_input_details()[0]["shape_signature"][0] == 1)
-
-
-def one_by_one(inputs: Sequence[Array]) -> list[list[Array]]:
-    return [[values[row : row + 1] for values in inputs] for row in range(len(inputs[0]))]
 
 
 def cores() -> int:

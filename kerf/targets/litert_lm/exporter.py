@@ -61,7 +61,7 @@ class LiteRTLMExporter(Exporter):
         )
 
     def load(self, net: Net, path: Path, threads: int | None = None) -> Predict:
-        """The graph of `decode` takes a whole text too, in a tenth of the engine's time for it."""
+        """The graph of `decode` takes a whole text too. The engine scores a token at a time."""
         interpreter = Interpreter(model_content=read_model(path), num_threads=threads or cores())
         runner, names = interpreter.get_signature_runner(DECODE), [x.name for x in net.inputs]
         caches = {k: x["shape"] for k, x in runner.get_input_details().items() if "cache" in k}

@@ -9,7 +9,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from kerf.core.errors import ExportError
-from kerf.core.quantized import Integers, fits_nibbles
+from kerf.core.quantized import Integers, bits_used, fits_nibbles
 from kerf.nets.kernels import Kernel
 from kerf.targets.litert.integer.flatbuffer import File, Type
 from kerf.targets.litert_lm import LEAST_GROUP, stored_bits
@@ -74,8 +74,10 @@ def stored(file: File, kernel: Kernel, form: Integers | None) -> StoredKernel:
         halves = np.maximum(scales, np.finfo(np.float16).tiny).astype(np.float16)
         grouped = plane(values, Type.INT4, halves)._replace(group_scales=buffer(halves))
         return StoredKernel("int4 groups", [grouped])
-    used = 1 + max(int(values.max()), -1 - int(values.min())).bit_length()
-    bits, scales = stored_bits(used, values.shape[1]), np.array(scales[:, 0], np.float32)
+    bits, scales = (
+        stored_bits(bits_used(values), values.shape[1]),
+        np.array(scales[:, 0], np.float32),
+    )
     if bits != 6:
         return StoredKernel(
             f"int{bits}", [plane(values, Type.INT4 if bits < 8 else Type.INT8, scales)]

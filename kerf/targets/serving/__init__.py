@@ -55,9 +55,8 @@ class Serving(Target):
 
     @property
     def chosen_by(self) -> str | None:
-        if self.options.serving_runtime != self.Options.serving_runtime:
-            return f"serving_runtime {self.options.serving_runtime}"
-        return None
+        portable = self.options.serving_runtime == self.Options.serving_runtime
+        return None if portable else f"serving_runtime {self.options.serving_runtime}"
 
     def kernel_bytes(self, kernel: Any, bits: int, integers: Callable[[], Array]) -> float:
         beside = self._litert.kernel_bytes(kernel, bits, integers) if self._litert else 0

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 
+from kerf.core.quantized import bits_used
 from kerf.targets.litert.integer.flatbuffer import File, dtype_of
 from kerf.targets.litert.integer.ops import PRODUCTS
 from kerf.targets.litert.ports import affine_of
@@ -52,7 +53,7 @@ def kernel_form(file: File, operators: Sequence[Any]) -> tuple[int | None, bool]
         return 8 * dtype_of(largest).itemsize, True
     if values.dtype != np.int8:
         return 8 * values.itemsize, bool(np.mean(values == 0) > _PRUNED)
-    bits = 1 + max(int(values.max()), -1 - int(values.min()), 1).bit_length()
+    bits = bits_used(values)
     return bits, bits == 8 and bool(np.mean(values == 0) > _PRUNED)
 
 

@@ -18,8 +18,8 @@ from kerf.targets.litert.damage.forms import float_twin
 from kerf.targets.litert.damage.pairing import Pair, Rows, paired, stacked, thinned
 from kerf.targets.litert.integer.flatbuffer import File, Type
 from kerf.targets.litert.ports import affine_of
-from kerf.targets.litert.running import exposed, one_by_one
-from kerf.utils.arrays import Array
+from kerf.targets.litert.running import exposed
+from kerf.utils.arrays import Array, one_by_one
 
 _NUMBERS = (Type.FLOAT32, Type.INT8, Type.UINT8, Type.INT16, Type.INT32, Type.INT64, Type.BOOL)
 _VALUES = 40_000_000

@@ -17,9 +17,9 @@ from kerf.targets.litert.integer import lstm
 from kerf.targets.litert.integer.flatbuffer import File, Type
 from kerf.targets.litert.integer.flow import Flow
 from kerf.targets.litert.integer.ops import LSTM, SATURATION
-from kerf.targets.litert.running import cores, exposed, one_by_one
+from kerf.targets.litert.running import cores, exposed
 from kerf.targets.signature import SIGNATURE, as_served
-from kerf.utils.arrays import Array
+from kerf.utils.arrays import Array, one_by_one
 
 UNBOUNDED, LAST = "a calibrated range would clip its input", "it computes an output"
 _HEADROOM, _ROOM_PAST_ALL = 1.3, 1.1
