@@ -59,7 +59,6 @@ setup(
     package_data={
         "kerf": ["py.typed"],
         "kerf.reports": ["page.css"],
-        "kerf.rl_agents.ddpg": ["trained.json"],
     },
     install_requires=[
         "absl-py",

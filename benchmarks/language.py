@@ -8,15 +8,17 @@ from benchmarks.tables import PEAK, Row, Table, TableColumn
 
 _REPORTED = 8000
 """A run tests on this many characters. The table's figures are from the longer windows."""
+_ROUNDING = 500
+"""A recorded size may be this many bytes over the file's."""
 
 
 def _peers(bench: Bench) -> Record:
-    return bench.module("language-peer", "llama_cpp", bench.given("data"), lasting=True)
+    return bench.module("language-peer", "llama_cpp", "files", bench.given("data"), lasting=True)
 
 
 def _scored(name: str, source: object, bench: Bench) -> Record:
-    _peers(bench)
-    given = (source, bench.results / "language-peer/windows.npy")
+    bench.module("language-tokens", "llama_cpp", "tokens", bench.given("data"), lasting=True)
+    given = (source, bench.results / "language-tokens/windows.npy")
     return bench.module(f"language-{name}-scored", "language_runs", *given, lasting=name == "keras")
 
 
@@ -37,17 +39,22 @@ def _peer_speed(bench: Bench) -> Record:
     return {"kind": "Q4_0", "megabytes": path.stat().st_size / 1e6} | speeds(path)
 
 
+def _recorded(row: str) -> Record:
+    """The float model and the peer's files don't change with Kerf, so their rows come first."""
+    return dict(TABLES[0].records()[row]["figures"])
+
+
 def _kerf(name: str, flags: Record, bench: Bench) -> Record:
     (folder := bench.results / "language-text").mkdir(parents=True, exist_ok=True)
     for split, source, length in (("train", "valid", None), ("test", "test", _REPORTED)):
         text = (bench.given("data") / f"wikitext2/wiki.{source}.raw").read_text("utf-8")
         (folder / f"{split}.txt").write_text(text[:length], "utf-8")
-    flags = flags or {"max_bytes": _peers(bench)[name]["bytes"]}
+    flags = flags or {"max_bytes": int(1e6 * _recorded(f"peer-{name}")["megabytes"]) - _ROUNDING}
     given = {"model": f"hf://{MODEL}", "dataset": folder, "deploy": "litert-lm"}
     run = bench.kerf(f"language-{name}", given | flags | {"latency_threads": THREADS})
     file, path = run["files"]["litert-lm"], bench.results / f"language-{name}/model.litertlm"
     timed = {x: file["generation"][f"{x}_tokens_a_second"] for x in ("prefill", "decode")}
-    ours, base = _scored(name, path, bench)["perplexity"], _keras(bench)["perplexity"]
+    ours, base = _scored(name, path, bench)["perplexity"], _recorded("keras")["perplexity"]
     return {
         "kind": ", ".join(
             f"{count} {kind}" for kind, count in sorted(file["kernel_types"].items())
@@ -85,7 +92,7 @@ _ROWS = [
     Row("peer-float", "llama.cpp, float", partial(_peer, "F32")),
     Row("8", "Kerf, 8 bits", partial(_kerf, "8", {"weight_bits": 8})),
     Row("peer-usual", "llama.cpp's usual file", partial(_peer, "Q4_K_M")),
-    Row("usual", "Kerf at its bytes", partial(_kerf, "Q4_K_M", {})),
+    Row("usual", "Kerf at its bytes", partial(_kerf, "usual", {})),
     Row("peer-small", "llama.cpp's smallest within 50%", partial(_peer, "small")),
     Row("small", "Kerf at its bytes", partial(_kerf, "small", {})),
     Row("peer-4", "llama.cpp, 4 bits", _peer_speed),

@@ -1,8 +1,8 @@
 """llama.cpp quantizes SmolLM2-135M, with an importance matrix from WikiText-2's `valid`.
 
-Usage: python -m benchmarks.llama_cpp DATA_FOLDER OUT_FOLDER
+Usage: python -m benchmarks.llama_cpp tokens|files DATA_FOLDER OUT_FOLDER
 
-Its programs must be on the PATH. The folder gets the test's tokens too, for Kerf's side.
+Its programs must be on the PATH. `tokens` only writes the test's windows, for Kerf's side.
 """
 
 import bisect
@@ -81,12 +81,14 @@ def _run(program: str, *arguments: Any) -> Any:
     return subprocess.run(command, capture_output=True, text=True, errors="replace", check=True)
 
 
-def main(data: Path, out: Path) -> Record:
+def main(task: str, data: Path, out: Path) -> Record:
     floats, matrix, test = out / "F32.gguf", out / "imatrix.gguf", out / "test.txt"
     _write_floats(floats)
     test.write_text((data / "wikitext2/wiki.test.raw").read_text("utf-8")[:120_000], "utf-8")
     tokens = json.loads(_run("tokenize", "-m", floats, "-f", test, "--ids", "--no-escape").stdout)
     np.save(out / "windows.npy", np.reshape(tokens[: WINDOWS * WINDOW], (WINDOWS, WINDOW)))
+    if task == "tokens":
+        return {}
     common = ("-t", THREADS, "-c", WINDOW, "-b", WINDOW, "--no-escape")
     given = ("-f", data / "wikitext2/wiki.valid.raw", "--chunks", 20, "--no-ppl", "-o", matrix)
     _run("imatrix", "-m", floats, *given, *common)
@@ -122,5 +124,5 @@ def speeds(path: Path) -> Record:
 
 
 if __name__ == "__main__":
-    results = Path(sys.argv[2])
-    (results / "report.json").write_text(json.dumps(main(Path(sys.argv[1]), results)))
+    results = Path(sys.argv[3])
+    (results / "report.json").write_text(json.dumps(main(sys.argv[1], Path(sys.argv[2]), results)))

@@ -1,61 +1,93 @@
 """This runs some searches on one setting and seed, and applies each one's plan.
 
-Usage: python -m benchmarks.search_runs FLAGS_AS_JSON SEARCHES_AS_JSON OUT_FOLDER. Each search is a
-table of changed flags. It may also have `as_long_as`, an earlier search, and `judged_by`.
+Usage: python -m benchmarks.search_runs FLAGS_AS_JSON SEARCH,... OUT_FOLDER
+
+The flags may name a `case` of hub_cases.py with its `data`. A search that draws plans gets as long
+as `ddpg` took, which must come first. All share the cheap plans, and each has its own finalists.
 """
 
 import json
-import math
 import sys
+import tempfile
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from copy import deepcopy
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from benchmarks.harness import Record
-from benchmarks.lab import Lab
-from kerf.core.space import Choice, Score
+from benchmarks.hub_cases import DATA, PRESETS
+from kerf.cli import configure_process
+
+_DRAWING = ("ddpg", "random", "tpe", "evolution")
 
 
-class _OutOfTime(Exception):
-    pass
+def _chain(flags: Record, scratch: Path) -> Any:
+    from kerf.config.checks import UserObjects, resolve
+    from kerf.config.settings import Settings
+    from kerf.stages.chain import Chain
+    from kerf.stages.inputs import deployment_for, load_inputs, without_padding
+    from kerf.utils.console import Console
+
+    console, given = Console(quiet=True), UserObjects()
+    if case := flags.pop("case", None):
+        flags |= {"model": PRESETS[case], **DATA[case](Path(flags.pop("data")), scratch)}
+        given = UserObjects(data=flags.pop("data"))
+    settings = resolve(Settings.from_keywords(flags), console, given)[0]
+    settings, job, execution = load_inputs(given, settings, console)
+    job = without_padding(job)
+    return Chain(settings, None, job, deployment_for(settings, job, execution), execution)
 
 
-def searched(lab: Lab, changes: Record, seconds: float = math.inf) -> tuple[Choice, float]:
-    """Return the best plan, and the processor's seconds. No solves are kept from earlier."""
+def _until(end: float) -> Iterator[None]:
+    while time.perf_counter() < end:
+        yield
+
+
+def _searched(name: str, shared: Record, problem: Any) -> None:
+    from benchmarks.evolution import evolution
+    from kerf.rl_agents.baselines import starting_plans
     from kerf.rl_agents.searches import SEARCHES
 
-    problem = lab.problem(**changes, **({"rollouts": 10**4} if seconds < math.inf else {}))
-    measure, start = problem.divergence, time.process_time()
-
-    def in_time(choice: Choice, limit: float) -> Score:
-        if time.process_time() - start > seconds:
-            raise _OutOfTime
-        return measure(choice, limit)
-
-    problem.divergence = in_time
-    with suppress(_OutOfTime):
-        SEARCHES[problem.options.search](problem)
-    return problem.best.choice, time.process_time() - start
+    problem.experience.probes.clear()
+    if name == "ddpg":
+        starting_plans(problem)
+        shared["start"] = deepcopy([problem.trials, problem.curves, problem.other_passes])
+    elif name in _DRAWING:
+        problem.trials, problem.curves, problem.other_passes = deepcopy(shared["start"])
+        problem.attempts = partial(_until, time.perf_counter() + shared["seconds"])
+    start = time.perf_counter()
+    (SEARCHES | {"evolution": evolution})[name](problem)
+    shared.setdefault("seconds", time.perf_counter() - start)
 
 
-def main(flags: Record, searches: dict[str, Record]) -> Record:
-    lab, found, judged = Lab(flags), dict[str, Record](), dict[Choice, float]()
-    lab.planner.divergence((0,) * len(lab.planner.space.units))  # No search pays to calibrate.
-    for name, changes in searches.items():
-        rival, figure = changes.pop("as_long_as", None), changes.pop("judged_by", "accuracy")
-        choice, seconds = searched(lab, changes, found[rival]["seconds"] if rival else math.inf)
-        found[name] = {"seconds": seconds, "choice": choice, "figure": figure}
-    for each in found.values():  # A trial export corrects the costs, so none comes before a search.
-        if (choice := each["choice"]) not in judged:
-            levels = lab.planner.final_levels(choice)
-            judge = (
-                lab.exported_accuracy if each["figure"] == "accuracy" else lab.refitted_divergence
-            )
-            judged[choice] = judge(levels)
-        each[each.pop("figure")] = judged[choice]
+def _accuracy(chain: Any, levels: Record, scratch: Path) -> float:
+    """Return it in percent, on the test split, from model.kerf."""
+    from kerf.targets.packed import Packed
+
+    job, target, compressed = chain.job, Packed(), chain.prepare(levels, (), 0).compressed
+    target.exporter.write(compressed.net, scratch / target.filename, compressed.quantized(job))
+    predict = target.exporter.load(compressed.net, scratch / target.filename)
+    return float(100 * job.evaluate(predict, job.data.test))
+
+
+def main(flags: Record, searches: list[str], scratch: Path) -> Record:
+    chain, shared, found, judged = _chain(flags, scratch), Record(), Record(), dict[str, float]()
+    for name in searches:
+        chain.method, start = partial(_searched, name, shared), time.perf_counter()
+        levels, trials = chain.plan(chain.first)
+        seconds = time.perf_counter() - start
+        if (key := json.dumps(levels)) not in judged:
+            judged[key] = _accuracy(chain, levels, scratch)
+        finalists = [(x.source, x.divergence, x.refitted) for x in trials if x.refitted is not None]
+        found[name] = {"accuracy": judged[key], "seconds": seconds, "plans": len(trials)}
+        print(name, found[name], finalists, flush=True)
     return found
 
 
 if __name__ == "__main__":
-    report = main(json.loads(sys.argv[1]), json.loads(sys.argv[2]))
+    configure_process(verbose=False)
+    with tempfile.TemporaryDirectory() as folder:
+        report = main(json.loads(sys.argv[1]), sys.argv[2].split(","), Path(folder))
     (Path(sys.argv[3]) / "report.json").write_text(json.dumps(report))

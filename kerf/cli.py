@@ -56,6 +56,8 @@ def _run(arguments: list[str], stack: ExitStack) -> int:
         folder = stack.enter_context(run_folder.fresh(str(settings.learner)))
         settings = dataclasses.replace(settings, output_dir=str(folder))
     configure_process(settings.verbose)
+    if targets.deployed(settings).generates:
+        onednn.free_promptly()
 
     for target in targets.exported(settings) if compresses and writes else ():
         target.start()  # It can load what it needs while this process loads TensorFlow.

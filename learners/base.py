@@ -21,7 +21,7 @@ from kerf.nets.kernels import Kernel, find_kernels
 from kerf.nets.tree import Hook, matches
 from kerf.recovery.compressed import Compressed
 from kerf.recovery.prepared import PreparedModel
-from kerf.refit.calibration import Calibration
+from kerf.refit.calibration import Calibration, is_large
 from kerf.refit.statistics import Statistics
 from kerf.targets.deployment import Deployment
 from kerf.utils.arrays import Array
@@ -39,6 +39,8 @@ class Planner(ABC):
         """These are the settings that it reads, under the names of their flags."""
 
     level_name = "level"
+    refits = True
+    """Its plans are carried out with the refit in order."""
     loosest_budget = 0.9
     """A sweep goes no higher, since at a share of 1 nothing would be compressed."""
 
@@ -116,7 +118,8 @@ class Planner(ABC):
 
     @cached_property
     def scorer(self) -> Scorer:
-        return Scorer(self.source, self.statistics, self.execution.devices)
+        padding = self.calibration.padding if self.refits else None
+        return Scorer(self.source, self.statistics, self.execution.devices, padding)
 
     def scoring_hooks(self) -> list[tuple[Any, Hook]]:
         """Return what the scorer's net needs, besides its weights, to act as a plan says."""
@@ -124,19 +127,42 @@ class Planner(ABC):
 
     def divergence(self, choice: Choice, limit: float = math.inf) -> Score:
         self.load(choice)
-        return self.scorer.divergence(self.scoring_hooks(), limit)
+        return self.scorer.comparison(self.scoring_hooks()).score(limit)
 
-    def damages(self, choice: Choice) -> Array | None:
-        """Estimate what each unit of a plan costs the outputs, on any scale, in a few passes."""
-        return None
+    def changed_kernels(self, unit: int) -> list[str]:
+        """Return the paths of the kernels in whose products the unit's level makes an error."""
+        own = {id(variable) for variable in self.units[unit].variables}
+        return [kernel.path for kernel in self.job.kernels if id(kernel.variable) in own]
+
+    def shares(self, choice: Choice, errors: Sequence[float]) -> Array:
+        """Return each unit's part of a plan's divergence, on any scale.
+
+        Units that change the same kernel divide its part by their own `errors`.
+        """
+        self.load(choice)
+        by_kernel = self.scorer.shares(self.scoring_hooks())
+        places = {path: place for place, path in enumerate(by_kernel)}
+        parts = np.zeros((len(choice), len(places)))
+        for unit, error in enumerate(errors):
+            paths = self.changed_kernels(unit)
+            parts[unit, [places[path] for path in paths]] = error / max(len(paths), 1)
+        return parts / (parts.sum(axis=0) + 1e-30) @ np.array([*by_kernel.values()])
 
     def aim_at(self, budget: float) -> None:
         """From now on, search at this share of the space's cost, and not at the user's budgets."""
         self.space, self.budgets = replace(self.space, budget=budget), Budgets(levels_given=True)
 
-    def final_levels(self, choice: Choice) -> dict[str, float]:
-        """Return the plan to save for the choice that won."""
+    def end_search(self) -> None:
+        """Free what only roll-outs need, if the refit that comes next needs the memory."""
+        if is_large(self.source):
+            self.scorer.store.clear()
+
+    def levels_of(self, choice: Choice) -> dict[str, float]:
         return self.space.levels(choice)
+
+    def final_levels(self, choice: Choice) -> dict[str, float]:
+        """Return the plan to save for the choice that won, which trial exports may still move."""
+        return self.levels_of(choice)
 
     @cached_property
     def bounds(self) -> dict[str, Bounds]:

@@ -12,7 +12,6 @@ from kerf.learners.base import BaseLearner, Levels, error_curve
 from kerf.nets.kernels import Kernel
 from kerf.nets.net import Net
 from kerf.refit.calibration import Calibration, is_large
-from kerf.refit.importances import damage_by_kernel
 from kerf.refit.refitter import Fit, Purpose, Refitter
 from kerf.refit.statistics import Statistics
 from kerf.utils.arrays import Array
@@ -78,10 +77,9 @@ class KernelLearner(BaseLearner):
             level = unit.levels[index]
             self.scorer.load(kernel.path, level, partial(self._quick_matrix, kernel, level))
 
-    def damages(self, choice: Choice) -> Array:
-        self.load(choice)
-        paths = [kernel.path for kernel in self.kernels]
-        return np.array([*damage_by_kernel(self.source, self.scorer.net, paths, 4).values()])
+    def end_search(self) -> None:
+        for name in ("scorer", "_solvers", "statistics") if is_large(self.source) else ():
+            vars(self).pop(name, None)
 
     def errors(self, unit: int) -> Array:
         kernel, levels = self.kernels[unit], self.units[unit].levels
@@ -100,7 +98,7 @@ class KernelLearner(BaseLearner):
         """Under this criterion, each kernel loses the same share of its output."""
         pairs = ((self.statistics[k.path], self.scorer.originals[k.path]) for k in self.kernels)
         whole = [statistics.error(0 * matrix, matrix) + 1e-30 for statistics, matrix in pairs]
-        return {"global error": [self.errors(unit) / each for unit, each in enumerate(whole)]}
+        return {"error": [self.errors(unit) / each for unit, each in enumerate(whole)]}
 
     def refit(self, levels: Levels, start: Net | None = None) -> tuple[Net, dict[str, Any]]:
         """Return a copy with the kernels that the plan names compressed, and their details."""

@@ -1,19 +1,21 @@
 """A plan is scored by assigning weights, then one pass through a graph that was traced once."""
 
-import math
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
+import numpy as np
+import tensorflow as tf
 from cachetools import LRUCache, cached
 
 from kerf.core.devices import Devices
-from kerf.core.space import Score
-from kerf.evaluation.divergence import Comparison
+from kerf.evaluation.divergence import Comparison, batch_size
 from kerf.evaluation.job import Job
-from kerf.nets.kernels import find_kernels
+from kerf.nets.kernels import Kernel, find_kernels
 from kerf.nets.tree import Hook
 from kerf.refit.calibration import Calibration
+from kerf.refit.corrections import Corrections
 from kerf.refit.offsets import find_offset
+from kerf.refit.padding import Padding
 from kerf.refit.statistics import Statistics
 from kerf.utils.arrays import Array
 
@@ -29,13 +31,14 @@ class Scorer:
         job: Job,
         calibration: Calibration | Mapping[str, Statistics],
         devices: Devices,
-        centred: bool = False,
+        padding: Padding | None,
     ) -> None:
+        """With the job's `padding`, scores allow for a refit in order. None is for no refit."""
         self._job, self._calibration = job, calibration
-        self._devices, self._centred = devices, centred
+        self._devices, self._padding = devices, padding
         self.net = job.net.copy()
         self._kernels = {kernel.path: kernel for kernel in find_kernels(self.net)[0]}
-        self.originals = {kernel.path: kernel.matrix() for kernel in job.kernels}
+        self.originals = {kernel.path: _viewed(kernel) for kernel in job.kernels}
         self._energies = {path: calibration[path].energy(x) for path, x in self.originals.items()}
         offsets = {path: find_offset(self.net, kernel) for path, kernel in self._kernels.items()}
         self._offsets = {p: (o, o.variable.numpy()) for p, o in offsets.items() if o is not None}
@@ -62,9 +65,32 @@ class Scorer:
             lost = self._calibration[path].mean[:, None, :] @ (self.originals[path] - matrix)
             offset.variable.value.assign(offset.shifted(start, lost), read_value=False)
 
-    def divergence(self, hooks: Iterable[tuple[Any, Hook]] = (), limit: float = math.inf) -> Score:
-        """Score the kernels now loaded. The hooks of the first call stay in the graph."""
+    def shares(self, hooks: Iterable[tuple[Any, Hook]]) -> dict[str, float]:
+        """Return each loaded kernel's part of the divergence, on one scale, by a backward pass.
+
+        A divergence is near a square of the summed changes, so the products of each change with
+        its gradient add up to twice it. They include what errors add to, or take from, each other.
+        """
+        shares, kernels = dict.fromkeys(self._kernels, 0.0), self._kernels.values()
+        for gradients in self.comparison(hooks).gradients([k.variable.value for k in kernels]):
+            for kernel, original in zip(kernels, self._job.kernels, strict=True):
+                change = kernel.variable.value - original.variable.value
+                gradient = tf.convert_to_tensor(gradients.pop(0))
+                shares[kernel.path] += float(tf.reduce_sum(gradient * change))
+        return shares
+
+    def comparison(self, hooks: Iterable[tuple[Any, Hook]]) -> Comparison:
+        """It scores whichever kernels are loaded. The hooks of the first call stay in its graph."""
         if self._comparison is None:
-            given = (self._job, self.net, self._job.score_samples, hooks)
-            self._comparison = Comparison(*given, self._devices, self._centred)
-        return self._comparison.score(limit)
+            job, samples, padding = self._job, self._job.score_samples, self._padding
+            size = batch_size(job, samples)
+            corrections = Corrections(job, self.net, padding, size) if padding else None
+            self._comparison = Comparison(job, self.net, samples, hooks, self._devices, corrections)
+        return self._comparison
+
+
+def _viewed(kernel: Kernel) -> Array:
+    """Return the matrix, in the variable's own memory where its layout allows."""
+    weight = np.asarray(tf.cast(tf.convert_to_tensor(kernel.variable), tf.float32)).view()
+    weight.flags.writeable = False
+    return kernel.to_matrix(weight)

@@ -32,6 +32,12 @@ def greedy(space: Space, curves: Sequence[Array], reach: int = 4) -> Array:
     return levels
 
 
+def filled(helper: RLHelper, curves: Sequence[Array]) -> Choice:
+    """Return the greedy plan, with what its last step left over spent."""
+    levels = greedy(helper.space, curves)
+    return helper.fill(levels, levels * helper.spacing)
+
+
 def exact(helper: RLHelper, curves: Sequence[Array]) -> Choice:
     """Solve the multiple-choice knapsack, exactly where each level has a price of its own.
 
@@ -39,8 +45,7 @@ def exact(helper: RLHelper, curves: Sequence[Array]) -> Choice:
     prices of the best plan so far, a few times over.
     """
     space, table, units = helper.space, padded(curves), np.arange(len(curves))
-    start = greedy(space, curves)
-    best = helper.fill(start, start * helper.spacing)
+    best = filled(helper, curves)
     for _ in range(_ROUNDS):
         damage = table[units, best].sum()
         solved = _around(space, [np.minimum(c / (damage + 1e-30), 2) for c in curves], best)

@@ -10,13 +10,12 @@ import numpy as np
 
 from kerf.core.errors import KerfError
 from kerf.core.plan import read_document
+from kerf.rl_agents.migration import widened
 from kerf.utils.arrays import Array
 
 FORMAT = "kerf-agent"
-VERSION = 2
+VERSION = 3
 FILE = "agent.json"
-PORTABLE, INDEX = STATES = ("portable", "index")
-"""These are the values of --ddpg_state. Version 1 of the file has agents of the second kind."""
 
 
 @dataclass
@@ -24,6 +23,8 @@ class Experience:
     actor: list[Array] = field(default_factory=list)
     critic: list[Array] = field(default_factory=list)
     """These are both networks' weights, or nothing before any agent has searched."""
+    naming_actor: list[Array] = field(default_factory=list)
+    """This is a saved agent that went by the units' indexes. Its plan is tried."""
     probes: dict[tuple[int, int], float] = field(default_factory=dict)
     """These are by unit and level. They and the rest last for one run."""
     errors: dict[int, Array] = field(default_factory=dict)
@@ -36,9 +37,11 @@ class SavedAgent:
     units: list[str]
     actor: list[Array]
     critic: list[Array]
-    state: str
+    by_index: bool = False
 
     def experience(self, path: Path, wanted: tuple[int, ...]) -> Experience:
+        if self.by_index:
+            return Experience(naming_actor=self.actor)
         hidden = tuple(len(bias) for bias in self.actor[1:-1:2])
         if hidden != wanted:
             raise KerfError(
@@ -52,7 +55,10 @@ def agents_to_json(agents: Mapping[str, SavedAgent]) -> str:
     def rounded(weights: Array) -> Any:
         return np.nan_to_num(weights).astype(float).round(5).tolist()
 
-    each = {learner: vars(agent) for learner, agent in agents.items()}
+    each = {
+        learner: {"units": agent.units, "actor": agent.actor, "critic": agent.critic}
+        for learner, agent in agents.items()
+    }
     document = {"format": FORMAT, "version": VERSION, "agents": each}
     return json.dumps(document, default=rounded, separators=(",", ":")) + "\n"
 
@@ -62,16 +68,16 @@ def read_agents(path: Path) -> dict[str, SavedAgent]:
     path = path / FILE if path.is_dir() else path
     document = read_document(path, "agent", FORMAT, VERSION)
     try:
-        return {learner: _agent(each) for learner, each in document["agents"].items()}
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        return {name: _agent(x, document["version"]) for name, x in document["agents"].items()}
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise KerfError(f"The agent {path} is damaged. Leave --agent out.") from error
 
 
-def _agent(stored: dict[str, Any]) -> SavedAgent:
-    if (state := stored.get("state", INDEX)) not in STATES:
-        raise ValueError(f"there is no state {state}")
-    weights = (_layers(stored["actor"]), _layers(stored["critic"]))
-    return SavedAgent(list(stored["units"]), *weights, state)
+def _agent(stored: dict[str, Any], version: int) -> SavedAgent:
+    weights = _layers(stored["actor"]), _layers(stored["critic"])
+    if version == 2 and stored["state"] == "portable":
+        return SavedAgent(list(stored["units"]), *widened(*weights))
+    return SavedAgent(list(stored["units"]), *weights, by_index=version < 3)
 
 
 def _layers(stored: list[Any]) -> list[Array]:

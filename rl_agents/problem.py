@@ -5,15 +5,19 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
 from kerf.core.space import SUBSET_DIVISOR, Choice, Score
 from kerf.rl_agents.ddpg.agent import AgentOptions
-from kerf.rl_agents.experience import PORTABLE, Experience
+from kerf.rl_agents.experience import Experience
 from kerf.rl_agents.rl_helper import RLHelper
 from kerf.utils.arrays import Array
 from kerf.utils.console import Console
 
 WORST = 1e30
 """This is the score of a plan whose outputs are not finite."""
+_TOLERANCE = 0.05
+"""A plan is dropped if, on the subset, it is worse than the best by more than this share."""
 _MOST_KNOWN = 50  # After this many known plans in a row, a small space is used up.
 
 
@@ -25,16 +29,7 @@ class SearchOptions:
     ddpg_patience: int
     ddpg_action_noise: float
     ddpg_parameter_noise: float
-    ddpg_state: str
     ddpg: AgentOptions
-
-    @property
-    def starts_trained(self) -> bool:
-        return starts_trained(self.search, self.ddpg_state)
-
-
-def starts_trained(search: str, ddpg_state: str) -> bool:
-    return search == "ddpg" and ddpg_state == PORTABLE
 
 
 class Trial(NamedTuple):
@@ -44,6 +39,8 @@ class Trial(NamedTuple):
     """For a plan that was dropped, this is an estimate."""
     subset: float
     dropped: bool = False
+    refitted: float | None = None
+    """A finalist has this divergence once its plan is carried out."""
 
     @property
     def cost(self) -> float:
@@ -63,20 +60,24 @@ class Problem:
     """This gives one unit's own error at each level, on any scale."""
     rankings: Callable[[], Mapping[str, list[Array]]]
     """Each named model-wide criterion gives, per unit and level, the threshold that reaches it."""
+    shares: Callable[[Choice], Array]
+    """This gives each unit's part of a plan's divergence, on any scale, from a backward pass."""
     rollouts: int
     options: SearchOptions
     console: Console
     experience: Experience = field(default_factory=Experience)
     """This comes from earlier searches of the same units, and this one adds to it."""
-    affordable: int = 0
-    """The model is light enough for this many passes, even where the roll-outs are fewer."""
     trials: dict[Choice, Trial] = field(default_factory=dict)
+    curves: list[Array] = field(default_factory=list)
+    """These give each unit's damage alone at each level, once that has been measured."""
+    other_passes: int = 0
+    """Probes and backward passes count as a roll-out each."""
 
-    def score(self, source: str, choice: Choice, tolerance: float = math.inf) -> Trial:
-        """Drop the plan if, on the subset, it is worse than the best by more than this share."""
+    def score(self, source: str, choice: Choice, whole: bool = False) -> Trial:
+        """Unless the plan is to be scored `whole`, drop it if it is poor on the subset."""
         if choice not in self.trials:
-            best = self.best if tolerance < math.inf else None
-            limit = best.subset * (1 + tolerance) if best else math.inf
+            best = None if whole or not self.trials else self.best
+            limit = best.subset * (1 + _TOLERANCE) if best else math.inf
             subset, full = self.divergence(choice, limit)
             dropped = best is not None and math.isnan(full)
             if best and dropped:
@@ -90,7 +91,15 @@ class Problem:
         if (unit, level) not in probes:
             choice = tuple(level * (i == unit) for i in range(len(self.helper.space.units)))
             probes[unit, level] = _finite(self.divergence(choice, math.inf).full)
+            self.other_passes += 1
         return probes[unit, level]
+
+    def in_context(self, choice: Choice) -> Array:
+        """Return each unit's share of the plan's divergence. A negative one counts as small."""
+        self.other_passes += 1
+        shares = np.nan_to_num(self.shares(choice), posinf=0, neginf=0)
+        shares = np.maximum(shares, -0.25 * shares) + 1e-30
+        return shares / shares.sum()
 
     def attempts(self) -> Iterator[None]:
         """Yield until the roll-outs are spent, or every new plan turns out to be a known one."""
@@ -102,13 +111,9 @@ class Problem:
                 known = known + 1 if len(self.trials) == count else 0
 
     @property
-    def can_probe_again(self) -> bool:
-        return max(self.rollouts, self.affordable) >= 4 * len(self.helper.space.units)
-
-    @property
     def spent(self) -> float:
         """Return the roll-outs used so far, counted by the samples that were scored."""
-        return sum(trial.cost for trial in self.trials.values())
+        return self.other_passes + sum(trial.cost for trial in self.trials.values())
 
     @property
     def best(self) -> Trial:

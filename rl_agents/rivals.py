@@ -18,7 +18,7 @@ def random_search(problem: Problem) -> None:
 
     Draws from the whole space almost never reach the starting plans' scores.
     """
-    if not starting_plans(problem):
+    if starting_plans(problem) is None:
         return
     helper, rng = problem.helper, generator(problem.options.seed, "random search")
     centre = helper.actions(problem.best.choice)
@@ -32,7 +32,7 @@ def tpe(problem: Problem) -> None:
     """Run Optuna's multivariate tree-structured Parzen estimator (Bergstra et al., 2011)."""
     import optuna
 
-    if not starting_plans(problem):
+    if starting_plans(problem) is None:
         return
     helper = problem.helper
     starts = np.array([helper.actions(choice) for choice in problem.trials])

@@ -3,14 +3,8 @@
 from collections.abc import Callable
 
 from kerf.rl_agents import baselines, rivals
-from kerf.rl_agents.ddpg.adjusting import adjusting
-from kerf.rl_agents.ddpg.naming import naming
+from kerf.rl_agents.ddpg.search import ddpg
 from kerf.rl_agents.problem import Problem
-
-
-def ddpg(problem: Problem) -> None:
-    (adjusting if problem.options.starts_trained else naming)(problem)
-
 
 SEARCHES: dict[str, Callable[[Problem], None]] = {
     "ddpg": ddpg,

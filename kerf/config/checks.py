@@ -177,8 +177,7 @@ def _idle_search_flags(settings: Settings, name: str, chain: Mapping[str, Entry]
             f"{'several stages' if len(chain) > 1 else 'none'}. Give --learner auto, or one of "
             "weight-sparse, channel-pruned, low-rank and mixed-quant."
         )
-    # Old flagfiles imply --ddpg_state, so a user may never have typed it.
-    for_agent = [flag for flag in settings.changed(AGENT) if flag != "ddpg_state"]
+    for_agent = settings.changed(AGENT)
     if not searches:
         fixed = any(entry.fixed for entry in chain.values())
         why = "one width leaves nothing to search" if fixed else f"{name} doesn't search"

@@ -108,8 +108,8 @@ def _read_flagfile(path: Path) -> list[str]:
             arguments.append(line)
     if not arguments:
         raise KerfError(f"The flagfile {path} holds no flags. Write one to a line: --name=value.")
-    # A run's own flags repeat it, and version 1 is from before the agent started trained.
-    return ["--ddpg_state=index"] * (version == 1) + arguments
+    # Runs wrote this flag while there were two agents.
+    return [each for each in arguments if not (version and each.startswith("--ddpg_state="))]
 
 
 def _version(text: str, path: Path) -> int:

@@ -178,8 +178,8 @@ class Settings:
         "ddpg", SEARCH, str, "the way that each layer's level is chosen",
         choices=("ddpg", "uniform", "global", "sensitivity", "random", "tpe"))
     rollouts: int | None = option(
-        None, SEARCH, int, "the number of plans that a search may score",
-        "Default: 20 for the trained agent, or else 200; fewer for heavy models.", within=_COUNT)
+        None, SEARCH, int, "the number of plans that a search may score, probes included",
+        "Default: 16, and 6 for each unit, up to 200; fewer for heavy models.", within=_COUNT)
     score_samples: int | None = option(
         None, SEARCH, int, "the number of validation samples that score a plan",
         "Default: 256, fewer for heavy models.", within=_COUNT)
@@ -192,12 +192,8 @@ class Settings:
 
     agent: str | None = option(
         None, AGENT, str, "an earlier run's folder or agent.json, whose agent starts the search")
-    ddpg_state: str = option(
-        "portable", AGENT, str, "what the agent sees of a layer",
-        "portable starts trained, and index from nothing. An --agent brings its own.",
-        choices=("portable", "index"))
     ddpg_patience: int = option(
-        150, AGENT, int, "the number of plans with no gain of 1% after which the search stops",
+        150, AGENT, int, "the number of plans with no gain of 2% after which the search stops",
         within=_COUNT)
     ddpg_hidden: tuple[int, ...] = option(
         (64, 64), AGENT, int, "the hidden sizes of the actor and the critic", within=_COUNT,
@@ -234,7 +230,7 @@ class Settings:
         "0 is the one-shot mode. Default: 1400, or 20 epochs if that is fewer, and none if the "
         "model has lost next to nothing.", within=Range(0))
     block_steps: int | None = option(
-        None, RECOVERY, int, "the number of steps that fit each damaged block of an image net",
+        None, RECOVERY, int, "the number of steps that fit each damaged block of a net",
         "Default: up to 200 for a net of 100 MFLOPs or more that isn't fine-tuned, or else 0.",
         within=Range(0))
     batch_size: int = option(64, RECOVERY, int, "the number of samples in a step", within=_COUNT)

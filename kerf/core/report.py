@@ -23,6 +23,7 @@ class TrialReport(TypedDict):
     source: str
     divergence: float
     dropped: bool
+    refitted: float | None
 
 
 class DropReport(TypedDict, total=False):

@@ -1,8 +1,9 @@
 """The divergence of a net's outputs from its teacher's is measured in a graph traced once."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Protocol
 
 import numpy as np
 import tensorflow as tf
@@ -14,9 +15,22 @@ from kerf.evaluation.job import Job
 from kerf.nets.net import Net
 from kerf.nets.speedups import sped_up
 from kerf.nets.tree import Hook, hooked
+from kerf.utils.arrays import Array
 
 _MOST_KEPT = 50_000_000
 """Beyond these 200 MB, as with a vocabulary at each token, the teacher runs again each time."""
+
+
+class Correcting(Protocol):
+    """It changes a net's pass by what it has noted of the same batch before."""
+
+    def goals(self, inputs: Sequence[Array]) -> list[Array]: ...
+
+    def applied(self, goals: Sequence[Any]) -> AbstractContextManager[None]: ...
+
+
+def batch_size(job: Job, samples: Samples) -> int:
+    return min(job.profile.batch_size(64), max(math.ceil(len(samples) / SUBSET_DIVISOR), 2))
 
 
 class Comparison:
@@ -29,35 +43,45 @@ class Comparison:
         samples: Samples,
         hooks: Iterable[tuple[Any, Hook]] = (),
         devices: Devices | None = None,
-        centred: bool = False,
+        correcting: Correcting | None = None,
     ) -> None:
         """Devices take whole batches in turn, and all workers must then measure together."""
-        size = min(job.profile.batch_size(64), max(math.ceil(len(samples) / SUBSET_DIVISOR), 2))
-        task, teacher = job.task, job.teacher
-        values = len(samples) * sum(math.prod(head.shape) for head in task.heads)
-        kept = values <= _MOST_KEPT
-        batches = []
-        for batch in full_batches(job, samples, size):
-            targets = teacher.predict(batch.inputs) if kept else []
-            parts = (batch.inputs, batch.labels, batch.weights, targets)
+        self._job, self._net, self._hooks, self._correcting = job, net, [*hooks], correcting
+        kept = len(samples) * sum(math.prod(head.shape) for head in job.task.heads) <= _MOST_KEPT
+        self._batches = batches = list[list[Any]]()
+        for batch in full_batches(job, samples, batch_size(job, samples)):
+            targets = job.teacher.predict(batch.inputs) if kept else []
+            goals = correcting.goals(batch.inputs) if correcting else []
+            parts = (batch.inputs, batch.labels, batch.weights, targets, goals)
             batches.append([list(map(tf.constant, part)) for part in parts])
         self._sizes = [len(batch[0][0]) for batch in batches]
         specs = job.specs(batch, targets)
+        specs.append([tf.TensorSpec((None, *x.shape[1:]), x.dtype) for x in goals])
         if not kept:  # It is traced before the hooks, which may be on its own layers.
-            function = tf.function(lambda inputs: teacher(inputs), autograph=False)
-            teach = function.get_concrete_function(specs[0])
-
-        def divergence(inputs: Any, labels: Any, weights: Any, targets: Any) -> Any:
-            outputs = net(inputs)
-            counts = task.weights(outputs, labels, weights)
-            return task.divergence(outputs, targets or teach(inputs), counts, centred=centred)
-
-        with sped_up(net, job.precision), hooked(hooks):
-            self._traced = tf.function(divergence, autograph=False).get_concrete_function(*specs)
+            self._teach = job.teacher.traced
+        with sped_up(net, job.precision), hooked(self._hooks):
+            function = tf.function(self._divergence, autograph=False)
+            self._traced = function.get_concrete_function(*specs)
         devices = devices or Devices()
         first = max(len(batches) // SUBSET_DIVISOR, 1)
         self._subset = self._runner(devices, batches[:first])
         self._rest = self._runner(devices, batches[first:])
+
+    def _divergence(self, inputs: Any, labels: Any, weights: Any, targets: Any, goals: Any) -> Any:
+        with self._correcting.applied(goals) if self._correcting else nullcontext():
+            outputs = self._net(inputs)
+        counts = self._job.task.weights(outputs, labels, weights)
+        return self._job.task.divergence(outputs, targets or self._teach(*inputs), counts)
+
+    def gradients(self, variables: Sequence[Any]) -> Iterator[list[Any]]:
+        """Yield those of the divergence by these variables, for each of the first two batches."""
+        for inputs, labels, weights, targets, goals in self._batches[:2]:
+            given = (inputs, labels, weights, targets or self._teach(*inputs), goals)
+            with sped_up(self._net, "float32"), hooked(self._hooks):
+                with tf.GradientTape(watch_accessed_variables=False) as tape:
+                    tape.watch(variables)
+                    divergence = self._divergence(*given)
+                yield tape.gradient(divergence, variables, unconnected_gradients="zero")
 
     def __call__(self) -> float:
         return self.score(math.inf).full

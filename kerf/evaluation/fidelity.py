@@ -153,4 +153,4 @@ class Fidelity:
     def _divergence(self, head: Head, got: Array, wanted: Array) -> float:
         if self._demanded and head.kind in (Kind.PROBABILITIES, Kind.BINARY_PROBABILITIES):
             got = got + np.clip(wanted - got, -_HALF_STEP, _HALF_STEP)
-        return float(head.divergence(got, wanted, Weights(), SCORING_TEMPERATURE, False))
+        return float(head.divergence(got, wanted, Weights(), SCORING_TEMPERATURE))

@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from kerf.evaluation.weighting import Weights, over
+from kerf.evaluation.weighting import Weights
 from kerf.utils.arrays import Array
 
-_ENOUGH_FOR_A_MEAN = 16
 """In a smaller batch, the mean error holds too much of each sample's own to be taken out."""
 _SURE_LOGIT = 30.0
 """A rare class's logit may be this far from the usual ones, and be no more than a sure answer."""
@@ -111,23 +110,21 @@ class Head:
         squash = {Kind.LOGITS: tf.nn.softmax, Kind.BINARY_LOGITS: tf.sigmoid}.get(self.kind)
         return squash(output) if squash else output
 
-    def divergence(
-        self, output: Any, teacher: Any, weights: Weights, temperature: float, centred: bool
-    ) -> Any:
+    @property
+    def is_vocabulary(self) -> bool:
+        """Tell whether the classes are so many that nearly all of them are unlikely."""
+        return self.picks_class and self.width > 2048
+
+    def divergence(self, output: Any, teacher: Any, weights: Weights, temperature: float) -> Any:
         """Return T^2 KL(teacher || output) (Hinton et al., 2015), or the squared error.
 
-        If `centred`, an error that the whole batch shares doesn't count. The teacher's answer to
-        an extreme sample is scaled down, and ours with it, so that one sample can't decide.
+        The teacher's answer to an extreme sample is scaled down, and ours with it, so that one
+        sample can't decide.
         """
         ours, theirs = self.scores(output), self.scores(teacher)
         if self.usual is not None:
             scales = self.usual.scales(teacher)
             ours, theirs = (tf.math.multiply_no_nan(z, scales) for z in (ours, theirs))
-        if centred:
-            enough = tf.cast(tf.shape(ours)[0] >= _ENOUGH_FOR_A_MEAN, tf.float32)
-            axes, each = list(range(max(len(ours.shape) - 1, 1))), over(weights.combined, ours)
-            total = tf.reduce_sum(tf.math.multiply_no_nan(ours - theirs, each), axes)
-            ours -= enough * tf.math.divide_no_nan(total, tf.reduce_sum(each, axes))
         if self.kind is Kind.VALUES:
             return weights.mean(tf.square(ours - theirs))
         if not self.picks_class:

@@ -167,7 +167,7 @@ class Job:
     def score_samples(self) -> Samples:
         count = self.affordable(0.4, 8, 256)
         if self.data.validation.lengths is not None:  # Texts differ more than images do.
-            count = self.affordable(1.3, 2, 256)
+            count = self.affordable(1.3, 4, 256)
         count = self.options.score_samples or count
         return self.data.validation.draw(count, self.options.seed, "score")
 

@@ -84,13 +84,14 @@ class Task:
         outputs: Sequence[Any],
         teacher: Sequence[Any],
         weights: Sequence[Weights],
-        temperature: float = SCORING_TEMPERATURE,
-        centred: bool = False,
+        temperature: float | None = None,
     ) -> Any:
+        """A score has no `temperature`. A softened vocabulary would go by unlikely tokens."""
+        usual = (1.0 if head.is_vocabulary else SCORING_TEMPERATURE for head in self.heads)
         each = [
-            head.divergence(ours, theirs, counts, temperature, centred)
-            for head, ours, theirs, counts in zip(
-                self.heads, outputs, teacher, weights, strict=True
+            head.divergence(ours, theirs, counts, temperature or own)
+            for head, ours, theirs, counts, own in zip(
+                self.heads, outputs, teacher, weights, usual, strict=True
             )
         ]
         return tf.add_n(each) / len(each)

@@ -3,13 +3,15 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
 from kerf.evaluation.job import Job
-from kerf.nets.blocks import Block
+from kerf.nets.blocks import Block, is_language_model
 from kerf.nets.kernels import Kernel, find_kernels
 from kerf.nets.linear import following_norm, linear_step
+from kerf.nets.net import Net
 from kerf.recovery.compressed import Compressed
 from kerf.recovery.constraint import ActivationRange, Constraint, constrained
 from kerf.recovery.levels import Codebook, Grid
@@ -23,6 +25,8 @@ The inputs of a trained layer move together, so the steps on a channel's weights
 """
 _VECTOR_RATE = 0.01
 """A bias, or a weight of a BatchNorm, moves by this share of its layer's usual one."""
+_GAIN_RATE = 0.002
+"""The gain of an RMS norm moves by this share of itself."""
 _BETA_1, _BETA_2 = 0.9, 0.99
 
 
@@ -31,9 +35,12 @@ class BlockTrainer:
         self, job: Job, start: Compressed, ranges: Mapping[str, ActivationRange], block: Block
     ) -> None:
         net, inside, rates = start.net, block.layers, dict[int, tuple[Any, Any]]()
-        self._block, self._chains = block, list[tuple[Any, Any]]()
+        self._net, self._block, self._chains = net, block, list[tuple[Any, Any]]()
         learned = [each for path, each in ranges.items() if id(net.layers[path]) in inside]
-        for kernel in (k for k in find_kernels(net)[0] if id(k.source) in inside):
+        # A tied embedding is the head too, which no block sees.
+        for kernel in (
+            k for k in find_kernels(net)[0] if id(k.source) in inside and not k.by_token
+        ):
             if chain := start.constraints.get(kernel.path, ()):
                 self._chains.append((kernel.variable, chain))
             if kernel.layer_path in job.left_alone or kernel.variable.constraint:
@@ -49,13 +56,17 @@ class BlockTrainer:
                 usual = float(np.abs(vector.numpy()).mean())
                 rates[id(vector)] = vector, _VECTOR_RATE * (usual + 0.02)
             learned += chain
+        for path, layer in net.layers.items():
+            is_free = id(layer) in inside and path not in job.left_alone
+            if is_free and isinstance(layer, keras.layers.RMSNormalization):
+                rates[id(layer.scale)] = layer.scale, _GAIN_RATE * np.abs(layer.scale.numpy())
         rates |= {id(w): (w, each.rate) for each in learned for w in each.trainable_weights}
         self.variables = [variable.value for variable, _ in rates.values()]
         self._rates = [rate for _, rate in rates.values()]
 
-    def __call__(self, x: Any) -> list[Any]:
+    def __call__(self, given: Sequence[Any]) -> list[Any]:
         pairs = [(w, constrained(tf.convert_to_tensor(w), chain)) for w, chain in self._chains]
-        return self._block(x, pairs)
+        return self._block(given, pairs)
 
     def state(self) -> list[Array]:
         return [variable.numpy() for variable in self.variables]
@@ -70,11 +81,10 @@ class BlockTrainer:
         """Each term of the loss counts relative to its size at the start. Return the new state."""
         moments = [[tf.Variable(tf.zeros_like(x)) for x in self.variables] for _ in range(2)]
 
-        @tf.function(autograph=False, reduce_retracing=True)
-        def step(number: Any, x: Any, wanted: Any) -> None:
+        def step(number: Any, given: Any, wanted: Any) -> None:
             with tf.GradientTape(watch_accessed_variables=False) as tape:
                 tape.watch(self.variables)
-                total = tf.reduce_sum(loss(self(tf.cast(x, tf.float32)), wanted) / (sizes + 1e-12))
+                total = tf.reduce_sum(loss(self(widened(given)), wanted) / (sizes + 1e-12))
             gradients = tape.gradient(total, self.variables, unconnected_gradients="zero")
             share = schedule(number, float(steps)) * tf.sqrt(1 - _BETA_2**number)
             share /= 1 - _BETA_1**number
@@ -89,9 +99,30 @@ class BlockTrainer:
                 power = square.assign(_BETA_2 * square + (1 - _BETA_2) * tf.square(gradient))
                 variable.assign_sub(share * rate * average / (tf.sqrt(power) + 1e-12))
 
+        traced = traced_once(step, self._net)
         for number, batch in enumerate(batches, 1):
-            step(tf.constant(number, tf.float32), *batch)
+            traced(tf.constant(number, tf.float32), *batch)
         return self.state()
+
+
+def traced_once(function: Callable[..., Any], net: Net) -> Callable[..., Any]:
+    """The function is traced for batches of any size, and for texts of any length."""
+    free, traced = 1 + is_language_model(net), list[Any]()
+
+    def spec(x: Any) -> Any:
+        return tf.TensorSpec([None if i < free else n for i, n in enumerate(x.shape)], x.dtype)
+
+    def call(*given: Any) -> Any:
+        if not traced:
+            specs = tf.nest.map_structure(spec, given)
+            traced.append(tf.function(function, input_signature=specs, autograph=False))
+        return traced[0](*given)
+
+    return call
+
+
+def widened(given: Sequence[Any]) -> list[Any]:
+    return [tf.cast(x, tf.float32) if x.dtype == tf.bfloat16 else x for x in given]
 
 
 def is_rounded(chain: Sequence[Constraint]) -> bool:

@@ -20,8 +20,6 @@ _BATCHES = 8
 """Importances only weigh outputs against each other, so 256 samples are precise enough."""
 _HEAVIEST = 4.0
 """A batch with an extreme sample counts for at most this many of the median one."""
-_VOCABULARY = 2048
-"""An output of more classes is taken for a vocabulary, nearly all of which is unlikely."""
 
 
 def importances(job: Job) -> dict[str, Array]:
@@ -90,7 +88,7 @@ def projection(job: Job, batch: Batch, rng: np.random.Generator) -> Any:
 
 
 def _terms(head: Head, scores: Any, rng: np.random.Generator) -> Any:
-    if head.picks_class and head.width > _VOCABULARY:
+    if head.is_vocabulary:
         # With tokens drawn from the model itself, the squared gradient is the Fisher information.
         logits = tf.reshape(scores, (-1, head.width))
         drawn = tf.random.stateless_categorical(logits, 1, rng.integers(2**31, size=2))[:, 0]

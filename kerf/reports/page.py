@@ -19,6 +19,7 @@ from kerf.reports.summary import (
     activations_note,
     budget_lines,
     figure_rows,
+    finalist_lines,
     headline_figures,
     method_note,
     port_rows,
@@ -172,6 +173,7 @@ def _search(stage: StageReport) -> list[Markup]:
             f"far, which ends at {min(scores):.3g}. Plans that were dropped early are estimates."
         ),
         chart(("plans scored", "divergence"), stairs, list(enumerate(scores, 1)), baselines),
+        *map(_note, finalist_lines(stage)),
     ]
 
 

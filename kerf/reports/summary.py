@@ -96,6 +96,7 @@ def _stage(stage: StageReport) -> list[str]:
         scores = ", ".join(f"{source} {value:.4g}" for source, value in best.items())
         parts.append(
             f"{len(stage['trials'])} plan(s) scored. Divergence from the original: {scores}."
+            + "".join(f" {line}" for line in finalist_lines(stage))
         )
     return parts
 
@@ -236,3 +237,12 @@ def activations_note(file: FileReport) -> str:
 
 def _ratio(title: str, before: float, after: float, show: Callable[[float], str]) -> list[str]:
     return [title, show(before), show(after), f"x{after / before:.2f}" if before else ""]
+
+
+def finalist_lines(stage: StageReport) -> list[str]:
+    """Reports of earlier releases have no finalists."""
+    found = sorted(
+        (x, t["source"]) for t in stage["trials"] if (x := t.get("refitted")) is not None
+    )
+    each = ", ".join(f"{source} {value:.4g}" for value, source in found)
+    return [f"{len(found)} were refitted, and the first is kept: {each}."] if found[1:] else []

@@ -54,8 +54,13 @@ def describe_stage(
         "skipped": learner.skipped,
         "search": search if trials else None,
         "trials": [
-            {"source": trial.source, "divergence": trial.divergence, "dropped": trial.dropped}
-            for trial in trials
+            {
+                "source": x.source,
+                "divergence": x.divergence,
+                "dropped": x.dropped,
+                "refitted": x.refitted,
+            }
+            for x in trials
         ],
     }
 

@@ -1,11 +1,9 @@
 """A search runs within its time, from a checkpoint, and with every worker scoring."""
 
 import itertools
-import math
 import time
+from collections.abc import Callable
 from functools import cache, partial
-
-import numpy as np
 
 from kerf.config.settings import Settings
 from kerf.core.space import Choice, Score
@@ -13,15 +11,14 @@ from kerf.evaluation.job import Job
 from kerf.learners.base import Planner
 from kerf.learners.ruled import Narrowed, out_of_reach
 from kerf.refit.calibration import is_large, solving_work
-from kerf.rl_agents.baselines import same_share
+from kerf.rl_agents.baselines import SPARE
 from kerf.rl_agents.ddpg.agent import AgentOptions
 from kerf.rl_agents.experience import Experience
+from kerf.rl_agents.finalists import promising
 from kerf.rl_agents.problem import Problem, SearchOptions, Trial
 from kerf.rl_agents.rl_helper import RLHelper
-from kerf.rl_agents.searches import SEARCHES
 from kerf.utils.arrays import Array
 
-_TRAINED_ROLLOUTS = 20
 _TOO_MANY = 4
 """With this many units for each affordable pass, backward passes stand in for a probe of each."""
 
@@ -34,10 +31,13 @@ def search_options(settings: Settings) -> SearchOptions:
     return settings.pick(SearchOptions, ddpg=settings.pick(AgentOptions, "ddpg_"))
 
 
-def default_rollouts(job: Job, options: SearchOptions) -> int:
-    most = affordable_passes(job)
-    usual = max(round(_TRAINED_ROLLOUTS * job.options.effort), 1)
-    return min(most // 3, usual) if options.starts_trained else most
+def default_rollouts(planner: Planner) -> int:
+    """Return enough to probe each unit, if that can be afforded, and then to search."""
+    most, units = affordable_passes(planner.job), len(planner.units)
+    if units > _TOO_MANY * most:
+        return most // 2
+    usual = round(planner.job.options.effort * (6 * units + 16))
+    return max(min(most, usual), units + SPARE + min(most, usual) // 4)
 
 
 def affordable_passes(job: Job) -> int:
@@ -49,16 +49,14 @@ def affordable_passes(job: Job) -> int:
 
 def search(
     planner: Planner,
+    method: Callable[[Problem], object],
     options: SearchOptions,
     rollouts: int,
     experience: Experience,
-    time_share: float = 1.0,
+    deadline: float,
     budget: float | None = None,
-) -> tuple[dict[str, float], list[Trial]]:
-    """Return the best plan's levels, and every plan that was scored.
-
-    `budget` stands in for the user's, as a share on the scale of the planner's space.
-    """
+) -> tuple[list[Choice], list[Trial]]:
+    """Return the most promising plans, with the best first, and every plan that was scored."""
     execution = planner.execution
     devices, clock, remember = execution.devices, execution.clock, execution.checkpoint.remember
     _ = planner.statistics  # All workers calibrate together.
@@ -71,8 +69,7 @@ def search(
         # The chief alone decides, so workers on other CPUs can't drift apart.
         while (asked := devices.share(None)) is not None:
             planner.divergence(tuple(asked[0]), asked[1])
-        return devices.share({}), []
-    deadline = clock.deadline(time_share)
+        return [*map(tuple, devices.share([]))], []
 
     def check_time() -> None:
         if problem.trials and (clock.interrupted or time.perf_counter() > deadline):
@@ -93,38 +90,26 @@ def search(
         found = planner.rankings().items()
         return {name: [*itertools.starmap(narrowed.curve, enumerate(x))] for name, x in found}
 
+    def shares(choice: Choice) -> Array:
+        check_time()
+        errors = [problem.errors(unit)[level] for unit, level in enumerate(choice)]
+        return planner.shares(narrowed.outer(choice), errors)
+
     problem: Problem = Problem(
         RLHelper(narrowed.space),
-        lambda *asked: Score(*remember(("score", asked), partial(score, *asked))),
+        lambda *asked: Score(*remember(("roll-out", asked), partial(score, *asked))),
         cache(lambda unit: remember(("errors", unit), partial(own_errors, unit))),
         rankings,
+        lambda choice: remember(("shares", choice), partial(shares, choice)),
         rollouts,
         options,
         execution.console,
         experience,
-        affordable_passes(planner.job) if options.starts_trained else 0,
     )
-
-    def probed_together(choice: Choice) -> Array | None:
-        damages = planner.damages(narrowed.outer(choice))
-        if damages is None:
-            return None
-        return damages * problem.divergence(choice, math.inf).full / (damages.sum() or 1.0)
-
     try:
-        if len(narrowed.space.units) > _TOO_MANY * affordable_passes(planner.job):
-            typical = np.clip(same_share(problem.helper), 1, narrowed.space.harshest).tolist()
-            found = remember("damages", partial(probed_together, tuple(typical)))
-            experience.probes |= (
-                {} if found is None else dict(zip(enumerate(typical), found.tolist(), strict=True))
-            )
-        SEARCHES[options.search](problem)
+        method(problem)
     except _OutOfTime:
         clock.shorten("search")
     devices.share(None)
-    levels = (planner.final_levels if budget is None else planner.space.levels)(
-        narrowed.outer(problem.best.choice)
-    )
-    if is_large(planner.source):  # The refit that comes next needs the memory.
-        planner.scorer.store.clear()
-    return devices.share(levels), list(problem.trials.values())
+    trials = [x._replace(choice=narrowed.outer(x.choice)) for x in problem.trials.values()]
+    return [*map(tuple, devices.share([*map(narrowed.outer, promising(problem))]))], trials

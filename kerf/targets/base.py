@@ -90,9 +90,9 @@ class Target:
         """Return how many of a row's weights share a scale, if the runtime decides that."""
         return None
 
-    def most_apart(self, kernels: int) -> int:
-        """Return how many of these kernels may have their large inputs multiplied apart."""
-        return kernels
+    def most_unrounded(self, kernels: int) -> int | None:
+        """Where no dynamic kernel can keep float inputs, this many may take them in two parts."""
+        return None
 
     @property
     def needs_deploy(self) -> bool:

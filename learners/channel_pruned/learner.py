@@ -11,12 +11,11 @@ import numpy as np
 from kerf.core.errors import KerfError
 from kerf.core.execution import resumable
 from kerf.core.report import LearnerFigures
-from kerf.core.space import Choice, Score, Space, Unit
+from kerf.core.space import Choice, Space, Unit
 from kerf.evaluation.divergence import closest
 from kerf.learners.base import BaseLearner, Levels
 from kerf.learners.channel_pruned.ranking import Ranking, producers
 from kerf.learners.channel_pruned.space import ChannelSpace
-from kerf.learners.scorer import Scorer
 from kerf.nets.blocks import bottlenecks
 from kerf.nets.channels.branches import find_branches, without_branches
 from kerf.nets.channels.coupling import Coupling, Group
@@ -30,7 +29,6 @@ from kerf.recovery.hints import Hint, stage_ends
 from kerf.refit.elimination import without_rows
 from kerf.refit.refitter import Fit, Purpose, Refitter, within_constraint
 from kerf.refit.statistics import Statistics
-from kerf.rl_agents.problem import starts_trained
 from kerf.utils.arrays import Array
 
 _RATE_FACTOR = 0.7
@@ -42,9 +40,6 @@ class ChannelPruned(BaseLearner):
     class Options(BaseLearner.Options):
         channel_criterion: str
         channel_multiple: int | None
-        rollouts: int
-        search: str
-        ddpg_state: str
 
     level_name = "channels"
     for_integer_kernels = False
@@ -68,8 +63,7 @@ class ChannelPruned(BaseLearner):
         if job.net.origin is not None:
             self._branches = find_branches(job.net, job.kernels, self.coupling)
         self.for_ram = bool(self.budgets.max_ram) and not self.budgets.keep_latency
-        self._refits = self.options.channel_criterion != "l1"
-        self._alone: dict[tuple[int, int], Score] = {}
+        self.refits = self.options.channel_criterion != "l1"
 
     @cached_property
     def _channels(self) -> ChannelSpace:
@@ -109,11 +103,6 @@ class ChannelPruned(BaseLearner):
         least = int(unit.name not in self._branches)
         rule = f"{unit.name!r} keeps a whole number of channels from {least} to {unit.levels[0]}"
         return None if level in range(least, int(unit.levels[0]) + 1) else rule
-
-    @cached_property
-    def scorer(self) -> Scorer:
-        """Lost channels shift each output's mean, and the refit in order always puts that back."""
-        return Scorer(self.job, self.statistics, self.execution.devices, self._refits)
 
     @cached_property
     def _ranking(self) -> Ranking:
@@ -158,37 +147,19 @@ class ChannelPruned(BaseLearner):
 
     def _without(self, path: str, removed: Array) -> Array:
         matrix = self.scorer.originals[path]
-        if self._refits:
+        if self.refits:
             return without_rows(matrix, self.calibration[path], removed)
         return matrix * ~np.isin(np.arange(matrix.shape[1]), removed)[:, None]
 
+    def levels_of(self, choice: Choice) -> dict[str, float]:
+        return self.space.levels(self._channels.filled(choice))
+
     def load(self, choice: Choice) -> None:
-        self.load_kept(self.keep(self._counts(self.space.levels(self._channels.filled(choice)))))
+        self.load_kept(self.keep(self._counts(self.levels_of(choice))))
 
-    def divergence(self, choice: Choice, limit: float = math.inf) -> Score:
-        """Return the geometric mean of the plan's divergence and the sum of its groups' own.
-
-        The first overrates early errors, which compound in a roll-out but not under the refit in
-        order. The second needs a pass for each level, so it is left out where there are many.
-        The trained agent takes such a mean itself, and so gets the plan's divergence alone.
-        """
-        options = self.options
-        too_many = 2 * self.space.harshest.sum() > options.rollouts
-        if not self._refits or too_many or starts_trained(options.search, options.ddpg_state):
-            return super().divergence(choice, limit)
-        cuts = [(unit, level) for unit, level in enumerate(self._channels.filled(choice)) if level]
-        if len(cuts) == 1:
-            return self._score_alone(*cuts[0])
-        summed = max(sum(self._score_alone(*cut).full for cut in cuts), 1e-12)
-        together = super().divergence(choice, limit**2 / summed)
-        return Score(*(math.sqrt(max(value, 0) * summed) for value in together))
-
-    def _score_alone(self, unit: int, level: int) -> Score:
-        if (unit, level) not in self._alone:
-            group = self.units[unit]
-            self.load_kept(self.keep(self._counts({group.name: group.levels[level]})))
-            self._alone[unit, level] = self.scorer.divergence(self.scoring_hooks())
-        return self._alone[unit, level]
+    def changed_kernels(self, unit: int) -> list[str]:
+        channel = self.coupling.groups[unit].channels[0]
+        return [path for path, channels in self._ranking.rows.items() if channel in channels]
 
     def scoring_hooks(self) -> list[tuple[Any, Hook]]:
         return self._masker.hooks
@@ -204,7 +175,7 @@ class ChannelPruned(BaseLearner):
             last = np.maximum(len(norms) - np.array(unit.levels) - 1, 0)
             magnitudes.append(np.sort(norms / (norms.mean() + 1e-30))[last])
         errors = [np.diff(self.errors(unit), prepend=0) for unit in range(len(magnitudes))]
-        return {"global magnitude": magnitudes, "global error": errors}
+        return {"magnitude": magnitudes, "error": errors}
 
     def aim_at(self, budget: float) -> None:
         super().aim_at(budget)
@@ -223,7 +194,7 @@ class ChannelPruned(BaseLearner):
         net = self.coupling.cut(self.job.net, keep, weights_from=self.scorer.net)
         for weight in (each for each in net.model.weights if each.constraint and not keep.all()):
             weight.assign(within_constraint(weight, weight.numpy()))
-        if self._refits and not keep.all():
+        if self.refits and not keep.all():
             net = closest(self.job, [net, self._refitted_in_order(net, keep, dropped)])
         net = without_branches(net, dropped)
         figures: LearnerFigures = {"budgets": self._channels.gaps(counts)}

@@ -356,6 +356,11 @@ class JointPlanner(Planner):
             self._noises[kernel.path, bits] = noise.astype(np.float16)
         return self._noises[kernel.path, bits]
 
+    def changed_kernels(self, unit: int) -> list[str]:
+        if self.channels and unit < len(self._groups):
+            return self.channels.changed_kernels(unit)
+        return super().changed_kernels(unit)
+
     def errors(self, unit: int) -> Array:
         if self.channels and unit < len(self._groups):
             return self.channels.errors(unit)

@@ -7,6 +7,7 @@ pay at all.
 
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -23,17 +24,13 @@ from kerf.evaluation.job import Job
 from kerf.learners.channel_pruned.costs import workload
 from kerf.nets.kernels import Kernel, watching
 from kerf.nets.net import Net
-from kerf.nets.tree import hooked
+from kerf.nets.tree import Hook, hooked
 from kerf.refit.padding import Padding
-from kerf.targets.base import Target
 from kerf.targets.deployment import Deployment
 from kerf.utils.arrays import Array
 
 _MOST_OUTLIERS, _OUTLYING = 8, 4.0
-"""Up to this many inputs go apart, if they are this many times the size of the next one.
-
-Where they are rounded too, as a second row, they cost no bytes, and four times as many may go.
-"""
+"""Up to this many inputs go apart, if they are this many times the size of the next one."""
 _TOLERANCE = 0.003
 """Rounding the activations may add this divergence, which is about 0.3% of a perplexity."""
 _TIMED_WEIGHTS = 250_000
@@ -54,12 +51,29 @@ def integers_pay(job: Job, kernels: Sequence[Kernel], deployment: Deployment) ->
     return integers <= 1.2 * floats
 
 
-def choose_outliers(
-    job: Job, net: Net, kernels: Sequence[Kernel], target: Target
+def _masks_and_hooks(kernels: Sequence[Kernel]) -> tuple[dict[str, Any], list[tuple[Any, Hook]]]:
+    """Under the hooks, each kernel rounds the inputs at which its mask is one."""
+    masks = {k.path: tf.Variable(tf.ones(k.layout.shape[1]), trainable=False) for k in kernels}
+    return masks, [(k.source, partial(_rounding, k, masks[k.path])) for k in kernels]
+
+
+def without_the_most_harmed(
+    job: Job, net: Net, kernels: Sequence[Kernel], most: int
 ) -> dict[str, list[int]]:
+    """Return the kernels that round their inputs, which are all but up to `most` of them."""
+    masks, hooks = _masks_and_hooks(kernels)
+    # Against the net itself, the errors of its weights hide none of these.
+    comparison = Comparison(replace(job, teacher=net), net, job.score_samples, hooks)
+    gradients = comparison.gradients([*masks.values()])
+    harms = np.mean([[float(tf.reduce_sum(x)) / 2 for x in each] for each in gradients], axis=0)
+    order = np.argsort(np.nan_to_num(harms))
+    rounded = max(np.count_nonzero(np.cumsum(harms[order]) < _TOLERANCE / 4), len(order) - most)
+    return {kernels[place].path: [] for place in sorted(order[:rounded])}
+
+
+def choose_outliers(job: Job, net: Net, kernels: Sequence[Kernel]) -> dict[str, list[int]]:
     """Return the kernels that can round their inputs, each with the inputs that stay float."""
-    rounded = {k.path: tf.Variable(tf.ones(k.layout.shape[1]), trainable=False) for k in kernels}
-    hooks = [(k.source, partial(_rounding, k, rounded[k.path])) for k in kernels]
+    rounded, hooks = _masks_and_hooks(kernels)
     divergence = Comparison(job, net, job.score_samples, hooks)
     candidates, apart = {kernel.path: np.zeros(0, int) for kernel in kernels}, list[str]()
 
@@ -74,22 +88,18 @@ def choose_outliers(
 
     error = with_apart(())
     if error > _TOLERANCE and error > (least := with_apart((), rounded)) + _TOLERANCE:
-        candidates, gains = _candidates(
-            job, net, kernels, _MOST_OUTLIERS * (1 + 3 * target.generates)
-        )
+        candidates, gains = _candidates(job, net, kernels)
         ranked = sorted((path for path in gains if len(candidates[path])), key=lambda p: -gains[p])
-        ranked = ranked[: target.most_apart(len(kernels))]
         # Each layer with outliers apart takes four more ops, so as few as will do get them.
         goal = max(with_apart(ranked), least) + _TOLERANCE
         while len(apart) < len(ranked) and error > goal:
             error = with_apart(apart := ranked[: max(2 * len(apart), 1)])
     floats, noisiest = list[str](), list[str]()
-    if not target.generates:
-        fidelity, predict = Fidelity(job, demanded=False), hooked_predict(net, hooks)
-        assign(apart, floats)
-        while len(floats) < len(kernels) and fidelity.excess(predict, net.predict) > 1:
-            noisiest = noisiest or _noisiest(net, kernels, rounded, fidelity.batches[0])
-            assign(apart, floats := noisiest[: max(2 * len(floats), 1)])
+    fidelity, predict = Fidelity(job, demanded=False), hooked_predict(net, hooks)
+    assign(apart, floats)
+    while len(floats) < len(kernels) and fidelity.excess(predict, net.predict) > 1:
+        noisiest = noisiest or _noisiest(net, kernels, rounded, fidelity.batches[0])
+        assign(apart, floats := noisiest[: max(2 * len(floats), 1)])
     kept = (path for path in candidates if path not in floats)
     return {path: candidates[path][: None if path in apart else 0].tolist() for path in kept}
 
@@ -112,7 +122,7 @@ def _noisiest(
 
 
 def _candidates(
-    job: Job, net: Net, kernels: Sequence[Kernel], most: int
+    job: Job, net: Net, kernels: Sequence[Kernel]
 ) -> tuple[dict[str, Array], dict[str, float]]:
     """Return each kernel's largest inputs, and how far the largest stands out."""
     squares = {kernel.path: np.zeros(kernel.layout.shape[1]) for kernel in kernels}
@@ -132,7 +142,7 @@ def _candidates(
             net(batch.inputs)
     candidates, gains = {}, {}
     for path, each in squares.items():
-        order = np.argsort(-each)[: most + 1]
+        order = np.argsort(-each)[: _MOST_OUTLIERS + 1]
         sizes = np.sqrt(each[order] / (each[order[-1]] + 1e-30))
         candidates[path] = np.sort(
             order[sizes > _OUTLYING / 2] if sizes[0] > _OUTLYING else order[:0]
@@ -148,8 +158,9 @@ def _rounding(
     if (x := kernel.input_of(args, kwargs)) is None or not args:
         return call(*args, **kwargs)
     rows = tf.reshape(tf.cast(x, tf.float32), (-1, mask.shape[0]))
-    low = tf.minimum(tf.reduce_min(rows * mask, 1, keepdims=True), 0)
-    scale = (tf.maximum(tf.reduce_max(rows * mask, 1, keepdims=True), 0) - low) / LEVELS + 1e-30
-    rows += mask * (tf.round(rows / scale) * scale - rows)
+    taken = tf.stop_gradient(rows * mask)
+    low = tf.minimum(tf.reduce_min(taken, 1, keepdims=True), 0)
+    scale = (tf.maximum(tf.reduce_max(taken, 1, keepdims=True), 0) - low) / LEVELS + 1e-30
+    rows += mask * (tf.round(taken / scale) * scale - taken)
     rounded = tf.ensure_shape(tf.reshape(tf.cast(rows, x.dtype), tf.shape(x)), x.shape)
     return call(rounded, *args[1:], **kwargs)

@@ -18,7 +18,11 @@ from kerf.learners.kernel_learner import KernelLearner, Solver
 from kerf.learners.quantization.activations import trained_ranges
 from kerf.learners.quantization.budgets import bit_space, check_budgets, out_of_reach
 from kerf.learners.quantization.codebooks import fit_codebook
-from kerf.learners.quantization.dynamic import choose_outliers, integers_pay
+from kerf.learners.quantization.dynamic import (
+    choose_outliers,
+    integers_pay,
+    without_the_most_harmed,
+)
 from kerf.learners.quantization.grids import Sharing, fit_grid, nearest_grid
 from kerf.learners.quantization.smoothing import smoothed
 from kerf.learners.quantization.trimming import fit_into_bytes, shorten_floats
@@ -163,9 +167,9 @@ class UniformQuant(KernelLearner):
         widths = np.array(self._target.widths)
         spreads = [self.scorer.originals[kernel.path].std() for kernel in self.kernels]
         return {
-            "global step": [spread / 2.0**widths for spread in spreads],
+            "step": [spread / 2.0**widths for spread in spreads],
             # The same error from each kernel, the analogue of LAMP.
-            "global size": [1 / (kernel.size * 4.0**widths) for kernel in self.kernels],
+            "size": [1 / (kernel.size * 4.0**widths) for kernel in self.kernels],
         }
 
     def _file_size(self) -> FileSize:
@@ -243,7 +247,9 @@ class UniformQuant(KernelLearner):
         if not kernels or not (forced or integers_pay(self.source, kernels, self.deployment)):
             return None
         with self.execution.console.timed("calibrate"):
-            return choose_outliers(self.source, compressed.net, kernels, self._target) or None
+            if most := self._target.most_unrounded(len(kernels)):
+                return without_the_most_harmed(self.source, compressed.net, kernels, most)
+            return choose_outliers(self.source, compressed.net, kernels) or None
 
     def round_to_nearest(self, bits: Mapping[str, int]) -> Compressed:
         """Round these kernels, by path, with no calibration: for a trial of size and speed."""

@@ -102,16 +102,16 @@ class WeightSparse(KernelLearner):
 
     def rankings(self) -> Mapping[str, list[Array]]:
         """Rank by magnitude, and by LAMP (Lee et al., 2021): w^2 over the sum of w^2 from w up."""
-        found: dict[str, list[Array]] = {"global magnitude": [], "global LAMP": []}
+        found: dict[str, list[Array]] = {"magnitude": [], "LAMP": []}
         for kernel, unit in zip(self.kernels, self.units, strict=True):
             squares = np.sort(np.square(kernel.matrix().ravel(), dtype=float))
             lamp = squares / (np.cumsum(squares[::-1])[::-1] + 1e-300)
             last = [max(zeros_for(level, kernel.size) - 1, 0) for level in unit.levels]
-            found["global magnitude"].append(squares[last])
-            found["global LAMP"].append(lamp[last])
+            found["magnitude"].append(squares[last])
+            found["LAMP"].append(lamp[last])
         return found
 
-    def final_levels(self, choice: Choice) -> dict[str, float]:
+    def levels_of(self, choice: Choice) -> dict[str, float]:
         """Ease the chosen levels by what their ladder had to overshoot the budget."""
         levels = self.space.levels(choice)
         removed = sum(levels[kernel.name] * kernel.size for kernel in self.kernels)

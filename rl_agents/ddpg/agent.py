@@ -46,8 +46,6 @@ class Agent:
         self.target_actor = [tf.Variable(weight) for weight in self.actor]
         self.target_critic = [tf.Variable(weight) for weight in self.critic]
         self._explorer = [weight.numpy() for weight in self.actor]
-        self._taught = tf.Variable(tf.zeros((states, actions)))
-        """This maps a state to the actions that pre-training taught, less a half."""
         self._actor_optimizer = Adam(self.actor, options.actor_rate)
         self._critic_optimizer = Adam(self.critic, options.critic_rate)
         self.replay = ReplayBuffer(options.buffer_size)
@@ -55,7 +53,6 @@ class Agent:
         rows = tf.TensorSpec((None, states)), tf.TensorSpec((None, actions))
         self._judge = _traced(lambda s, a: self._value(self.critic, s, a), rows)
         self._update = _traced(self._updates)
-        self._imitate = _traced(self._imitations)
 
     def perturb(self, spread: float) -> None:
         """Act from now on with the current actor plus parameter noise (Plappert et al., 2018)."""
@@ -86,12 +83,6 @@ class Agent:
         following = np.roll(states, -1, axis=0)
         self.replay.add(Transitions(states, actions, rewards, following, done, returns))
 
-    def pretrain(self, states: Array, actions: Array, steps: int) -> None:
-        """Teach the actor these actions by supervision, and restart its target from it."""
-        self._imitate(states, actions.astype(np.float32), tf.constant(steps))
-        soft_update(self.target_actor, self.actor, 1.0)
-        self._taught.assign(np.linalg.lstsq(states, actions - 0.5, rcond=None)[0])
-
     def learn(
         self,
         steps: int,
@@ -118,7 +109,7 @@ class Agent:
 
     def _value(self, weights: list[Any], states: Any, actions: Any, seed: Any = None) -> Any:
         # With these products, the slope of each unit's action is a weight of the first layer.
-        moves = _MOVE_SCALE * (actions - 0.5 - tf.matmul(states, self._taught))
+        moves = _MOVE_SCALE * (actions - 0.5)
         products = [states * move[:, None] for move in tf.unstack(moves, axis=1)]
         x = tf.concat([states, moves, *products], axis=-1)
         return perceptron(weights, x, self._options.layer_norm, self._options.dropout, seed)[:, 0]
@@ -166,16 +157,11 @@ class Agent:
         optimizer.apply(tape.gradient(total, weights))
 
     def _updates(self, batches: Transitions, seeds: Any, example: Any) -> None:
-        def once(index: Any) -> None:
+        def once(index: Any) -> list[Any]:
             self._step(Transitions(*(part[index] for part in batches)), seeds[index], example)
+            return [index + 1]
 
-        _repeat(once, tf.shape(seeds)[0])
-
-    def _imitations(self, states: Any, actions: Any, steps: Any) -> None:
-        def loss() -> Any:
-            return _PULL * self._distance(states, actions)
-
-        _repeat(lambda _: self._minimise(loss, self._actor_optimizer), steps)
+        tf.while_loop(lambda index: index < tf.shape(seeds)[0], once, [0], parallel_iterations=1)
 
 
 _PULL = 50.0
@@ -190,11 +176,3 @@ def _huber(errors: Any) -> Any:
 
 def _traced(function: Callable[..., Any], signature: Any = None) -> Any:
     return tf.function(function, input_signature=signature, autograph=False)
-
-
-def _repeat(body: Callable[[Any], None], times: Any) -> None:
-    def step(index: Any) -> list[Any]:
-        body(index)
-        return [index + 1]
-
-    tf.while_loop(lambda index: index < times, step, [0], parallel_iterations=1)

@@ -17,14 +17,13 @@ from tests.helpers import chain, noise
 
 
 @pytest.mark.parametrize("kept", [10**9, 0])
-@pytest.mark.parametrize("centred", [False, True])
-def test_the_divergence_ignores_positions_of_weight_zero(centred, kept, monkeypatch):
+def test_the_divergence_ignores_positions_of_weight_zero(kept, monkeypatch):
     monkeypatch.setattr(divergence, "_MOST_KEPT", kept)
     model = chain((5,), layers.Embedding(4, 3, name="table"), dtype="int32")
     tokens = np.random.default_rng(0).integers(4, size=(160, 5))
     job = job_with(model, tokens, tokens % 3, tokens != 0)
     net = job.net.copy()
-    comparison = divergence.Comparison(job, net, job.data.validation, centred=centred)
+    comparison = divergence.Comparison(job, net, job.data.validation)
     net.weights["table/embeddings"].assign_add(np.eye(4, 3) * [9, 0, 0])
     assert comparison() == pytest.approx(0, abs=1e-6)
     net.weights["table/embeddings"].assign_add(np.eye(4, 3) * [0, 9, 0])
@@ -50,15 +49,14 @@ def test_a_wild_label_is_named_and_stays_in_the_data():
     assert [42 in x.rows for x in vars(digested).values()] == [False, False, True]
 
 
-@pytest.mark.parametrize("centred", [False, True])
 @pytest.mark.parametrize("cell", [-9999, 1e20, np.inf, np.nan])
-def test_one_extreme_answer_does_not_decide_the_divergence(cell, centred):
+def test_one_extreme_answer_does_not_decide_the_divergence(cell):
     teacher = noise(256, 3)
     head = task_of(echo(teacher), teacher).head
-    usual = float(head.divergence(1.1 * teacher, teacher, Weights(), 1.0, centred))
+    usual = float(head.divergence(1.1 * teacher, teacher, Weights(), 1.0))
     assert usual == pytest.approx(0.01 * np.square(teacher).mean() / head.spread, rel=0.02)
     teacher[7, 1] = cell
-    found = float(head.divergence(1.1 * teacher, teacher, Weights(), 1.0, centred))
+    found = float(head.divergence(1.1 * teacher, teacher, Weights(), 1.0))
     assert found == pytest.approx(usual, rel=0.2)
 
 

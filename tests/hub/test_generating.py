@@ -11,11 +11,13 @@ import pytest
 import kerf
 from kerf.core.errors import KerfError
 from kerf.core.quantized import Integers, Quantized
+from kerf.learners.quantization.dynamic import without_the_most_harmed
 from kerf.learners.quantization.smoothing import smoothed
 from kerf.nets.kernels import find_kernels
 from kerf.nets.opening.closing import closed
+from kerf.recovery import block_fitting
 from kerf.targets.litert_lm import LiteRTLM
-from tests.helpers import QUICK, job_for, randomised
+from tests.helpers import QUICK, chain_for, job_for, randomised
 from tests.hub import models
 
 litert_lm = pytest.importorskip("litert_lm")
@@ -94,10 +96,10 @@ def test_the_float_file_of_each_family_generates_what_keras_does(family, tmp_pat
         assert all(x["before"] == x["after"] for x in found["answers"]), found["answers"]
 
 
-def test_each_width_holds_its_integers_and_outliers_go_apart(tmp_path):
+def test_each_width_holds_its_integers_and_a_second_row_keeps_the_inputs(tmp_path):
     job, exporter = job_for(build("qwen"), models.texts(40), **FOR_ENGINE), LiteRTLM().exporter
     net, forms, rng = job.net.copy(), {}, np.random.default_rng(0)
-    for number, kernel in enumerate(kernels := find_kernels(net)[0]):
+    for number, kernel in enumerate(find_kernels(net)[0]):
         bits, (_, inputs, outputs) = (6, 8, 4)[number % 3], kernel.layout.shape
         values = rng.integers(
             -(2 ** (bits - 1)) + (bits == 8), 2 ** (bits - 1), (1, inputs, outputs)
@@ -109,12 +111,43 @@ def test_each_width_holds_its_integers_and_outliers_go_apart(tmp_path):
             kernel.from_matrix(values).astype("i1"), spread.max(axes, keepdims=True)
         )
         kernel.variable.assign(forms[kernel.path].floats())
-    quantized = Quantized(forms, dynamic={k.path: [1, 5] for k in kernels[::2]})
-    notes = exporter.write(net, path := tmp_path / "model.litertlm", quantized)
+    inputs, errors = job.data.train.take(slice(1)).inputs, []
+    for unrounded in (frozenset(), frozenset(forms)):
+        quantized = Quantized(forms, unrounded=unrounded)
+        notes = exporter.write(net, path := tmp_path / "model.litertlm", quantized)
+        got, wanted = exporter.load(net, path)(inputs)[0], logits(net, inputs)
+        errors.append(np.abs(got - wanted).mean() / wanted.std())
     assert set(notes.figures["kernel_types"]) == {"int4", "int6", "int8"}
-    inputs = job.data.train.take(slice(1)).inputs
-    got, wanted = exporter.load(net, path)(inputs)[0], logits(net, inputs)
-    assert np.abs(got - wanted).mean() < 0.02 * wanted.std()
+    assert 20 * errors[1] < errors[0] < 0.03
+
+
+def test_the_kernels_that_rounded_inputs_harm_most_are_spared():
+    job = job_for(build("qwen"), models.texts(40), **FOR_ENGINE)
+    kernels = find_kernels(net := job.net.copy())[0]
+    up, down = kernels[-2:]
+    factors = np.where(np.arange(128) % 16, 1, 300).astype(np.float32)
+    up.variable.assign(up.variable * factors)
+    down.variable.assign(down.variable / factors[:, None])
+    rounded = without_the_most_harmed(job, net, kernels, 1)
+    assert [k.path for k in kernels if k.path not in rounded] == [down.path]
+
+
+@pytest.mark.parametrize(
+    "flags", [{"learner": "channel-pruned", "keep_flops": 0.6}, {"weight_bits": 4}]
+)
+def test_a_language_models_blocks_are_fitted_within_their_constraints(flags, monkeypatch):
+    monkeypatch.setattr(block_fitting, "_HIGH", 0)
+    run = chain_for(build("llama"), models.texts(200), **FOR_ENGINE, **flags, block_steps=80)
+    plain = run.first.apply(run.plan(run.first)[0])
+    start = run.first.start_of_training(plain)
+    fitted, blocks = block_fitting.fit_blocks(run.first.source, start, 80, run.execution)
+    assert len(blocks) == 2 and all(x["end"].endswith("feedforward_add") for x in blocks)
+    assert blocks[-1]["after"] < blocks[-1]["before"]
+    old, new = (x.quantized(run.job).weights for x in (plain, fitted))
+    assert all(np.array_equal(old[path].values, new[path].values) for path in old)
+    table = run.job.kernels[0].path
+    np.testing.assert_allclose(fitted.net.weights[table], plain.net.weights[table], rtol=1e-6)
+    assert block_fitting.pays(run.job, plain) == (not old)
 
 
 @pytest.mark.parametrize(

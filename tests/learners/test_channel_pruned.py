@@ -9,15 +9,12 @@ from keras import layers
 import kerf
 from benchmarks.zoo import build
 from kerf import cli
-from kerf.config.settings import Settings
 from kerf.core.workload import Workload
 from kerf.nets.net import Net
 from kerf.nets.tree import hooked
 from kerf.recovery.hints import Hint, HintLoss
 from kerf.refit.elimination import Reader, eliminate, lasso_order, without_rows
 from kerf.refit.statistics import Statistics
-from kerf.rl_agents.experience import Experience
-from kerf.stages.search import search, search_options
 from kerf.targets.deployment import Deployment
 from kerf.targets.registry import TARGETS
 from tests.helpers import chain, chain_for, noise, quick, randomised, same_weights
@@ -30,11 +27,6 @@ def prune(model, data, **settings):
 
 def learner_for(model, data, **settings):
     return chain_for(model, data, learner="channel-pruned", **settings).first
-
-
-def searched(learner, method):
-    options = search_options(Settings(search=method))
-    return search(learner, options, learner.options.rollouts, Experience())
 
 
 def reader(x, weights):
@@ -118,37 +110,17 @@ def test_a_shift_that_the_refit_would_undo_is_not_scored(convnet, digits):
     for criterion in ("reconstruction", "l1"):
         learner = learner_for(convnet, digits, channel_criterion=criterion)
         learner.scorer.net.weights["digit/bias"].assign_add(np.arange(10, dtype=np.float32))
-        scores.append(learner.scorer.divergence().full)
+        scores.append(learner.scorer.comparison(())())
     assert scores[0] < 1e-5 and scores[1] > 0.5
 
 
-def test_the_score_blends_a_plan_with_its_groups_alone_where_levels_are_few(convnet, digits):
-    plain, blended = (
-        learner_for(convnet, digits, search="random", rollouts=count, channel_multiple=2)
-        for count in (2, 200)
-    )
-    together, *alone = (plain.divergence(plan).full for plan in ((1, 2), (1, 0), (0, 2)))
-    assert together != pytest.approx(sum(alone), rel=0.01)
-    score = blended.divergence((1, 2))
-    assert score.full == pytest.approx((together * sum(alone)) ** 0.5)
-    assert blended.divergence((1, 0)).full == pytest.approx(alone[0])
-    assert blended.divergence((1, 2), 1.001 * score.subset) == score
-    assert np.isnan(blended.divergence((1, 2), 0.999 * score.subset).full)
-
-
-def test_the_trained_agent_which_blends_by_itself_gets_the_plain_divergence(convnet, digits):
-    learner = learner_for(convnet, digits, search="ddpg", rollouts=200, channel_multiple=2)
-    score = learner.divergence((1, 2))
-    learner.load((1, 2))
-    assert score == learner.scorer.divergence()
-
-
 def test_roll_outs_neither_rebuild_nor_retrace(convnet, digits, monkeypatch):
-    learner = learner_for(convnet, digits, search="ddpg", rollouts=12, channel_multiple=1)
+    learner = learner_for(convnet, digits, channel_multiple=1)
     assert learner.divergence((0, 0)).full < 1e-6
     for name in ("__call__", "copy"):
         monkeypatch.setattr(Net, name, lambda *_, **__: pytest.fail("a roll-out touched the model"))
-    assert len(searched(learner, "ddpg")[1]) > 4
+    scores = [learner.divergence((level, level)).full for level in (1, 6, 12)]
+    assert 0 < scores[0] < scores[1] < scores[2]
 
 
 def test_a_plan_repeats_the_result_and_skipped_layers_keep_their_shape(convnet, digits, tmp_path):
@@ -260,8 +232,8 @@ def test_a_plan_that_the_exported_file_shows_too_slow_is_tightened(convnet, digi
     monkeypatch.setattr(Deployment, "milliseconds", milliseconds)
     monkeypatch.setattr(Deployment, "original_milliseconds", lambda _: 0)
     monkeypatch.setattr(Deployment, "measured_share", lambda *_: shares.pop(0))
-    learner = learner_for(convnet, digits, keep_latency=0.5, channel_multiple=1)
-    levels, (trial,) = searched(learner, "uniform")
+    run = chain_for(convnet, digits, learner="channel-pruned", keep_latency=0.5, channel_multiple=1)
+    levels, (trial,) = run.plan(learner := run.first)
     assert sum(levels.values()) < sum(learner.space.levels(trial.choice).values())
     assert shares == []
 

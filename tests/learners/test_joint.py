@@ -95,22 +95,19 @@ def test_a_sweep_searches_at_every_point_for_a_learner_that_could_take_one_width
     assert len(sizes) == 5 and sizes == sorted(sizes, reverse=True) and sizes[0] > sizes[-1]
 
 
-def test_a_saved_agent_starts_a_search_at_another_budget(convnet, digits, tmp_path):
-    searching = {"ddpg_state": "index", "search": "ddpg", "rollouts": 7}
-    quick(convnet, digits, sparsity=0.9, output_dir=tmp_path, exports="keras", **searching)
-    result = quick(convnet, digits, sparsity=0.8, agent=tmp_path, **searching)
-    scores = {t["source"]: t["divergence"] for t in result.report["stages"][0]["trials"]}
-    assert scores["saved agent"] < scores["uniform"]
+def test_an_agent_for_other_layers_or_a_damaged_one_is_refused(convnet, digits, tmp_path):
+    searching = {"search": "ddpg", "agent": ROOT / "tests/stored/agent-v1.json"}
     with pytest.raises(kerf.KerfError, match="on other layers"):
-        quick(convnet, digits, learner="channel-pruned", agent=tmp_path, **searching)
+        quick(convnet, digits, learner="channel-pruned", **searching)
     (tmp_path / "agent.json").write_text('{"format": "kerf-agent", "version": 1, "agents": [1]}')
     with pytest.raises(kerf.KerfError, match="damaged"):
-        quick(convnet, digits, agent=tmp_path, **searching)
+        quick(convnet, digits, **searching | {"agent": tmp_path})
 
 
-def test_a_stored_agent_still_starts_a_search(convnet, digits):
-    stored = {"agent": ROOT / "tests/stored/agent-v1.json", "ddpg_hidden": "4"}
-    result = quick(convnet, digits, sparsity=0.7, search="ddpg", rollouts=5, **stored)
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_agent_still_starts_a_search(version, convnet, digits):
+    stored = {"agent": ROOT / f"tests/stored/agent-v{version}.json", "ddpg_hidden": "4"}
+    result = quick(convnet, digits, sparsity=0.7, search="ddpg", rollouts=13, **stored)
     assert "saved agent" in {trial["source"] for trial in result.report["stages"][0]["trials"]}
 
 

@@ -18,8 +18,8 @@ def test_blocks_end_at_the_shortcuts_and_add_up_to_the_net():
     ends = block_ends(net, {step.path for step in bottlenecks(net.graph)})
     assert ends == ["stem", *(x.name for x in net.model.layers if isinstance(x, layers.Add))]
     outputs = [X[:4].astype(np.float32)]
-    for block in cut_at(net.graph, ends):
-        outputs = block(outputs[0])
+    for block in cut_at(net, ends):
+        outputs = block(outputs[:1])
     np.testing.assert_allclose(outputs[1], net.model(X[:4]), atol=1e-5)
 
 

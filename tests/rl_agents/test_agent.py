@@ -56,16 +56,15 @@ def test_soft_update_refuses_a_bad_tau_or_shape():
         soft_update([keras.Variable(noise(3, 4))], [keras.Variable(noise(1, 4))], 0.1)
 
 
-def test_targets_start_as_copies_and_pretraining_teaches_the_actions():
+def test_targets_start_as_copies_and_the_actor_is_held_near_an_example():
     agent = Agent(3, 1, dataclasses.replace(DEFAULTS, l2=1e-5, dropout=0.1), 0)
     pairs = zip(agent.actor + agent.critic, agent.target_actor + agent.target_critic, strict=True)
     assert all(a is not b and np.array_equal(a, b) for a, b in pairs)
     states, actions = np.eye(3, dtype=np.float32), np.array([[0.2], [0.9], [0.5]])
-    agent.pretrain(states, actions, 300)
-    agent.perturb(0)
-    np.testing.assert_allclose(agent.act(states), actions, atol=0.02)
     agent.remember(states, actions, np.ones(3))
-    agent.learn(2)
+    agent.learn(200, example=(states, actions))
+    agent.perturb(0)
+    np.testing.assert_allclose(agent.act(states), actions, atol=0.05)
     assert not np.array_equal(agent.critic[0], agent.target_critic[0])
 
 

@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 from functools import partial
 
@@ -6,16 +7,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from benchmarks.evolution import evolution
 from kerf.config.settings import Settings
 from kerf.core.space import Score, Space, Unit, additive_cost
 from kerf.rl_agents.allocation import exact, knapsack
 from kerf.rl_agents.baselines import starting_plans
+from kerf.rl_agents.ddpg.search import adjusted_plan
+from kerf.rl_agents.finalists import promising
 from kerf.rl_agents.problem import Problem
-from kerf.rl_agents.rl_helper import RLHelper, padded_shape
+from kerf.rl_agents.rl_helper import RLHelper
 from kerf.rl_agents.searches import SEARCHES
 from kerf.stages.search import search_options
 from kerf.utils.console import Console
-from tests.helpers import chain_for
 
 
 def make_space(shapes, levels, budget):
@@ -43,21 +46,6 @@ def test_any_actions_give_a_plan_within_budget_with_nothing_to_spare(units, leve
 def test_the_clamp_leaves_later_units_a_way_to_meet_the_budget():
     helper = RLHelper(make_space([(10, 10)] * 3, 10, 0.5))
     assert helper.clamp(np.zeros(3, dtype=int)).tolist() == [0, 6, 9]
-
-
-def test_a_state_tells_the_unit_and_the_budget_used_and_left():
-    helper = RLHelper(make_space([(10, 10), (2, 5, 10), (5, 2, 2, 10)], 10, 0.55))
-    assert [padded_shape(u) for u in helper.space.units] == [
-        (1, 1, 10, 10),
-        (1, 2, 5, 10),
-        (5, 2, 2, 10),
-    ]
-    states = helper.states((0, 9, 5))
-    np.testing.assert_array_equal(states[:, :3], np.eye(3))
-    # Of 400 weights, 220 may stay and 40 must. The first unit takes 90 of the other 180.
-    np.testing.assert_allclose(
-        states[:, -3:], [[0.75, 0, 1], [0.5, 0.5, 0.5], [0, 0.5, 0.5]], atol=1e-6
-    )
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -88,60 +76,91 @@ def test_a_large_knapsack_is_solved_exactly_and_in_silence(seed, capfd):
     assert capfd.readouterr() == ("", "")
 
 
-def bowl(rollouts, **settings):
-    """Six units, with an optimum that the cheap plans miss."""
-    optimum = np.array([9, 21, 12, 18, 20, 10])
+OWN = np.array([1.0, 3, 1, 2, 1, 2])
+
+
+def damages(choice, together):
+    """The first two units harm each other's work, which no probe of one unit can show."""
+    each = OWN * (np.array(choice) / 30) ** 3
+    return each + together * each[0] * each[1] * (np.arange(6) < 2) / 2
+
+
+def problem_with(together, rollouts=60, passes=None, **settings):
+    space = make_space([(10, 10)] * 6, 31, 0.4)
+    units = [dataclasses.replace(unit, level_name="sparsity") for unit in space.units]
 
     def score(choice, limit):
-        value = 10.0 + float(np.square(choice - optimum).sum())
+        value = float(damages(choice, together).sum())
+        (passes if passes is not None else []).append((choice, 1 if value <= limit else 0.25))
         return Score(value, value if value <= limit else np.nan)
 
     return Problem(
-        RLHelper(make_space([(10, 10)] * 6, 31, 0.55)),
+        RLHelper(dataclasses.replace(space, units=units)),
         score,
-        lambda unit: np.arange(31.0) ** 2,
+        lambda unit: np.arange(31.0) ** 3,
         lambda: {"flat": [np.arange(31.0)] * 6},
+        partial(damages, together=together),
         rollouts,
         search_options(Settings(**settings)),
         Console(quiet=True),
     )
 
 
-@pytest.mark.parametrize(("name", "gain"), [("ddpg", 1.8), ("tpe", 1.2), ("random", 1.0)])
-def test_searches_share_their_starts_and_samples_and_improve_on_them(name, gain):
-    problem, starts = bowl(50, ddpg_state="index"), bowl(50)
-    SEARCHES[name](problem)
+def found(name, together, **more):
+    SEARCHES[name](problem := problem_with(together, **more))
+    return problem.best.divergence
+
+
+@pytest.mark.parametrize(
+    "search", [SEARCHES["ddpg"], SEARCHES["tpe"], SEARCHES["random"], evolution]
+)
+def test_searches_share_their_starts_and_improve_on_them_within_their_roll_outs(search):
+    problem, starts = problem_with(300, passes=(passes := [])), problem_with(300)
+    search(problem)
     starting_plans(starts)
     assert list(problem.trials)[: len(starts.trials)] == list(starts.trials)
-    assert 49 < problem.spent <= 50
+    assert sum(np.count_nonzero(choice) == 1 for choice, _ in passes) >= 6
+    assert 40 < sum(cost for _, cost in passes) <= problem.spent <= 61
     assert all(problem.helper.space.fits(choice) for choice in problem.trials)
-    assert problem.best.divergence < starts.best.divergence / gain
-    assert any(trial.dropped for trial in problem.trials.values()) == (name == "ddpg")
-    assert not problem.best.dropped
+    assert problem.best.divergence < 0.9 * starts.best.divergence
+    assert any(trial.dropped for trial in problem.trials.values()) and not problem.best.dropped
+
+
+def test_the_agent_keeps_the_solvers_plan_where_damages_add_up_and_passes_it_elsewhere():
+    assert found("ddpg", 0, rollouts=36) <= 1.01 * found("sensitivity", 0)
+    assert found("ddpg", 300, rollouts=36) < 0.7 * found("sensitivity", 300)
 
 
 def test_the_agent_stops_once_it_stalls():
-    problem = bowl(500, ddpg_patience=10, ddpg_state="index")
-    SEARCHES["ddpg"](problem)
-    scores = [trial.divergence for trial in problem.trials.values()]
-    assert len(scores) < 200 and min(scores[-10:]) >= 0.99 * min(scores[:-10])
+    SEARCHES["ddpg"](problem := problem_with(0, 500, ddpg_patience=10))
+    assert sum(trial.source == "ddpg" for trial in problem.trials.values()) == 10
 
 
-def test_backward_passes_stand_in_for_too_many_probes(convnet, digits, monkeypatch):
-    """Each probe is a pass, so the search must score fewer plans with one unit compressed."""
-    found = {}
-    for too_many in (4, 0):
-        monkeypatch.setattr("kerf.stages.search._TOO_MANY", too_many)
-        run = chain_for(convnet, digits, learner="mixed-quant", search="sensitivity", rollouts=1)
-        found[too_many], divergence = [], run.first.divergence
-        monkeypatch.setattr(run.first, "divergence", partial(noted, found[too_many], divergence))
-        levels, trials = run.plan(run.first)
-        found[too_many] = (found[too_many], min(trial.divergence for trial in trials))
-    (probed, best), (estimated, near) = found.values()
-    assert sum(np.count_nonzero(choice) == 1 for choice in probed) == len(levels)
-    assert all(np.count_nonzero(choice) > 1 for choice in estimated) and near < 2 * best
+def test_a_state_tells_what_a_unit_costs_beside_the_others_in_any_model():
+    problem = problem_with(300)
+    curves, choice = starting_plans(problem), (20,) * 6
+    states = problem.helper.states(curves, choice, shares := problem.in_context(choice))
+    np.testing.assert_allclose(states[:, :4], [[1, 0, 0, x / 5 - 0.5] for x in range(6)], 1e-6)
+    assert states[1, 5] > states[0, 5] and (states[:, -1] > 0).tolist() == [True] * 2 + [False] * 4
+    larger = problem.helper.states([900 * curve for curve in curves], choice, shares)
+    np.testing.assert_allclose(states, larger, atol=1e-5)
 
 
-def noted(calls, function, choice, *more):
-    calls.append(choice)
-    return function(choice, *more)
+def test_a_higher_action_spares_its_unit():
+    problem, neutral = problem_with(0), np.full(6, 0.5)
+    plan = partial(adjusted_plan, problem, starting_plans(problem))
+    assert plan(neutral + 0.4 * np.eye(6)[2])[2] < plan(neutral)[2]
+
+
+def test_backward_passes_stand_in_for_probes_where_roll_outs_are_few():
+    problem = problem_with(0, rollouts=10, passes=(passes := []))
+    SEARCHES["sensitivity"](problem)
+    assert all(np.count_nonzero(choice) > 1 for choice, _ in passes) and problem.spent <= 10
+    assert problem.best.divergence < 1.05 * found("sensitivity", 0)
+
+
+def test_the_best_cheap_plan_is_a_finalist_and_a_hopeless_one_is_not():
+    SEARCHES["random"](problem := problem_with(3))
+    first, second, *rest = (problem.trials[choice] for choice in promising(problem))
+    assert first == problem.best and (first.source, second.source) == ("random", "sensitivity")
+    assert rest and all(x.divergence <= 1.5 * first.divergence for x in rest)

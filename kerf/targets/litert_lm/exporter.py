@@ -28,6 +28,8 @@ from kerf.targets.litert_lm.examining import examined
 from kerf.targets.litert_lm.graph import DECODE, model_file
 from kerf.utils.arrays import Array
 
+_SECOND_ROW = 3000
+
 
 class LiteRTLMExporter(Exporter):
     def __init__(self, options: Any) -> None:
@@ -49,12 +51,10 @@ class LiteRTLMExporter(Exporter):
         content, types = model_file(net, quantized)
         caches = sum(isinstance(layer, CausalAttention) for layer in net.layers.values())
         write_bundle(path, content, caches, self._chat(net.origin))
-        inputs = [kernel.layout.shape[1] for kernel in find_kernels(net)[0]]
-        # A trial has none apart yet. Each takes two masks and some ops.
-        room = LiteRTLM().most_apart(len(inputs)) * (8 * max(inputs) + 2000)
-        notes = ["the engine rounds the inputs of every integer kernel, whatever --rules asks"]
+        # A trial rounds the inputs of all kernels, and each that takes two rows has more ops.
+        room = _SECOND_ROW * LiteRTLM().most_unrounded(len(find_kernels(net)[0]))
         return ExportNotes(
-            notes if quantized.unrounded else [],
+            [],
             {"kernel_types": dict(types)},
             rounds_activations=bool(quantized.weights),
             budgeted_bytes=path.stat().st_size + room,

@@ -10,6 +10,7 @@ from ai_edge_litert import schema_py_generated as schema
 
 from kerf.core.errors import ExportError
 from kerf.core.quantized import Quantized
+from kerf.core.ranges import LEVELS
 from kerf.nets.graph import Step
 from kerf.nets.kernels import Kernel, find_kernels
 from kerf.nets.net import Net
@@ -60,7 +61,9 @@ class _Writer:
         weights: dict[str, StoredKernel],
         quantized: Quantized,
     ) -> None:
-        self.ops, self._weights, self._outliers = ops, weights, quantized.dynamic or {}
+        self.ops, self._weights = ops, weights
+        rounded = quantized.dynamic or quantized.weights.keys() - quantized.unrounded
+        self._in_two_rows = quantized.weights.keys() - rounded
         self._kernels = {id(kernel.variable): kernel for kernel in kernels}
         self._tokens = ops.tensor((1, 1), Type.INT32)
         self._positions, self._mask = ops.tensor((1,), Type.INT32), ops.tensor((1, 1, 1, 1))
@@ -134,15 +137,16 @@ class _Writer:
         return ops.times(ops.add(ops.add(*rows), SIX_BIT_OFFSET), factors)
 
     def _product(self, weight: Any, x: int) -> int:
-        """Each row of inputs is rounded by its own range, so outliers get a row of their own."""
+        """The engine rounds each row of inputs to 8 bits. A second row can hold what that loses."""
         ops, path = self.ops, self._kernels[id(weight)].path
-        kernel, outliers = self._weights[path], self._outliers.get(path, ())
+        kernel, twice = self._weights[path], path in self._in_two_rows
         outputs, inputs = kernel.planes[0].shape
         x = ops.reshape(x, (-1, inputs)) if ops.shape(x)[2:] else x
-        if len(outliers):
-            apart = np.isin(np.arange(inputs), outliers)
-            x = ops.times(ops.reshape(x, (-1, 1, inputs)), np.stack([apart, ~apart]))
-            x = ops.reshape(x, (-1, inputs))
+        if twice:  # These are the engine's own levels, so it keeps the first row as it is.
+            span = ops.binary("SUB", ops.reduce("REDUCE_MAX", x), ops.reduce("REDUCE_MIN", x))
+            step = ops.add(ops.times(span, 1 / LEVELS), 1e-12)
+            rounded = ops.times(ops.op("ROUND", [ops.binary("DIV", x, step)]), step)
+            x = ops.reshape(ops.join([rounded, ops.binary("SUB", x, rounded)], 1), (-1, inputs))
         options = schema.FullyConnectedOptionsT(asymmetricQuantizeInputs=True)
         y, *low = (
             ops.op(
@@ -156,4 +160,4 @@ class _Writer:
         if kernel.factors is not None:
             offset = ops.times(ops.reduce("SUM", x), SIX_BIT_OFFSET)
             y = ops.times(ops.add(ops.add(y, low[0]), offset), kernel.factors)
-        return ops.add(*ops.halves(ops.reshape(y, (-1, 2 * outputs)), 1)) if len(outliers) else y
+        return ops.add(*ops.halves(ops.reshape(y, (-1, 2 * outputs)), 1)) if twice else y

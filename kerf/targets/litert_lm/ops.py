@@ -10,7 +10,7 @@ from ai_edge_litert import schema_py_generated as schema
 from kerf.targets.litert.integer.flatbuffer import File, Type
 from kerf.utils.arrays import Array
 
-_OPTIONS = {"ADD": schema.AddOptionsT, "SUB": schema.SubOptionsT, "MUL": schema.MulOptionsT}
+_OPTIONS = {x.upper(): getattr(schema, f"{x}OptionsT") for x in ("Add", "Sub", "Mul", "Div")}
 
 
 class Ops:

@@ -1,0 +1,36 @@
+"""A roll-out can't tell good plans apart for sure, so the last few are carried out and compared."""
+
+import numpy as np
+
+from kerf.core.space import Choice
+from kerf.rl_agents.problem import Problem
+from kerf.utils.arrays import padded
+
+_CHEAP = ("uniform", "global", "sensitivity")
+_MOST = 12
+_HOPELESS = 1.5
+"""The refit doesn't put a plan first that scored this many times the best one's."""
+_APART, _PENALTY = 0.05, 0.15
+"""Plans whose actions are nearer on average refit alike, and count as up to this much worse."""
+
+
+def promising(problem: Problem) -> list[Choice]:
+    """Return the best plan, the best cheap one, and then others that differ from those.
+
+    These go by the geometric mean of the score and of what their units cost alone, which foretells
+    the refitted divergence better than either does.
+    """
+    best, helper = problem.best, problem.helper
+    near = [x for x in problem.trials.values() if x.divergence <= _HOPELESS * best.divergence]
+    cheap = [trial for trial in near if trial.source.startswith(_CHEAP)]
+    chosen = [best, *sorted(cheap, key=lambda trial: trial.divergence)[:1]]
+    choices, guesses = np.array([x.choice for x in near]), np.array([x.divergence for x in near])
+    if problem.curves:
+        alone = padded(problem.curves)[np.arange(len(best.choice)), choices].sum(axis=1)
+        guesses = np.sqrt(np.maximum(guesses, 0) * alone)
+    for _ in range(min(len(near), _MOST)):
+        moves = np.abs(choices[:, None] - [trial.choice for trial in chosen]) * helper.spacing
+        distances = moves.mean(axis=2).min(axis=1)
+        worse = 1 + _PENALTY * np.maximum(1 - distances / _APART, 0)
+        chosen.append(near[int(np.argmin(np.where(distances > 0, worse * guesses, np.inf)))])
+    return [*dict.fromkeys(trial.choice for trial in chosen)] if near else [best.choice]
