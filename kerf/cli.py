@@ -18,7 +18,7 @@ from kerf.core.errors import KerfError
 from kerf.core.report import Report
 from kerf.run import folder as run_folder
 from kerf.run.resuming import is_finished
-from kerf.utils import onednn
+from kerf.utils import allocator, onednn
 from kerf.utils.console import Console
 from kerf.utils.text import printable
 
@@ -57,7 +57,7 @@ def _run(arguments: list[str], stack: ExitStack) -> int:
         settings = dataclasses.replace(settings, output_dir=str(folder))
     configure_process(settings.verbose)
     if targets.deployed(settings).generates:
-        onednn.free_promptly()
+        allocator.free_promptly()
 
     for target in targets.exported(settings) if compresses and writes else ():
         target.start()  # It can load what it needs while this process loads TensorFlow.

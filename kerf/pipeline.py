@@ -1,5 +1,6 @@
 """A run has four steps: prepare, fit, finalize and export. `run` takes all of them."""
 
+import gc
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -61,6 +62,7 @@ def run(objects: UserObjects, settings: Settings, plan: Plan | None, console: Co
             exports = _exports(completed, job, execution)
             with _nothing_kept_if_refused(execution, settings.resume):
                 trained = _prepare_and_fit(completed, plan, exports, own_loop=False).prepared
+            gc.collect()  # The learners' copies of the model refer to themselves.
             return _finalize_and_export(completed, trained, exports, inputs)
 
     with objects.clock.listening():

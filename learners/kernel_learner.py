@@ -1,5 +1,6 @@
 """Most learners compress each kernel by itself, and only say what a kernel becomes at a level."""
 
+import gc
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
@@ -45,7 +46,7 @@ class KernelLearner(BaseLearner):
     @cached_property
     def nonzero(self) -> dict[str, Array]:
         """Return, for each kernel that came with zeros, a mask of its other weights."""
-        masks = ((kernel.path, kernel.variable.numpy() != 0) for kernel in self.job.kernels)
+        masks = ((kernel.path, kernel.variable.numpy() != 0) for kernel in self.source.kernels)
         return {path: mask for path, mask in masks if not mask.all()}
 
     @cached_property
@@ -78,8 +79,10 @@ class KernelLearner(BaseLearner):
             self.scorer.load(kernel.path, level, partial(self._quick_matrix, kernel, level))
 
     def end_search(self) -> None:
-        for name in ("scorer", "_solvers", "statistics") if is_large(self.source) else ():
-            vars(self).pop(name, None)
+        if is_large(self.source):
+            for name in ("scorer", "_solvers", "statistics"):
+                vars(self).pop(name, None)
+            gc.collect()  # A Keras model refers to itself.
 
     def errors(self, unit: int) -> Array:
         kernel, levels = self.kernels[unit], self.units[unit].levels

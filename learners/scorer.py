@@ -19,7 +19,7 @@ from kerf.refit.padding import Padding
 from kerf.refit.statistics import Statistics
 from kerf.utils.arrays import Array
 
-_CACHE_BYTES = 512_000_000
+_CACHE_BYTES = 256_000_000
 """A search stays near its best plan, so this holds most of the matrices that it asks for again."""
 
 

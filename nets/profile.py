@@ -10,6 +10,7 @@ import keras
 import numpy as np
 from keras import layers
 
+from kerf.nets.blocks import is_language_model
 from kerf.nets.graph import Step
 from kerf.nets.kernels import Kernel, find_kernels, watching
 from kerf.nets.net import Net
@@ -32,10 +33,12 @@ class Profile:
     largest_tensor: int = 1
     """It leaves out the logits of a tied head, which no later layer reads."""
     all_tensors: int = 1
+    fewest: int = 2
+    """A convolution is slow on a lone sample, as `utils/onednn.py` says."""
 
     def batch_size(self, most: int = 128) -> int:
-        """Return a batch size whose activations fit in 400 MB of float32, but never one."""
-        return int(np.clip(100_000_000 // self.all_tensors, min(2, most), most))
+        """Return a batch size whose activations fit in 400 MB of float32."""
+        return int(np.clip(100_000_000 // self.all_tensors, min(self.fewest, most), most))
 
 
 def first_input(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -50,8 +53,8 @@ def _is_attention_product(step: Step) -> bool:
 
 
 def profile(net: Net, inputs: Sequence[Array]) -> Profile:
-    result = Profile()
     kernels, _ = find_kernels(net)
+    result = Profile(fewest=1 if is_language_model(net) else 2)
 
     def count_rows(kernel: Kernel, x: Any) -> None:
         assert kernel.reader is not None

@@ -27,15 +27,6 @@ def turn_on() -> None:
     os.environ.setdefault("TF_MKL_OPTIMIZE_PRIMITIVE_MEMUSE", "false")
 
 
-def free_promptly() -> None:
-    """Call this before TensorFlow is imported. Its own pool never gives back its peak.
-
-    With a model of gigabytes that peak adds to NumPy's later ones. A small model's many short-lived
-    tensors take less memory in the pool.
-    """
-    os.environ.setdefault("TF_ONEDNN_USE_SYSTEM_ALLOCATOR", "1")
-
-
 def stock_environment() -> dict[str, str] | None:
     """Return the environment without Kerf's choice, or None where it made none."""
     if _FORCED not in os.environ:

@@ -17,8 +17,8 @@ from kerf.nets.speedups import sped_up
 from kerf.nets.tree import Hook, hooked
 from kerf.utils.arrays import Array
 
-_MOST_KEPT = 50_000_000
-"""Beyond these 200 MB, as with a vocabulary at each token, the teacher runs again each time."""
+_MOST_KEPT = 32_000_000
+"""Beyond these 128 MB, as with a vocabulary at each token, the teacher runs again each time."""
 
 
 class Correcting(Protocol):
@@ -74,8 +74,11 @@ class Comparison:
         return self._job.task.divergence(outputs, targets or self._teach(*inputs), counts)
 
     def gradients(self, variables: Sequence[Any]) -> Iterator[list[Any]]:
-        """Yield those of the divergence by these variables, for each of the first two batches."""
-        for inputs, labels, weights, targets, goals in self._batches[:2]:
+        """Yield those of the divergence by these variables, a batch at a time.
+
+        They are on two batches, or on four samples if that is more.
+        """
+        for inputs, labels, weights, targets, goals in self._batches[: max(2, 4 // self._sizes[0])]:
             given = (inputs, labels, weights, targets or self._teach(*inputs), goals)
             with sped_up(self._net, "float32"), hooked(self._hooks):
                 with tf.GradientTape(watch_accessed_variables=False) as tape:

@@ -90,10 +90,6 @@ class Target:
         """Return how many of a row's weights share a scale, if the runtime decides that."""
         return None
 
-    def most_unrounded(self, kernels: int) -> int | None:
-        """Where no dynamic kernel can keep float inputs, this many may take them in two parts."""
-        return None
-
     @property
     def needs_deploy(self) -> bool:
         """Tell whether the whole run must be for this file, if it is to be written."""

@@ -7,7 +7,6 @@ pay at all.
 
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -24,7 +23,7 @@ from kerf.evaluation.job import Job
 from kerf.learners.channel_pruned.costs import workload
 from kerf.nets.kernels import Kernel, watching
 from kerf.nets.net import Net
-from kerf.nets.tree import Hook, hooked
+from kerf.nets.tree import hooked
 from kerf.refit.padding import Padding
 from kerf.targets.deployment import Deployment
 from kerf.utils.arrays import Array
@@ -51,29 +50,10 @@ def integers_pay(job: Job, kernels: Sequence[Kernel], deployment: Deployment) ->
     return integers <= 1.2 * floats
 
 
-def _masks_and_hooks(kernels: Sequence[Kernel]) -> tuple[dict[str, Any], list[tuple[Any, Hook]]]:
-    """Under the hooks, each kernel rounds the inputs at which its mask is one."""
-    masks = {k.path: tf.Variable(tf.ones(k.layout.shape[1]), trainable=False) for k in kernels}
-    return masks, [(k.source, partial(_rounding, k, masks[k.path])) for k in kernels]
-
-
-def without_the_most_harmed(
-    job: Job, net: Net, kernels: Sequence[Kernel], most: int
-) -> dict[str, list[int]]:
-    """Return the kernels that round their inputs, which are all but up to `most` of them."""
-    masks, hooks = _masks_and_hooks(kernels)
-    # Against the net itself, the errors of its weights hide none of these.
-    comparison = Comparison(replace(job, teacher=net), net, job.score_samples, hooks)
-    gradients = comparison.gradients([*masks.values()])
-    harms = np.mean([[float(tf.reduce_sum(x)) / 2 for x in each] for each in gradients], axis=0)
-    order = np.argsort(np.nan_to_num(harms))
-    rounded = max(np.count_nonzero(np.cumsum(harms[order]) < _TOLERANCE / 4), len(order) - most)
-    return {kernels[place].path: [] for place in sorted(order[:rounded])}
-
-
 def choose_outliers(job: Job, net: Net, kernels: Sequence[Kernel]) -> dict[str, list[int]]:
     """Return the kernels that can round their inputs, each with the inputs that stay float."""
-    rounded, hooks = _masks_and_hooks(kernels)
+    rounded = {k.path: tf.Variable(tf.ones(k.layout.shape[1]), trainable=False) for k in kernels}
+    hooks = [(k.source, partial(_rounding, k, rounded[k.path])) for k in kernels]
     divergence = Comparison(job, net, job.score_samples, hooks)
     candidates, apart = {kernel.path: np.zeros(0, int) for kernel in kernels}, list[str]()
 
@@ -158,7 +138,7 @@ def _rounding(
     if (x := kernel.input_of(args, kwargs)) is None or not args:
         return call(*args, **kwargs)
     rows = tf.reshape(tf.cast(x, tf.float32), (-1, mask.shape[0]))
-    taken = tf.stop_gradient(rows * mask)
+    taken = rows * mask
     low = tf.minimum(tf.reduce_min(taken, 1, keepdims=True), 0)
     scale = (tf.maximum(tf.reduce_max(taken, 1, keepdims=True), 0) - low) / LEVELS + 1e-30
     rows += mask * (tf.round(taken / scale) * scale - taken)

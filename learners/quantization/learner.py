@@ -1,5 +1,6 @@
 """Each kernel is a unit, whose level is its number of bits."""
 
+import gc
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -18,17 +19,14 @@ from kerf.learners.kernel_learner import KernelLearner, Solver
 from kerf.learners.quantization.activations import trained_ranges
 from kerf.learners.quantization.budgets import bit_space, check_budgets, out_of_reach
 from kerf.learners.quantization.codebooks import fit_codebook
-from kerf.learners.quantization.dynamic import (
-    choose_outliers,
-    integers_pay,
-    without_the_most_harmed,
-)
+from kerf.learners.quantization.dynamic import choose_outliers, integers_pay
 from kerf.learners.quantization.grids import Sharing, fit_grid, nearest_grid
 from kerf.learners.quantization.smoothing import smoothed
 from kerf.learners.quantization.trimming import fit_into_bytes, shorten_floats
 from kerf.learners.sizes import FileSize, SizedPlan
 from kerf.nets.folding import fold_batch_norms
 from kerf.nets.kernels import Kernel, find_kernels
+from kerf.nets.language.rotation import rotated
 from kerf.nets.net import Net
 from kerf.recovery.compressed import Compressed
 from kerf.recovery.constraint import Constraint, project
@@ -52,6 +50,8 @@ _MANY_WEIGHTS = 20_000_000
 """A larger model shares out the work that this many would get."""
 _ROUGH = 0.25
 """If rounding to nearest errs more than a file may, solving goes on down to this share of that."""
+_DENSE = 0.99
+"""A kernel with more zeros than this leaves was pruned, and a rotation would fill them."""
 _PADDING = 16
 """Aligning a tensor may add this many bytes."""
 
@@ -116,9 +116,12 @@ class UniformQuant(KernelLearner):
             return job
         paths = {k.path for k in self.kernels}
         net, self._folded = fold_batch_norms(job.net, paths)
-        if self._target.generates and self.smooths:
+        if self._target.generates:
             with self.execution.console.timed("calibrate"):
-                net = smoothed(job, paths)
+                net = smoothed(job, paths) if self.smooths else net
+                dense = (k for k in self.kernels if np.count_nonzero(k.variable) > _DENSE * k.size)
+                net = rotated(net, {k.path for k in dense if k.variable.constraint is None})
+                gc.collect()  # The copy between the two refers to itself.
         # Folded, the original gives the same outputs in less time.
         teacher = net if job.teacher is job.net else job.teacher
         return job if net is job.net else replace(job, net=net, teacher=teacher)
@@ -195,7 +198,7 @@ class UniformQuant(KernelLearner):
 
     def apply(self, levels: Levels) -> Compressed:
         compressed = self._rounded(levels)
-        if self.is_dynamic:
+        if self.is_dynamic and not self._target.generates:  # Rotated inputs have no outliers.
             compressed = replace(compressed, dynamic=self._outliers(compressed))
             compressed.figures["activation_bits"] = 8 if compressed.dynamic else FLOAT_BITS
         return compressed
@@ -247,8 +250,6 @@ class UniformQuant(KernelLearner):
         if not kernels or not (forced or integers_pay(self.source, kernels, self.deployment)):
             return None
         with self.execution.console.timed("calibrate"):
-            if most := self._target.most_unrounded(len(kernels)):
-                return without_the_most_harmed(self.source, compressed.net, kernels, most)
             return choose_outliers(self.source, compressed.net, kernels) or None
 
     def round_to_nearest(self, bits: Mapping[str, int]) -> Compressed:

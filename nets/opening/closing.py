@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from kerf.nets.decoding import joined
 from kerf.nets.hub.tasks import with_weights
+from kerf.nets.language.rotation import weights_turned_back
 from kerf.nets.net import Net
 
 
@@ -19,8 +20,9 @@ def closed(net: Net) -> Any:
     originals = {path: origin.net.weights[source] for path, source in origin.sources.items()}
     if _sizes(originals) != _sizes(net.weights):
         return net.model
+    values = {path: weight.value for path, weight in net.weights.items()} | weights_turned_back(net)
     changed = {
-        source: tf.reshape(net.weights[path].value, originals[path].shape)
+        source: tf.reshape(values[path], originals[path].shape)
         for path, source in origin.sources.items()
     }
     changed |= {

@@ -11,8 +11,7 @@ import pytest
 import kerf
 from kerf.core.errors import KerfError
 from kerf.core.quantized import Integers, Quantized
-from kerf.learners.quantization.dynamic import without_the_most_harmed
-from kerf.learners.quantization.smoothing import smoothed
+from kerf.learners.quantization.grids import nearest_grid
 from kerf.nets.kernels import find_kernels
 from kerf.nets.opening.closing import closed
 from kerf.recovery import block_fitting
@@ -79,8 +78,8 @@ def logits(net, inputs):
 @pytest.mark.parametrize("family", ["llama", "qwen", "qwen3", "gemma", "gemma3", "gpt2"])
 def test_the_float_file_of_each_family_generates_what_keras_does(family, tmp_path):
     model, exporter = build(family), LiteRTLM().exporter
-    job = job_for(model, models.texts(40), **FOR_ENGINE)
-    net = smoothed(job, [kernel.path for kernel in job.kernels])
+    learner = chain_for(model, models.texts(40), **FOR_ENGINE).first
+    job, net = learner.job, learner.source.net
     inputs = job.data.train.take(slice(3)).inputs
     given = dict(zip((port.name for port in net.inputs), inputs, strict=True))
     real, wanted = given["padding_mask"].astype(bool), np.asarray(model(given))
@@ -121,15 +120,19 @@ def test_each_width_holds_its_integers_and_a_second_row_keeps_the_inputs(tmp_pat
     assert 20 * errors[1] < errors[0] < 0.03
 
 
-def test_the_kernels_that_rounded_inputs_harm_most_are_spared():
-    job = job_for(build("qwen"), models.texts(40), **FOR_ENGINE)
-    kernels = find_kernels(net := job.net.copy())[0]
-    up, down = kernels[-2:]
-    factors = np.where(np.arange(128) % 16, 1, 300).astype(np.float32)
-    up.variable.assign(up.variable * factors)
-    down.variable.assign(down.variable / factors[:, None])
-    rounded = without_the_most_harmed(job, net, kernels, 1)
-    assert [k.path for k in kernels if k.path not in rounded] == [down.path]
+def test_a_rotation_spreads_large_weights_and_leaves_a_pruned_kernel_its_zeros():
+    model, errors = build("qwen"), []
+    for weight in (each for each in model.weights if each.name == "kernel"):
+        weight.assign(np.random.default_rng(0).standard_t(2, weight.shape) / 50)
+    weight.assign(weight * (np.arange(weight.shape[1]) % 2))
+    learner = chain_for(model, models.texts(40), **FOR_ENGINE, weight_bits=6).first
+    for job in (learner.job, learner.source):
+        matrices = [kernel.matrix() for kernel in job.kernels[1:-1]]
+        errors.append(
+            np.mean([np.var(nearest_grid(x, 6).matrix() - x) / x.var() for x in matrices])
+        )
+    assert errors[1] < 0.5 * errors[0] and not learner.source.kernels[-1].matrix()[..., ::2].any()
+    assert list(learner.nonzero) == [learner.kernels[-1].path]
 
 
 @pytest.mark.parametrize(
@@ -137,7 +140,7 @@ def test_the_kernels_that_rounded_inputs_harm_most_are_spared():
 )
 def test_a_language_models_blocks_are_fitted_within_their_constraints(flags, monkeypatch):
     monkeypatch.setattr(block_fitting, "_HIGH", 0)
-    run = chain_for(build("llama"), models.texts(200), **FOR_ENGINE, **flags, block_steps=80)
+    run = chain_for(build("qwen"), models.texts(200), **FOR_ENGINE, **flags, block_steps=80)
     plain = run.first.apply(run.plan(run.first)[0])
     start = run.first.start_of_training(plain)
     fitted, blocks = block_fitting.fit_blocks(run.first.source, start, 80, run.execution)

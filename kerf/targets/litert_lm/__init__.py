@@ -53,10 +53,6 @@ class LiteRTLM(Target):
         rows = kernel.layout.shape[2] * (kernel.kind == "embedding" and group == inputs)
         return kernel.size * (bits / 8 + scales) + (bits == 6) * (_MORE_OPS + 8 * rows) + 8 * rows
 
-    def most_unrounded(self, kernels: int) -> int:
-        """Each takes twice the arithmetic, and room is kept for its ops."""
-        return kernels // 12 + 1
-
     @property
     def chosen_by(self) -> str | None:
         return "chat_template" if self.options.chat_template else None

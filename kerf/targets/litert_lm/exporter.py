@@ -15,20 +15,16 @@ from kerf.core.report import FileReport
 from kerf.evaluation.job import Job
 from kerf.evaluation.task import Predict
 from kerf.nets.hub.tasks import preprocessor_of
-from kerf.nets.kernels import find_kernels
 from kerf.nets.language.attention import MASKED, CausalAttention
 from kerf.nets.language.families import family_of, rebuilt
 from kerf.nets.net import Net, Origin
 from kerf.targets.exporter import Exporter, ExportNotes
 from kerf.targets.litert.running import cores
-from kerf.targets.litert_lm import LiteRTLM
 from kerf.targets.litert_lm.bundle import read_model, write_bundle
 from kerf.targets.litert_lm.chat import Chat, chat_of, source_texts
 from kerf.targets.litert_lm.examining import examined
 from kerf.targets.litert_lm.graph import DECODE, model_file
 from kerf.utils.arrays import Array
-
-_SECOND_ROW = 3000
 
 
 class LiteRTLMExporter(Exporter):
@@ -51,14 +47,8 @@ class LiteRTLMExporter(Exporter):
         content, types = model_file(net, quantized)
         caches = sum(isinstance(layer, CausalAttention) for layer in net.layers.values())
         write_bundle(path, content, caches, self._chat(net.origin))
-        # A trial rounds the inputs of all kernels, and each that takes two rows has more ops.
-        room = _SECOND_ROW * LiteRTLM().most_unrounded(len(find_kernels(net)[0]))
-        return ExportNotes(
-            [],
-            {"kernel_types": dict(types)},
-            rounds_activations=bool(quantized.weights),
-            budgeted_bytes=path.stat().st_size + room,
-        )
+        figures: FileReport = {"kernel_types": dict(types)}
+        return ExportNotes([], figures, rounds_activations=bool(quantized.weights))
 
     def load(self, net: Net, path: Path, threads: int | None = None) -> Predict:
         """The graph of `decode` takes a whole text too. The engine scores a token at a time."""

@@ -1,5 +1,6 @@
 """A rebuilt language model becomes the two signatures of the engine, which share its weights."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from kerf.core.quantized import Quantized
 from kerf.core.ranges import LEVELS
 from kerf.nets.graph import Step
 from kerf.nets.kernels import Kernel, find_kernels
+from kerf.nets.language.rotation import block_for
 from kerf.nets.net import Net
 from kerf.targets.litert.integer.flatbuffer import File, Type
 from kerf.targets.litert_lm.cache import CachedAttention
@@ -62,8 +64,7 @@ class _Writer:
         quantized: Quantized,
     ) -> None:
         self.ops, self._weights = ops, weights
-        rounded = quantized.dynamic or quantized.weights.keys() - quantized.unrounded
-        self._in_two_rows = quantized.weights.keys() - rounded
+        self._in_two_rows = quantized.unrounded.intersection(quantized.weights)
         self._kernels = {id(kernel.variable): kernel for kernel in kernels}
         self._tokens = ops.tensor((1, 1), Type.INT32)
         self._positions, self._mask = ops.tensor((1,), Type.INT32), ops.tensor((1, 1, 1, 1))
@@ -103,6 +104,11 @@ class _Writer:
             return x if layer.bias is None else ops.add(x, layer.bias.numpy())
         if kind in ("RMSNormalization", "LayerNormalization"):
             return self._normalised(layer, x)
+        if kind == "Rotation":  # Whatever reads it takes a token's values flat.
+            block = block_for(inputs := math.prod(ops.shape(x)[1:]))
+            rows = ops.reshape(x, (-1, len(block)))
+            given, options = [rows, ops.constant(block), -1], schema.FullyConnectedOptionsT()
+            return ops.reshape(ops.op("FULLY_CONNECTED", given, options=options), (-1, inputs))
         if kind == "CausalAttention":
             return self._attention(layer, *given[:3])
         if kind in ("Add", "Multiply") and len(given) == 2:

@@ -1,0 +1,19 @@
+"""A model of gigabytes needs its memory back as soon as a step is done with it."""
+
+import ctypes
+import os
+import platform
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
+
+
+def free_promptly() -> None:
+    """Call this before TensorFlow is imported.
+
+    Its own pool never gives back its peak, and glibc keeps that of each thread. Here all share one
+    heap, and large arrays stay out of it. A small model's many steps do better with the pool.
+    """
+    os.environ.setdefault("TF_ONEDNN_USE_SYSTEM_ALLOCATOR", "1")
+    if platform.libc_ver()[0] == "glibc":
+        for option in ((_TRIM_THRESHOLD, 2**27), (_MMAP_THRESHOLD, 2**24), (_ARENA_MAX, 1)):
+            ctypes.CDLL(None).mallopt(*option)
