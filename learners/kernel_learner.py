@@ -1,6 +1,5 @@
 """Most learners compress each kernel by itself, and only say what a kernel becomes at a level."""
 
-import gc
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
@@ -15,6 +14,7 @@ from kerf.nets.net import Net
 from kerf.refit.calibration import Calibration, is_large
 from kerf.refit.refitter import Fit, Purpose, Refitter
 from kerf.refit.statistics import Statistics
+from kerf.utils.allocator import give_back
 from kerf.utils.arrays import Array
 
 Solver = Callable[[float, Purpose], Fit]
@@ -59,7 +59,9 @@ class KernelLearner(BaseLearner):
             return super().statistics
         tied = [k.path for k in self.kernels if k.by_token and k.source is not None]
         whole = self.calibration.of_few(tied, self.weighs_outputs) if tied else None
-        return self.calibration.diagonals | (whole or {})
+        found = self.calibration.diagonals | (whole or {})
+        give_back()
+        return found
 
     @cached_property
     def _solvers(self) -> dict[str, Solver]:
@@ -82,7 +84,7 @@ class KernelLearner(BaseLearner):
         if is_large(self.source):
             for name in ("scorer", "_solvers", "statistics"):
                 vars(self).pop(name, None)
-            gc.collect()  # A Keras model refers to itself.
+            give_back()
 
     def errors(self, unit: int) -> Array:
         kernel, levels = self.kernels[unit], self.units[unit].levels

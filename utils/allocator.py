@@ -1,10 +1,12 @@
 """A model of gigabytes needs its memory back as soon as a step is done with it."""
 
 import ctypes
+import gc
 import os
 import platform
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
+_IS_GLIBC = platform.libc_ver()[0] == "glibc"
 
 
 def free_promptly() -> None:
@@ -14,6 +16,13 @@ def free_promptly() -> None:
     heap, and large arrays stay out of it. A small model's many steps do better with the pool.
     """
     os.environ.setdefault("TF_ONEDNN_USE_SYSTEM_ALLOCATOR", "1")
-    if platform.libc_ver()[0] == "glibc":
+    if _IS_GLIBC:
         for option in ((_TRIM_THRESHOLD, 2**27), (_MMAP_THRESHOLD, 2**24), (_ARENA_MAX, 1)):
             ctypes.CDLL(None).mallopt(*option)
+
+
+def give_back() -> None:
+    """Free the Keras models that only refer to themselves, and the gaps that arrays have left."""
+    gc.collect()
+    if _IS_GLIBC:
+        ctypes.CDLL(None).malloc_trim(0)

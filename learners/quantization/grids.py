@@ -11,7 +11,7 @@ from kerf.core.quantized import integer_limits
 from kerf.core.tensors import compiled
 from kerf.nets.kernels import Layout
 from kerf.refit.gptq import Rounded, gptq
-from kerf.refit.statistics import Statistics
+from kerf.refit.statistics import Statistics, spans_of
 from kerf.utils.arrays import Array
 
 _CLIPS = np.geomspace(1, 0.15, 20, dtype=np.float32)
@@ -21,6 +21,8 @@ _STRETCHES = (1.0, 0.88, 1.07, 1.15, 1.25, 1.4)
 _SWEEPS = 3
 _ROUNDING_WORK = 2048
 """Rounding a weight takes as long as this many multiplications in a matrix product."""
+_AT_ONCE = 3_000_000
+"""Rounding holds ten copies of its matrix, so a larger one goes a part of its columns at a time."""
 _FUSED = 500_000
 """From this many weights on, XLA saves more time than it takes."""
 
@@ -86,6 +88,22 @@ def fit_grid(
 
     If that takes fewer multiplications than `work`, the rest goes to more scales and to descent.
     """
+    if run and (count := min(matrix.size // _AT_ONCE, matrix.shape[2])) > 1:
+        spans = spans_of([len(x) for x in np.array_split(np.arange(matrix.shape[2]), count)])
+        parts = [
+            fit_grid(
+                matrix[..., x],
+                statistics,
+                bits,
+                run,
+                work / count,
+                keep if keep is None else keep[..., x],
+            )
+            for x in spans
+        ]
+        arrays = zip(*((x.integers, x.scales, x.unrounded) for x in parts), strict=True)
+        integers, scales, unrounded = (np.concatenate(each, axis=2) for each in arrays)
+        return Rounded(integers, scales, unrounded)
     low, high = integer_limits(bits)
     allowed = np.arange(low, high + 1)
     scales = _clipped_scales(matrix, statistics, bits, run, _CLIPS[: 4 if bits > 6 else None])

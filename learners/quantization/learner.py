@@ -1,6 +1,5 @@
 """Each kernel is a unit, whose level is its number of bits."""
 
-import gc
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -50,8 +49,6 @@ _MANY_WEIGHTS = 20_000_000
 """A larger model shares out the work that this many would get."""
 _ROUGH = 0.25
 """If rounding to nearest errs more than a file may, solving goes on down to this share of that."""
-_DENSE = 0.99
-"""A kernel with more zeros than this leaves was pruned, and a rotation would fill them."""
 _PADDING = 16
 """Aligning a tensor may add this many bytes."""
 
@@ -118,10 +115,11 @@ class UniformQuant(KernelLearner):
         net, self._folded = fold_batch_norms(job.net, paths)
         if self._target.generates:
             with self.execution.console.timed("calibrate"):
-                net = smoothed(job, paths) if self.smooths else net
-                dense = (k for k in self.kernels if np.count_nonzero(k.variable) > _DENSE * k.size)
-                net = rotated(net, {k.path for k in dense if k.variable.constraint is None})
-                gc.collect()  # The copy between the two refers to itself.
+                # A trial's weights are rounded already, and their zeros are not a pruner's.
+                dense = (k for k in self.kernels if not self.smooths or _is_dense(k))
+                net = rotated(
+                    smoothed(job, paths) if self.smooths else net, {k.path for k in dense}
+                )
         # Folded, the original gives the same outputs in less time.
         teacher = net if job.teacher is job.net else job.teacher
         return job if net is job.net else replace(job, net=net, teacher=teacher)
@@ -309,6 +307,11 @@ class UniformQuant(KernelLearner):
         )
         shorten_floats(compressed, self.deployment)
         return compressed
+
+
+def _is_dense(kernel: Kernel) -> bool:
+    """A rotation would fill a pruned kernel's zeros, or break its constraint."""
+    return not kernel.variable.constraint and np.count_nonzero(kernel.variable) > 0.99 * kernel.size
 
 
 def _within_cells(found: Rounded) -> Array:

@@ -93,3 +93,12 @@ def test_the_range_of_an_activation_is_near_the_best_by_brute_force(scale):
     low, high = histogram.best_range()
     assert low == 0
     assert error(high) < 1.1 * min(map(error, np.linspace(0.2, 1, 40) * values.max()))
+
+
+@pytest.mark.parametrize("run", [80, 16])
+def test_a_wide_matrix_rounds_in_parts_as_it_would_whole(run, monkeypatch):
+    matrix, statistics = problem(outputs=13)
+    whole = fit_grid(matrix, statistics, 4, run, 0, keep=matrix > -1)
+    monkeypatch.setattr("kerf.learners.quantization.grids._AT_ONCE", 600)
+    parts = fit_grid(matrix, statistics, 4, run, 0, keep=matrix > -1)
+    np.testing.assert_allclose(parts.matrix(), whole.matrix(), atol=1e-6)
