@@ -87,7 +87,7 @@ TABLES = [
             Row("stock-keywords", "**A keyword net**, by the stock converter", _stock_keywords),
             Row("keywords", "Half of its bytes and 0.7 of its RAM", _smaller_keywords),
             Row("npu", "**Ethos-U55**: MLPerf Tiny's ResNet-8", partial(_reference, "ethos-u")),
-            _resnet8("flash", "ethos-u", max_bytes="28KiB", ddpg_state="index"),
+            _resnet8("flash", "ethos-u", max_bytes="28KiB"),
             _resnet8("cycles", "ethos-u", keep_latency=0.78),
         ],
     ),

@@ -66,18 +66,14 @@ class Scorer:
             offset.variable.value.assign(offset.shifted(start, lost), read_value=False)
 
     def shares(self, hooks: Iterable[tuple[Any, Hook]]) -> dict[str, float]:
-        """Return each loaded kernel's part of the divergence, on one scale, by a backward pass.
+        """Return each loaded kernel's part of the divergence, from a backward pass.
 
         A divergence is near a square of the summed changes, so the products of each change with
         its gradient add up to twice it. They include what errors add to, or take from, each other.
         """
-        shares, kernels = dict.fromkeys(self._kernels, 0.0), self._kernels.values()
-        for gradients in self.comparison(hooks).gradients([k.variable.value for k in kernels]):
-            for kernel, original in zip(kernels, self._job.kernels, strict=True):
-                change = kernel.variable.value - original.variable.value
-                gradient = tf.convert_to_tensor(gradients.pop(0))
-                shares[kernel.path] += float(tf.reduce_sum(gradient * change))
-        return shares
+        changes = [(self._kernels[k.path].variable, k.variable) for k in self._job.kernels]
+        slopes = self.comparison(hooks).slopes(changes)
+        return dict(zip(self.originals, (slopes / 2).tolist(), strict=True))
 
     def comparison(self, hooks: Iterable[tuple[Any, Hook]]) -> Comparison:
         """It scores whichever kernels are loaded. The hooks of the first call stay in its graph."""

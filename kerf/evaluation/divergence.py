@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -73,18 +74,22 @@ class Comparison:
         counts = self._job.task.weights(outputs, labels, weights)
         return self._job.task.divergence(outputs, targets or self._teach(*inputs), counts)
 
-    def gradients(self, variables: Sequence[Any]) -> Iterator[list[Any]]:
-        """Yield those of the divergence by these variables, a batch at a time.
+    def slopes(self, changes: Sequence[tuple[Any, Any]]) -> Array:
+        """Return how fast the divergence rises as each variable moves on from a start of its own.
 
-        They are on two batches, or on four samples if that is more.
+        This is the mean over two batches, or over four samples if that is more.
         """
+        found, gates = [], [tf.constant(0.0) for _ in changes]
         for inputs, labels, weights, targets, goals in self._batches[: max(2, 4 // self._sizes[0])]:
             given = (inputs, labels, weights, targets or self._teach(*inputs), goals)
             with sped_up(self._net, "float32"), hooked(self._hooks):
                 with tf.GradientTape(watch_accessed_variables=False) as tape:
-                    tape.watch(variables)
-                    divergence = self._divergence(*given)
-                yield tape.gradient(divergence, variables, unconnected_gradients="zero")
+                    tape.watch(gates)
+                    pairs = zip(changes, gates, strict=True)
+                    with keras.StatelessScope([(x[0], _gated(*x, gate)) for x, gate in pairs]):
+                        divergence = self._divergence(*given)
+                found.append(tape.gradient(divergence, gates, unconnected_gradients="zero"))
+        return np.mean(found, axis=0)
 
     def __call__(self) -> float:
         return self.score(math.inf).full
@@ -106,6 +111,18 @@ class Comparison:
             return lambda: [float(self._traced(*batch)) for batch in batches]
         run = tf.function(lambda: devices.summed(own_values)[0][0], autograph=False)
         return lambda: run().numpy().tolist()
+
+
+def _gated(variable: Any, start: Any, gate: Any) -> Any:
+    """Return the variable's values. Their gradient becomes the gate's at once, and is not held."""
+    values, origin = map(tf.convert_to_tensor, (variable, start))
+
+    def slope(gradient: Any) -> Any:
+        return tf.cast(
+            tf.reduce_sum(tf.convert_to_tensor(gradient) * (values - origin)), tf.float32
+        )
+
+    return tf.custom_gradient(lambda _: (values, slope))(gate)
 
 
 def full_batches(job: Job, samples: Samples, size: int) -> Iterator[Batch]:

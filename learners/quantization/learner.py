@@ -35,6 +35,7 @@ from kerf.refit.gptq import Rounded
 from kerf.refit.importances import damage_by_kernel
 from kerf.refit.refitter import Fit, Purpose
 from kerf.refit.statistics import Statistics
+from kerf.utils.allocator import give_back
 from kerf.utils.arrays import Array
 
 _ENTROPY_MARGIN = 0.1
@@ -120,6 +121,7 @@ class UniformQuant(KernelLearner):
                 net = rotated(
                     smoothed(job, paths) if self.smooths else net, {k.path for k in dense}
                 )
+            give_back()
         # Folded, the original gives the same outputs in less time.
         teacher = net if job.teacher is job.net else job.teacher
         return job if net is job.net else replace(job, net=net, teacher=teacher)

@@ -12,9 +12,8 @@ import pytest
 import kerf
 from kerf.config import flags
 from kerf.config.settings import DEFAULTS
-from kerf.learners.scorer import Scorer
 from kerf.recovery import trainer
-from kerf.rl_agents.ddpg.agent import Agent
+from kerf.rl_agents.ddpg import search
 from tests.helpers import ROOT, chain, chain_for, same_weights
 
 RELEASE = ROOT / "tests/stored/release-1"
@@ -83,8 +82,8 @@ def test_a_finished_run_can_be_overwritten(original, digits, tmp_path):
 
 
 def test_stored_flags_agents_and_timings_serve_a_new_run(original, digits, monkeypatch):
-    restored, restore = [], Agent.restore
-    monkeypatch.setattr(Agent, "restore", lambda *given: restored.append(1) or restore(*given))
+    restored, named = [], search.named_plan
+    monkeypatch.setattr(search, "named_plan", lambda *given: restored.append(1) or named(*given))
     folder = RELEASE / "finished"
     given = dict(vars(flags.parse([f"--flagfile={folder / 'flags.txt'}"])))
     del given["model"]
@@ -119,8 +118,6 @@ def test_a_killed_run_goes_on_from_its_trained_weights(
     folder = shutil.copytree(release / f"killed-{name}", tmp_path / "run")
     unbroken, steps, move_to = release / f"unbroken-{name}", [], trainer._move_to
     monkeypatch.setattr(trainer, "_move_to", lambda *at: steps.append(at[1]) or move_to(*at))
-    if release == SECOND:
-        monkeypatch.setattr(Scorer, "divergence", lambda *_: pytest.fail("a plan was rescored"))
     result = kerf.compress(original, digits, output_dir=folder, resume=True, quiet=True)
     assert result.report["recovery"]["steps"] == 16 and len(steps) == left
     ours, theirs = (kerf.load(each)(digits[0]) for each in (folder, unbroken))

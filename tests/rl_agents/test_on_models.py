@@ -29,7 +29,7 @@ def test_a_score_allows_for_the_refit_and_its_shares_add_up(given, convnet, digi
     score = learner.divergence(choice).full
     plain = Comparison(job, learner.scorer.net, job.score_samples, learner.scoring_hooks())()
     shares = learner.shares(choice, [1.0] * len(choice))
-    assert 2 < shares.sum() / score < 8  # For a pure square, the two batches would give 4.
+    assert 0.5 < shares.sum() / score < 2  # They add up exactly only for a pure square.
     alone = learner.shares(
         tuple(2 * (unit == 1) for unit in range(len(choice))), [1.0] * len(choice)
     )
