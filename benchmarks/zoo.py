@@ -99,7 +99,6 @@ def main(name: str, out: str) -> None:
         keep_flops=0.7,
         finetune_steps=0,
         search=search,
-        ddpg_state="index",
         exports="keras,litert",
         output_dir=out,
         overwrite=True,

@@ -21,7 +21,8 @@ def promising(problem: Problem) -> list[Choice]:
     the refitted divergence better than either does.
     """
     best, helper = problem.best, problem.helper
-    near = [x for x in problem.trials.values() if x.divergence <= _HOPELESS * best.divergence]
+    limit = max(_HOPELESS * best.divergence, 0)  # Rounding can take a perfect score below zero.
+    near = [trial for trial in problem.trials.values() if trial.divergence <= limit]
     cheap = [trial for trial in near if trial.source.startswith(_CHEAP)]
     chosen = [best, *sorted(cheap, key=lambda trial: trial.divergence)[:1]]
     choices, guesses = np.array([x.choice for x in near]), np.array([x.divergence for x in near])
@@ -33,4 +34,4 @@ def promising(problem: Problem) -> list[Choice]:
         distances = moves.mean(axis=2).min(axis=1)
         worse = 1 + _PENALTY * np.maximum(1 - distances / _APART, 0)
         chosen.append(near[int(np.argmin(np.where(distances > 0, worse * guesses, np.inf)))])
-    return [*dict.fromkeys(trial.choice for trial in chosen)] if near else [best.choice]
+    return [*dict.fromkeys(trial.choice for trial in chosen)]

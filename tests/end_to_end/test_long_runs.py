@@ -18,7 +18,7 @@ from keras import layers
 
 import kerf
 from kerf.core.checkpoint import Checkpoint
-from kerf.learners.scorer import Scorer
+from kerf.learners.base import Planner
 from kerf.recovery import trainer
 from kerf.run.migration import migrate
 from tests.helpers import ROOT, quick, same_weights, zero_share
@@ -31,7 +31,7 @@ RUN["sparsity_schedule"] = "polynomial"
 def test_a_run_that_is_killed_again_and_again_ends_like_an_unbroken_one(files, tmp_path, learner):
     """`auto` carries its plan out as a chain of the other learners."""
     flags = [f"--learner={learner}", f"--model={files}/model.keras", f"--dataset={files}/data.npz"]
-    flags += ["--rollouts=8" if learner == "weight-sparse" else "--search=sensitivity"]
+    flags += ["--rollouts=8" if learner == "weight-sparse" else "--search=uniform"]
     flags += ["--sparsity_schedule=polynomial"] if learner == "weight-sparse" else []
     flags += ["--max_bytes=3300", "--deploy=packed"] if learner == "auto" else []
     flags += ["--finetune_steps=16", "--calibration_samples=64", "--exports=packed"]
@@ -72,7 +72,7 @@ def test_ctrl_c_gives_the_best_so_far_and_resuming_repeats_nothing(
     convnet, digits, tmp_path, monkeypatch, ctrl_c
 ):
     whole = quick(convnet, digits, **RUN)
-    scores = counted(monkeypatch, Scorer, "divergence", ctrl_c, at=2)
+    scores = counted(monkeypatch, Planner, "divergence", ctrl_c, at=2)
     steps = counted(monkeypatch, trainer, "_move_to", ctrl_c, at=20)
     monkeypatch.setattr("kerf.recovery.progress._COOL_DOWN", 0)
     first = quick(convnet, digits, output_dir=tmp_path, **RUN)
@@ -99,7 +99,7 @@ def test_ctrl_c_gives_the_best_so_far_and_resuming_repeats_nothing(
 
 def test_a_time_limit_shortens_the_search_and_the_schedule(convnet, digits, monkeypatch):
     """Time passes only in scores and steps here, a second in each."""
-    scores = counted(monkeypatch, Scorer, "divergence")
+    scores = counted(monkeypatch, Planner, "divergence")
     steps = counted(monkeypatch, trainer, "_move_to")
     ticks = itertools.count()
     monkeypatch.setattr(time, "perf_counter", lambda: len(scores) + len(steps) + next(ticks) / 1e4)

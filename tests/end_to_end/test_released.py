@@ -105,7 +105,7 @@ def test_a_stored_plan_applies(original, digits):
     ("release", "name", "left"),
     [
         (RELEASE, "weight-sparse", 6),
-        (RELEASE, "chain", 6),
+        (RELEASE, "chain", 16),  # Its search now ends at other widths, so it trains again.
         (RELEASE, "auto", 6),
         (RELEASE, "full-prec", 6),
         (SECOND, "mixed-quant", 6),
