@@ -90,15 +90,13 @@ def main(name: str, out: str) -> None:
     for norm in norms:
         norm.momentum = 0.0
     model(x[:8].astype(np.float32), training=True)
-    # Only ResNet-50 shows what the longest search costs.
-    search = "ddpg" if name == "ResNet50" else "uniform"
     kerf.compress(
         model,
         x,
         learner="channel-pruned",
         keep_flops=0.7,
         finetune_steps=0,
-        search=search,
+        search="uniform",
         exports="keras,litert",
         output_dir=out,
         overwrite=True,

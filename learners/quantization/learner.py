@@ -313,7 +313,8 @@ class UniformQuant(KernelLearner):
 
 def _is_dense(kernel: Kernel) -> bool:
     """A rotation would fill a pruned kernel's zeros, or break its constraint."""
-    return not kernel.variable.constraint and np.count_nonzero(kernel.variable) > 0.99 * kernel.size
+    nonzero = int(np.count_nonzero(kernel.variable))
+    return not kernel.variable.constraint and nonzero > 0.99 * kernel.size
 
 
 def _within_cells(found: Rounded) -> Array:

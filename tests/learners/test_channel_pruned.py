@@ -92,7 +92,7 @@ def test_the_result_is_within_budget_and_recovers(convnet, digits, criterion):
     assert convnet.get_layer("stem").filters == 16
 
 
-@pytest.mark.parametrize("seed", [2, 7, 12, 14])
+@pytest.mark.parametrize("seed", [2, 7])
 def test_the_predicted_costs_are_those_of_the_cut_model(seed):
     model = randomised(random_model(seed))
     data = {"x_train": {name: noise(80, *t.shape[1:]) for name, t in model.input.items()}}

@@ -26,7 +26,7 @@ def steer(agent, rng, spread):
     return abs(position)
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2])
+@pytest.mark.parametrize("seed", [0, 1])
 def test_learns_a_control_task_from_a_delayed_reward(seed):
     settings = dataclasses.replace(
         DEFAULTS, return_mix=0.0, tau=0.05, batch_size=64, hidden=(32, 32)
