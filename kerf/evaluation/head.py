@@ -10,7 +10,6 @@ import tensorflow as tf
 from kerf.evaluation.weighting import Weights
 from kerf.utils.arrays import Array
 
-"""In a smaller batch, the mean error holds too much of each sample's own to be taken out."""
 _SURE_LOGIT = 30.0
 """A rare class's logit may be this far from the usual ones, and be no more than a sure answer."""
 

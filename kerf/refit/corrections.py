@@ -20,7 +20,7 @@ from kerf.nets.speedups import in_float32
 from kerf.nets.tree import overridden
 from kerf.refit.offsets import find_offset
 from kerf.refit.padding import Padding
-from kerf.refit.rows import RowPicker
+from kerf.refit.rows import RowPicker, real_places
 from kerf.utils.arrays import Array, generator
 
 _FEWEST, _ENOUGH = 6, 32
@@ -62,9 +62,7 @@ class Corrections:
 
         def record(site: _Site, y: Any) -> Any:
             path, rows = site.kernel.path, np.asarray(y, np.float32).reshape(-1, y.shape[-1])
-            places, mask = np.arange(len(rows)), real(path, 0)
-            if mask is not None and not len(rows) % mask.size:
-                places = np.flatnonzero(np.repeat(mask, len(rows) // mask.size))
+            places = real_places(len(rows), real(path, 0))
             count = max(_ENOUGH * rows.shape[1] * site.mixes, _FOR_A_MEAN[1])
             places = np.sort(self._rng.permutation(places)[:count])
             samples, values = places * y.shape[0] // len(rows), rows[places]

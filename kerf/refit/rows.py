@@ -22,6 +22,13 @@ class Picked(NamedTuple):
     """This says which sample of the batch each row is from."""
 
 
+def real_places(count: int, real: Array | None) -> Array:
+    """Return the places of those of a batch's rows that are not padding."""
+    if real is None or count % real.size:
+        return np.arange(count)
+    return np.flatnonzero(np.repeat(real, count // real.size))
+
+
 class RowPicker:
     """This chooses and weighs one kernel's rows, from batches that are `share` of the samples."""
 
@@ -36,9 +43,7 @@ class RowPicker:
         chosen: list[Array] = []
 
         def choose(count: int) -> Array:
-            places = np.arange(count)
-            if real is not None and count % real.size == 0:
-                places = np.flatnonzero(np.repeat(real, count // real.size))
+            places = real_places(count, real)
             drawn = self._rng.choice(len(places), min(self._wanted, len(places)), replace=False)
             places = places[np.sort(drawn)]
             chosen.extend([places, places * x.shape[0] // max(count, 1)])

@@ -41,8 +41,10 @@ def compared(
     """`carry_out` takes a plan, and the name of a section of the checkpoint for it."""
     execution, plans = planner.execution, dict[Choice, Levels]()
     for choice in choices:
+        if len(plans) == most:
+            break
         if (levels := planner.within_rules(planner.levels_of(choice))) not in plans.values():
-            plans |= {choice: levels} if len(plans) < most else {}
+            plans[choice] = levels
     best, kept, found = choices[0], None, dict[Choice, float]()
     for number, (choice, levels) in enumerate(plans.items() if len(plans) > 1 else ()):
         if execution.devices.share(execution.clock.interrupted or time.perf_counter() > deadline):

@@ -25,6 +25,7 @@ from kerf.nets.kernels import Kernel, watching
 from kerf.nets.net import Net
 from kerf.nets.tree import hooked
 from kerf.refit.padding import Padding
+from kerf.refit.rows import real_places
 from kerf.targets.deployment import Deployment
 from kerf.utils.arrays import Array
 
@@ -111,8 +112,7 @@ def _candidates(
     def record(kernel: Kernel, x: Any) -> None:
         rows, counted = np.square(kernel.rows(x)[0]), real(kernel.path, calls[kernel.path])
         calls[kernel.path] += 1
-        if counted is not None and not len(rows) % counted.size:
-            rows = rows[np.repeat(counted.ravel(), len(rows) // counted.size)]
+        rows = rows[real_places(len(rows), counted)]
         squares[kernel.path] += (rows / (rows.max(axis=1, keepdims=True) + 1e-30)).sum(axis=0)
 
     for batch in islice(job.batches(job.calibration_samples), _BATCHES):

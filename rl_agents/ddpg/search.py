@@ -27,9 +27,9 @@ _GAIN = 0.02
 
 
 def ddpg(problem: Problem) -> None:
-    if (curves := starting_plans(problem)) is None:
+    if starting_plans(problem) is None:
         return
-    search = _Search(problem, curves)
+    search = _Search(problem)
     try:
         search.run()
     finally:  # A search that runs out of time has learned something too.
@@ -43,8 +43,8 @@ def adjusted_plan(problem: Problem, curves: Sequence[Array], actions: Array) -> 
 
 
 class _Search:
-    def __init__(self, problem: Problem, curves: list[Array]) -> None:
-        self._problem, self._curves, self._actions = problem, curves, np.full(len(curves), 0.5)
+    def __init__(self, problem: Problem) -> None:
+        self._problem, self._actions = problem, np.full(len(problem.curves), 0.5)
         self._best = problem.score("sensitivity", self._plan(self._actions), whole=True)
         self._baseline, self._scale = self._best.reward, 0.05
         self._waiting: list[tuple[str, Array]] = []
@@ -52,7 +52,7 @@ class _Search:
         self.agent = _resumed_agent(problem)
 
     def _plan(self, actions: Array) -> Choice:
-        return adjusted_plan(self._problem, self._curves, actions)
+        return adjusted_plan(self._problem, self._problem.curves, actions)
 
     def run(self) -> None:
         problem, earlier = self._problem, self._problem.experience
@@ -82,7 +82,7 @@ class _Search:
     def _look(self, trust: float) -> None:
         """See what each unit costs beside the others, and propose to go by that."""
         problem, choice = self._problem, self._best.choice
-        self._states = problem.helper.states(self._curves, choice, problem.in_context(choice))
+        self._states = problem.helper.states(problem.curves, choice, problem.in_context(choice))
         called_for = 0.5 + self._states[:, -1] / (2 * _REACH)
         self._waiting.append(("ddpg", self._actions + trust * (called_for - self._actions)))
 

@@ -156,7 +156,7 @@ def test_a_language_models_blocks_are_fitted_within_their_constraints(flags, mon
 @pytest.mark.parametrize(
     ("family", "flags"),
     [
-        ("gemma", {"average_bits": 5}),
+        ("gemma", {"average_bits": 5, "search": "ddpg", "rollouts": 12}),
         ("llama", {"learner": "channel-pruned,uniform-quant", "keep_flops": 0.6}),
         ("qwen", {"learner": "auto", "max_bytes": 150_000, "effort": 0.1}),
     ],
