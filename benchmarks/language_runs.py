@@ -56,6 +56,7 @@ def _at_4_bits(out: Path) -> Record:
     from kerf.learners.quantization.grids import Sharing
     from kerf.nets.hub.presets import load_preset
     from kerf.nets.kernels import find_kernels
+    from kerf.nets.language.rotation import rotated
     from kerf.nets.net import Net
     from kerf.targets.litert_lm import LiteRTLM
 
@@ -63,6 +64,7 @@ def _at_4_bits(out: Path) -> Record:
     net = target.exporter.opened(Net.around(model), [np.ones((1, 4), np.int32)] * 2)
     assert net is not None and net.origin is not None
     net, forms = replace(net, origin=replace(net.origin, preprocessor=preprocessor)), {}
+    net = rotated(net, [kernel.path for kernel in find_kernels(net)[0]])
     for kernel in find_kernels(net)[0]:
         sharing = Sharing.of(kernel.layout, "bucket", target.group_size(kernel, 4) or 0)
         values = kernel.variable.numpy().reshape(sharing.shape)

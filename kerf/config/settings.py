@@ -179,7 +179,7 @@ class Settings:
         choices=("ddpg", "uniform", "global", "sensitivity", "random", "tpe"))
     rollouts: int | None = option(
         None, SEARCH, int, "the number of plans that a search may score, probes included",
-        "Default: 16, and 6 for each unit, up to 200; fewer for heavy models.", within=_COUNT)
+        "Default: 16, and 8 for each unit, up to 200; fewer for heavy models.", within=_COUNT)
     score_samples: int | None = option(
         None, SEARCH, int, "the number of validation samples that score a plan",
         "Default: 256, fewer for heavy models.", within=_COUNT)

@@ -23,6 +23,8 @@ VERSION = 2
 FOLDER = "kerf-checkpoint"
 SCRATCH = ".kerf-unfinished-"
 """Temporary folders in a run folder begin so, and the next run there clears them away."""
+EARLIER_PLANS = "earlier-plans"
+"""Under this name a migration saves the plans that a finished search had scored, best first."""
 
 _JOURNAL = "journal.sqlite"
 _LONGEST = 999_000_000  # SQLite holds no longer value.

@@ -163,7 +163,8 @@ def _search(stage: StageReport) -> list[Markup]:
     if len(trials) < 2:
         return []
     scores = [trial["divergence"] for trial in trials]
-    baselines = {t["source"]: t["divergence"] for t in trials if t["source"] != stage["search"]}
+    own = (stage["search"], "swap")
+    baselines = {t["source"]: t["divergence"] for t in trials if t["source"] not in own}
     best = list(enumerate(accumulate(scores, min), 1))
     stairs = [best[0], *(p for (_, old), (x, y) in pairwise(best) for p in ((x, old), (x, y)))]
     return [

@@ -1,15 +1,17 @@
 """A checkpoint of version 1 becomes one of version 2."""
 
 import json
+import math
 import struct
 import zlib
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from kerf.config.flags import HEADER
-from kerf.core.checkpoint import Checkpoint
+from kerf.core.checkpoint import EARLIER_PLANS, Checkpoint
 from kerf.utils.bundles import unpack
 
 _RECORD = struct.Struct("<IQI")
@@ -21,16 +23,25 @@ _MERGED = ("opened", "levels2")
 def migrate(folder: Path) -> None:
     """Add the new files. This can be done again, until checkpoint.json has the new version.
 
-    The first release searched among other levels, so its search starts again.
+    Its scores are of another kind, so a search starts again, unless training had begun. Those
+    weights fit only the plan that won, and the search is then given the old plans, best first.
     """
-    checkpoint = Checkpoint(folder)
-    if not (folder / "flags.txt").read_text("utf-8").startswith(f"{HEADER}1"):
-        for name, content in _records(folder / "journal"):
-            key = json.loads(name)
-            while isinstance(key, list) and key[0] in _MERGED:
-                key = key[1]
-            if '["solve"' not in name and '["refit"' not in name:
-                checkpoint.remember(key, partial(unpack, content), always=True)
+    checkpoint, scores = Checkpoint(folder), defaultdict[str, list[tuple[float, Any]]](list)
+    is_first_release = (folder / "flags.txt").read_text("utf-8").startswith(f"{HEADER}1")
+    for name, content in _records(folder / "journal"):
+        key = json.loads(name)
+        while isinstance(key, list) and key[0] in _MERGED:
+            key = key[1]
+        if '["score"' in name:
+            section = ""
+            while key[0] != "score":
+                section, key = section + f"{key[0]}-" * (key[0] not in _MERGED), key[1]
+            if math.isfinite(full := unpack(content)[1]):
+                scores[section].append((full, key[1][0]))
+        elif not (is_first_release or '["solve"' in name or '["refit"' in name):
+            checkpoint.remember(key, partial(unpack, content), always=True)
+    for section, found in scores.items() if any(folder.glob("*.state")) else ():
+        checkpoint.save(section + EARLIER_PLANS, [choice for _, choice in sorted(found)])
     for path in folder.glob("*.state"):
         for name, content in _records(path):
             for section in _MERGED:

@@ -5,7 +5,10 @@ import time
 from collections.abc import Callable
 from functools import cache, partial
 
+import numpy as np
+
 from kerf.config.settings import Settings
+from kerf.core.checkpoint import EARLIER_PLANS
 from kerf.core.space import Choice, Score
 from kerf.evaluation.job import Job
 from kerf.learners.base import Planner
@@ -36,7 +39,7 @@ def default_rollouts(planner: Planner) -> int:
     most, units = affordable_passes(planner.job), len(planner.units)
     if units > _TOO_MANY * most:
         return most // 2
-    usual = round(planner.job.options.effort * (6 * units + 16))
+    usual = round(planner.job.options.effort * (8 * units + 16))
     return max(min(most, usual), units + SPARE + min(most, usual) // 4)
 
 
@@ -107,9 +110,21 @@ def search(
         experience,
     )
     try:
-        method(problem)
+        if budget is None and (earlier := _earlier_winner(planner)):
+            problem.score("earlier release", earlier, whole=True)
+        else:
+            method(problem)
     except _OutOfTime:
         clock.shorten("search")
     devices.share(None)
     trials = [x._replace(choice=narrowed.outer(x.choice)) for x in problem.trials.values()]
     return [*map(tuple, devices.share([*map(narrowed.outer, promising(problem))]))], trials
+
+
+def _earlier_winner(planner: Planner) -> Choice | None:
+    """Return the plan that a migrated run's trained weights belong to, if it still is one."""
+    space, plans = planner.space, planner.execution.checkpoint.load(EARLIER_PLANS) or ()
+    known = (x for x in map(np.array, plans) if x.shape == space.harshest.shape)
+    return next(
+        (tuple(x.tolist()) for x in known if all(x <= space.harshest) and space.fits(x)), None
+    )

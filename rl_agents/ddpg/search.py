@@ -1,4 +1,7 @@
-"""The agent adjusts each unit's measured sensitivity, and a solver makes the plan from those."""
+"""The agent adjusts each unit's measured sensitivity, and a solver makes the plan from those.
+
+That moves all units at once, and finds the right region. Swaps then refine the best plan.
+"""
 
 from collections.abc import Sequence
 
@@ -12,6 +15,7 @@ from kerf.rl_agents.ddpg.agent import Agent
 from kerf.rl_agents.migration import named_plan
 from kerf.rl_agents.problem import Problem, Trial
 from kerf.rl_agents.rl_helper import STATE_SIZE
+from kerf.rl_agents.swaps import swapped
 from kerf.utils.arrays import Array, generator
 
 _REACH = 2.0
@@ -50,6 +54,10 @@ class _Search:
         self._waiting: list[tuple[str, Array]] = []
         """These actions are tried before any more are drawn. Each comes with its source."""
         self.agent = _resumed_agent(problem)
+        # A swap changes a few units, so it takes about as many roll-outs as there are units.
+        half = (problem.rollouts - problem.spent) / 2
+        self._end = problem.rollouts - half * (half >= len(self._actions))
+        """The agent proposes until this many roll-outs are spent."""
 
     def _plan(self, actions: Array) -> Choice:
         return adjusted_plan(self._problem, self._problem.curves, actions)
@@ -63,38 +71,46 @@ class _Search:
         self._remember(self._actions, self._best)
         if earlier.actor:
             self._waiting.append(("saved agent", self.agent.act(self._states)[:, 0]))
-        record, record_at = self._best.divergence, 0
+        record, record_at = problem.best.divergence, 0
         for rollout, _ in enumerate(problem.attempts()):
             if rollout - record_at >= problem.options.ddpg_patience:
                 return
-            if (proposed := self._proposal(rollout)) is None:
-                return
-            source, actions, choice = proposed
-            self._remember(actions, trial := problem.score(source, choice))
-            if trial.divergence < self._best.divergence and not trial.dropped:
-                self._actions, self._best = actions, trial
-            if self._best.divergence < (1 - _GAIN) * record:
-                record, record_at = self._best.divergence, rollout
-                if problem.spent + 2 <= problem.rollouts:
-                    self._look(trust=0.5)
-            self._learn(trial)
+            if proposed := self._proposal(rollout):
+                self._try(*proposed)
+            else:
+                rng = generator(problem.options.seed, "swap", rollout)
+                problem.score("swap", swapped(problem.helper, problem.best.choice, rng))
+            if problem.best.divergence < (1 - _GAIN) * record:
+                record, record_at = problem.best.divergence, rollout
+
+    def _try(self, source: str, actions: Array, choice: Choice) -> None:
+        self._remember(actions, trial := self._problem.score(source, choice))
+        if trial.divergence < self._best.divergence and not trial.dropped:
+            self._actions, self._best = actions, trial
+        has_gained = self._best.divergence < (1 - _GAIN) * self._seen
+        if has_gained and self._problem.spent + 2 <= self._end:
+            self._look(trust=0.5)
+        self._learn(trial)
 
     def _look(self, trust: float) -> None:
         """See what each unit costs beside the others, and propose to go by that."""
         problem, choice = self._problem, self._best.choice
         self._states = problem.helper.states(problem.curves, choice, problem.in_context(choice))
+        self._seen = self._best.divergence
         called_for = 0.5 + self._states[:, -1] / (2 * _REACH)
         self._waiting.append(("ddpg", self._actions + trust * (called_for - self._actions)))
 
     def _proposal(self, rollout: int) -> tuple[str, Array, Choice] | None:
-        """Return a new plan with its source and its actions, or None if all draws are known."""
+        """Return a new plan with its source and its actions, or None once the agent is done."""
         problem, options, agent = self._problem, self._problem.options, self.agent
+        if problem.spent >= self._end:
+            return None
         while self._waiting:
             source, actions = self._waiting.pop()
             if (choice := self._plan(actions := actions.clip(0, 1))) not in problem.trials:
                 return source, actions, choice
         rng = generator(options.seed, "rollout", rollout)
-        fade = 0.3 ** (problem.spent / problem.rollouts)
+        fade = 0.3 ** (problem.spent / self._end)
         agent.perturb(fade * options.ddpg_parameter_noise)
         # The actor can't tell units with like states apart, and the best actions so far can.
         centre = (agent.act(self._states)[:, 0] + self._actions) / 2
@@ -105,6 +121,7 @@ class _Search:
             actions = drawn[np.argmax(values.reshape(_CANDIDATES, -1).mean(axis=1))]
             if (choice := self._plan(actions)) not in problem.trials:
                 return "ddpg", actions, choice
+        self._end = 0  # All its draws are known.
         return None
 
     def _remember(self, actions: Array, trial: Trial) -> None:

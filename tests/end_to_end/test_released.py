@@ -105,7 +105,7 @@ def test_a_stored_plan_applies(original, digits):
     ("release", "name", "left"),
     [
         (RELEASE, "weight-sparse", 6),
-        (RELEASE, "chain", 16),  # Its search now ends at other widths, so it trains again.
+        (RELEASE, "chain", 6),
         (RELEASE, "auto", 6),
         (RELEASE, "full-prec", 6),
         (SECOND, "mixed-quant", 6),
@@ -120,6 +120,8 @@ def test_a_killed_run_goes_on_from_its_trained_weights(
     monkeypatch.setattr(trainer, "_move_to", lambda *at: steps.append(at[1]) or move_to(*at))
     result = kerf.compress(original, digits, output_dir=folder, resume=True, quiet=True)
     assert result.report["recovery"]["steps"] == 16 and len(steps) == left
+    ours, theirs = (json.loads((x / "plan.json").read_text())["stages"] for x in (folder, unbroken))
+    assert [stage["levels"] for stage in ours] == [stage["levels"] for stage in theirs]
     ours, theirs = (kerf.load(each)(digits[0]) for each in (folder, unbroken))
     assert np.mean(np.argmax(ours, axis=1) == np.argmax(theirs, axis=1)) > 0.9
 

@@ -1,6 +1,7 @@
 import dataclasses
 import itertools
 from functools import partial
+from itertools import groupby
 
 import numpy as np
 import pytest
@@ -129,6 +130,14 @@ def test_searches_share_their_starts_and_improve_on_them_within_their_roll_outs(
 def test_the_agent_keeps_the_solvers_plan_where_damages_add_up_and_passes_it_elsewhere():
     assert found("ddpg", 0, rollouts=36) <= 1.01 * found("sensitivity", 0)
     assert found("ddpg", 300, rollouts=36) < 0.7 * found("sensitivity", 300)
+
+
+def test_swaps_follow_the_agent_only_where_there_is_a_roll_out_for_each_unit():
+    def sources(rollouts):
+        SEARCHES["ddpg"](problem := problem_with(300, rollouts))
+        return [name for name, _ in groupby(trial.source for trial in problem.trials.values())]
+
+    assert sources(60)[-2:] == ["ddpg", "swap"] and sources(18)[-1] == "ddpg"
 
 
 def test_the_agent_stops_once_it_stalls():
