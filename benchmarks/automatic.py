@@ -1,9 +1,7 @@
-"""`auto` stands beside Kerf's own best chain, and tfmot's."""
-
-from functools import partial
+"""`auto` stands beside Kerf's own best chain."""
 
 from benchmarks.harness import Bench, Record, of_file
-from benchmarks.subjects import STEPS, peer_figures, resnet
+from benchmarks.subjects import resnet
 from benchmarks.tables import ACCURACY, BYTES, SECONDS, Row, Table, TableColumn
 
 _PACKED: Record = {"deploy": "packed", "exports": "packed", "max_bytes": 20_000}
@@ -33,10 +31,6 @@ def _best_chain(bench: Bench) -> Record:
     return of_file(runs, "packed") | {"settings": f"`{settings}`"}
 
 
-def _tfmot(sparsity: float, bench: Bench) -> Record:
-    return peer_figures(bench, "tfmot_chain", [sparsity, STEPS])
-
-
 TABLES = [
     Table(
         "auto",
@@ -51,12 +45,6 @@ TABLES = [
         [
             Row("packed", "`auto`, a `model.kerf` of 20 KB", _auto),
             Row("chain", "Kerf's best chain, the same", _best_chain),
-            Row(
-                "tfmot-50", "tfmot's chain, 50% sparse, 1,400 steps, gzipped", partial(_tfmot, 0.5)
-            ),
-            Row(
-                "tfmot-75", "tfmot's chain, 75% sparse, 1,400 steps, gzipped", partial(_tfmot, 0.75)
-            ),
         ],
     )
 ]

@@ -1,36 +1,19 @@
-"""This table shows the architectures that `channel-pruned` takes."""
+"""This table compares the ways of choosing which channels go."""
 
 from functools import partial
 
-from benchmarks.harness import Bench, Record, cost
-from benchmarks.tables import PEAK, SECONDS, Row, Table, TableColumn
-from benchmarks.zoo import APPLICATIONS, OTHERS
+from benchmarks.harness import Bench, Record, of_file
+from benchmarks.subjects import resnet
+from benchmarks.tables import ACCURACY, SECONDS, Row, Table
+
+_FLAGS = {"learner": "channel-pruned", "search": "uniform", "finetune_steps": 0}
 
 
-def _covered(name: str, bench: Bench) -> Record:
-    run = bench.module(f"coverage-{name}", "zoo", name)
-    flops = run["after"]["flops"] / run["before"]["flops"]
-    return {"groups": len(run["stages"][0]["units"]), "flops": flops, **cost([run])}
+def _pruned(criterion: str, bench: Bench) -> Record:
+    flags = resnet(8, bench) | _FLAGS | {"channel_criterion": criterion}
+    return of_file(bench.over_seeds(f"criterion-{criterion}", flags), "litert")
 
 
-TABLES = [
-    Table(
-        "coverage",
-        "benchmarks",
-        "Model",
-        {
-            "groups": TableColumn("Groups"),
-            "flops": TableColumn("FLOPs left", ".3f"),
-            "seconds": SECONDS,
-            "peak_gb": PEAK,
-        },
-        [
-            Row(
-                name.lower(),
-                f"{name}, {APPLICATIONS[name]} px" if name in APPLICATIONS else name,
-                partial(_covered, name),
-            )
-            for name in (*APPLICATIONS, *OTHERS)
-        ],
-    ),
-]
+_ROWS = [Row(x, f"`{x}`", partial(_pruned, x)) for x in ("reconstruction", "lasso", "l1")]
+_COLUMNS = {"accuracy": ACCURACY, "seconds": SECONDS}
+TABLES = [Table("criteria", "benchmarks", "ResNet-8, half the FLOPs", _COLUMNS, _ROWS)]

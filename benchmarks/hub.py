@@ -23,12 +23,10 @@ _RUNS: dict[str, tuple[str, Record]] = {
     "gpt2-4": ("4 bits in groups of 64", _QUANTIZE | {"weight_bits": 4, "granularity": "bucket"}),
     "peer-gpt2-keras_gptq": ("Keras's GPTQ, the same groups, in memory", {}),
     "gpt2-sparse": ("50% sparse, as `serving/`", _SPARSE | {"sparsity": 0.5, "exports": "serving"}),
-    "minilm-auto": ("`auto --max_bytes 12MB`", _AUTO | {"max_bytes": "12MB"}),
 }
 _TITLES = {
     "distilbert": "DistilBERT, SST-2 accuracy",
     "gpt2": "GPT-2, WikiText-2 perplexity",
-    "minilm": "MiniLM-L6, STS-B Spearman",
 }
 
 
@@ -42,18 +40,14 @@ def _run(name: str, bench: Bench) -> Record:
 def _original(name: str, bench: Bench) -> Record:
     """Every run of Kerf also measures the original, and its float file."""
     run = _run(name, bench)
-    metric = run.get("spearman_before", run["before"]["metric"])
     size = run["files"]["litert"]["bytes_before"]
-    return {"metric": _scale(name) * metric, "mb": size / 1e6, "time": 1.0}
+    return {"metric": _scale(name) * run["before"]["metric"], "mb": size / 1e6, "time": 1.0}
 
 
 def _compressed(name: str, bench: Bench) -> Record:
     run = _run(name, bench)
     (file,) = run["files"].values()
-    found = {
-        "metric": _scale(name) * run.get("spearman", file["metric"]),
-        "mb": file["bytes"] / 1e6,
-    }
+    found = {"metric": _scale(name) * file["metric"], "mb": file["bytes"] / 1e6}
     if "latency_ms" in file:
         found["time"] = file["latency_ms"] / file["latency_ms_before"]
     if "run_gb" in run:

@@ -11,7 +11,6 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -21,7 +20,6 @@ from kerf.cli import configure_process
 PRESETS = {
     "distilbert": "hf://distilbert/distilbert-base-uncased-finetuned-sst-2-english",
     "gpt2": "hf://openai-community/gpt2",
-    "minilm": "hf://sentence-transformers/all-MiniLM-L6-v2",
     "mobilenet": "hf://timm/mobilenetv3_small_100.lamb_in1k",
     "efficientnet": "hf://timm/efficientnet_b0.ra_in1k",
     "resnet18": "hf://timm/resnet18.a1_in1k",
@@ -46,11 +44,6 @@ def _wikitext(data: Path, scratch: Path) -> Record:
     return {"data": {"train": data / "wikitext2/wiki.valid.raw", "test": scratch / "test.txt"}}
 
 
-def _sentences(data: Path, _: Path) -> Record:
-    rows = rows_of(data / "stsb/train.csv")
-    return {"data": np.array(sorted({sentence for row in rows for sentence in row[:2]}))}
-
-
 def _photos(data: Path, _: Path) -> Record:
     from PIL import Image
 
@@ -64,39 +57,10 @@ def _photos(data: Path, _: Path) -> Record:
 DATA: dict[str, Callable[[Path, Path], Record]] = {
     "distilbert": _sst2,
     "gpt2": _wikitext,
-    "minilm": _sentences,
     "mobilenet": _photos,
     "efficientnet": _photos,
     "resnet18": _photos,
 }
-
-
-def _spearman(embed: Callable[[dict[str, Any]], Any], preprocessor: Any, data: Path) -> float:
-    """Return the rank correlation of the cosines with STS-B's scores, on its dev set."""
-    from scipy.stats import spearmanr
-
-    first, second, scores = zip(*rows_of(data / "stsb/dev.csv"), strict=True)
-    tokens = {name: np.asarray(x, np.int32) for name, x in preprocessor([*first, *second]).items()}
-    lengths = tokens["padding_mask"].sum(axis=1)
-    vectors: dict[int, Any] = {}
-    for length in np.unique(lengths):
-        rows = np.flatnonzero(lengths == length)
-        batch = {name: values[rows, :length] for name, values in tokens.items()}
-        vectors |= dict(zip(rows, np.asarray(embed(batch)), strict=True))
-    ours, theirs = np.split(np.stack([vectors[row] for row in range(len(lengths))]), 2)
-    norms = np.linalg.norm(ours, axis=1) * np.linalg.norm(theirs, axis=1)
-    return float(spearmanr((ours * theirs).sum(axis=1) / norms, np.array(scores, float))[0])
-
-
-def _similarities(out: Path, data: Path) -> Record:
-    from ai_edge_litert.interpreter import Interpreter
-
-    from kerf.nets.hub.presets import load_preset
-
-    model, preprocessor = load_preset(PRESETS["minilm"], allow_code=False)
-    runner = Interpreter(str(out / "model.tflite"), num_threads=2).get_signature_runner()
-    after = _spearman(lambda x: next(iter(runner(**x).values())), preprocessor, data)
-    return {"spearman_before": _spearman(model, preprocessor, data), "spearman": after}
 
 
 def main(flags: Record, case: str, data: Path, out: Path) -> Record:
@@ -109,7 +73,7 @@ def main(flags: Record, case: str, data: Path, out: Path) -> Record:
         report: Record = dict(kerf.compress(PRESETS[case], **given, **flags).report)
     report["run_seconds"], report["cpu_seconds"] = time.perf_counter() - start, time.process_time()
     report["run_gb"] = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e9
-    return report | (_similarities(out / "run", data) if case == "minilm" else {})
+    return report
 
 
 if __name__ == "__main__":

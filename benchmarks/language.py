@@ -34,9 +34,8 @@ def _peer(name: str, bench: Bench) -> Record:
 
 
 def _peer_speed(bench: Bench) -> Record:
-    _peers(bench)
-    path = bench.results / "language-peer/Q4_0.gguf"
-    return {"kind": "Q4_0", "megabytes": path.stat().st_size / 1e6} | speeds(path)
+    run = bench.module("language-peer-4", "llama_cpp", "speed", bench.given("data"))
+    return {key: run[key] for key in ("kind", "megabytes", "prefill", "decode")}
 
 
 def _recorded(row: str) -> Record:

@@ -1,8 +1,9 @@
 """llama.cpp quantizes SmolLM2-135M, with an importance matrix from WikiText-2's `valid`.
 
-Usage: python -m benchmarks.llama_cpp tokens|files DATA_FOLDER OUT_FOLDER
+Usage: python -m benchmarks.llama_cpp tokens|speed|files DATA_FOLDER OUT_FOLDER
 
 Its programs must be on the PATH. `tokens` only writes the test's windows, for Kerf's side.
+`speed` times a file of 4 bits, whose values don't matter.
 """
 
 import bisect
@@ -89,6 +90,9 @@ def main(task: str, data: Path, out: Path) -> Record:
     np.save(out / "windows.npy", np.reshape(tokens[: WINDOWS * WINDOW], (WINDOWS, WINDOW)))
     if task == "tokens":
         return {}
+    if task == "speed":
+        _run("quantize", floats, path := out / "Q4_0.gguf", "Q4_0", THREADS)
+        return {"kind": "Q4_0", "megabytes": path.stat().st_size / 1e6} | speeds(path)
     common = ("-t", THREADS, "-c", WINDOW, "-b", WINDOW, "--no-escape")
     given = ("-f", data / "wikitext2/wiki.valid.raw", "--chunks", 20, "--no-ppl", "-o", matrix)
     _run("imatrix", "-m", floats, *given, *common)

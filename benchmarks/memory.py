@@ -1,9 +1,8 @@
-"""This suite sets memory against the amount of data, and against the calls in one process.
+"""This suite sets memory against the amount of data.
 
-Usage: python -m benchmarks.memory npz|stream|calls COUNT OUT_FOLDER
+Usage: python -m benchmarks.memory npz|stream COUNT OUT_FOLDER
 """
 
-import gc
 import json
 import sys
 import zipfile
@@ -19,7 +18,6 @@ from benchmarks.tables import Row, Table, TableColumn
 _SHAPE = (32, 32, 3)
 _LOT = 100
 _COUNTS = (10_000, 100_000)
-_CALLS = 20
 
 
 def _peaks(kind: str, bench: Bench) -> Record:
@@ -27,23 +25,18 @@ def _peaks(kind: str, bench: Bench) -> Record:
     return {"few": few["peak_gb"], "many": many["peak_gb"]}
 
 
-def _resident(bench: Bench) -> Record:
-    sizes = bench.module("memory-calls", "memory", "calls", _CALLS)["resident_gb"]
-    return {"few": sizes[_CALLS // 4 - 1], "many": sizes[-1]}
-
-
 TABLES = [
     Table(
         "memory",
         "benchmarks",
-        "Memory",
-        {"few": TableColumn("GB, first", ".2f"), "many": TableColumn("GB, second", ".2f")},
+        "Peak GB",
+        {
+            key: TableColumn(f"{n:,} images", ".2f")
+            for key, n in zip(("few", "many"), _COUNTS, strict=True)
+        },
         [
-            Row(
-                "npz", "Peak, from a `.npz` of 10,000 and of 100,000 images", partial(_peaks, "npz")
-            ),
-            Row("stream", "The same from a `tf.data.Dataset`", partial(_peaks, "stream")),
-            Row("calls", "Resident, after 5 and after 20 calls in one process", _resident),
+            Row("npz", "From a `.npz`", partial(_peaks, "npz")),
+            Row("stream", "From a `tf.data.Dataset`", partial(_peaks, "stream")),
         ],
     )
 ]
@@ -78,21 +71,16 @@ def main(kind: str, count: int, out: Path) -> None:
     model = keras.Sequential(
         [keras.Input(_SHAPE), *stack, keras.layers.Flatten(), keras.layers.Dense(10)]
     )
-    data = _lot(0)
     if kind == "npz":
-        data = _write_npz(out / "data.npz", count)
-    elif kind == "stream":
+        data: Any = _write_npz(out / "data.npz", count)
+    else:
         spec = tf.TensorSpec((_LOT, *_SHAPE))
         data = tf.data.Dataset.from_generator(
             lambda: map(_lot, range(count // _LOT)), output_signature=spec
         )
-    resident = []
-    for _ in range(count if kind == "calls" else 1):
-        kerf.compress(model, data, learner="channel-pruned", rollouts=10, finetune_steps=20)
-        gc.collect()
-        resident.append(int(Path("/proc/self/statm").read_text().split()[1]) * 4096 / 1e9)
+    result = kerf.compress(model, data, learner="channel-pruned", rollouts=10, finetune_steps=20)
     (out / "data.npz").unlink(missing_ok=True)
-    (out / "report.json").write_text(json.dumps({"resident_gb": resident}))
+    (out / "report.json").write_text(json.dumps(result.report))
 
 
 if __name__ == "__main__":

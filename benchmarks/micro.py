@@ -30,7 +30,9 @@ def _figures(runs: list[Record], target: str) -> Record:
 
 def _reference(target: str, bench: Bench) -> Record:
     run = bench.module("micro-reference", "micro_peers", "reference", bench.given("models"))
-    return _figures([run], target)
+    file = bench.given("models") / "resnet8_cifar10_int8.tflite"
+    tested = bench.module("micro-reference-test", "litert_files", file, bench.given("cifar10"))
+    return _figures([run], target) | {"accuracy": 100 * tested["accuracy"]}
 
 
 def _resnet8(name: str, target: str, **flags: object) -> Row:
@@ -87,7 +89,6 @@ TABLES = [
             Row("stock-keywords", "**A keyword net**, by the stock converter", _stock_keywords),
             Row("keywords", "Half of its bytes and 0.7 of its RAM", _smaller_keywords),
             Row("npu", "**Ethos-U55**: MLPerf Tiny's ResNet-8", partial(_reference, "ethos-u")),
-            _resnet8("flash", "ethos-u", max_bytes="28KiB"),
             _resnet8("cycles", "ethos-u", keep_latency=0.78),
         ],
     ),

@@ -12,34 +12,45 @@ def _figure(path: str) -> float:
     return mean(TABLES[table].records()[row]["figures"][column])
 
 
-def _change(row: str, original: str, column: str, form: str, divisor: int = 1) -> str:
-    after, before = (_figure(f"{each}/{column}") / divisor for each in (row, original))
-    return f"{before:{form}} to {after:{form}}"
+def _cell(row: str, result: str, time: str = "") -> str:
+    """Fill the forms in with the row's figures, by their keys. Sizes are in bytes, KB and MB."""
+    table, name = row.split("/")
+    given = TABLES[table].records()[name]["figures"].items()
+    figures = {key: mean(value) for key, value in given if not isinstance(value, str)}
+    for key in figures.keys() & {"bytes", "ram"}:
+        figures |= {f"{key}_kb": figures[key] / 1e3, f"{key}_mb": figures[key] / 1e6}
+    return f"{result}{f' ({time})' if time else ''}".format(**figures)
 
 
 def _headlines() -> str:
-    server, bert, board = "serving/resnet20-5-litert", "hub/distilbert-auto", "micro/resnet8"
+    seconds, minutes = "{seconds:.0f} s", "{minutes:.1f} min"
+    server = "{ms_1:.2f} ms for one image; accuracy {accuracy:.1f}"
+    phone = "{bytes_mb:.1f} MB; top-1 {accuracy:.1f}; {time:.2f} of the float time"
+    board = "{bytes_kb:.0f} KB of flash and {ram_kb:.0f} KB of RAM; accuracy {accuracy:.1f}"
+    language = "{megabytes:.0f} MB; perplexity up {rise:.1f}%"
     rows = [
         [
-            "[A server](docs/serving.md#measurements)",
-            "ResNet-20 at 8 bits, for TF-Serving's LiteRT mode",
-            f"{_change(server, 'serving/resnet20-0-stock', 'ms_1', '.2f')} ms for one image",
+            "[A server](docs/serving.md#measurements): ResNet-20, in TF-Serving's LiteRT mode",
+            _cell("server/litert", server, seconds),
+            "`model.export`: " + _cell("server/stock", server, seconds),
         ],
         [
-            "[A transformer](docs/pretrained.md#measurements)",
-            "DistilBERT on SST-2, with no fine-tuning",
-            f"{_change(bert, 'hub/distilbert', 'mb', '.0f')} MB, in {_figure(bert + '/time'):.2f} "
-            f"of the time; accuracy {_change(bert, 'hub/distilbert', 'metric', '.1f')}",
+            "[A phone](docs/phones.md#measurements): MobileNetV3-small at 8 bits",
+            _cell("phones/mobilenet-8", phone, minutes),
+            "The stock converter: " + _cell("phones/mobilenet-dynamic", phone, minutes),
         ],
         [
-            "[A microcontroller](docs/microcontrollers.md#measurements)",
-            "MLPerf Tiny's ResNet-8, in TFLite Micro",
-            f"{_change(board, 'micro/reference', 'bytes', '.0f', 1000)} KB of flash and "
-            f"{_change(board, 'micro/reference', 'ram', '.0f', 1000)} KB of RAM, at an accuracy of "
-            f"{_figure(board + '/accuracy'):.1f}",
+            "[A microcontroller](docs/microcontrollers.md#measurements): ResNet-8",
+            _cell("micro/resnet8", board, minutes),
+            "MLPerf Tiny's own file: " + _cell("micro/reference", board),
+        ],
+        [
+            "[A language model](docs/generating.md#measurements): SmolLM2-135M",
+            _cell("language/usual", language, minutes),
+            "llama.cpp's `Q4_K_M`: " + _cell("language/peer-usual", language),
         ],
     ]
-    return markdown(["For", "Model", "Result"], rows)
+    return markdown(["For", "Kerf, and the time that it took", "Without Kerf"], rows)
 
 
 def _against_peers() -> str:

@@ -6,6 +6,7 @@ Usage: python -m benchmarks.serving FLAGS_AS_JSON OUT_FOLDER. The flags hold `fo
 
 import json
 import os
+import statistics
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -18,7 +19,7 @@ import numpy as np
 
 from benchmarks.harness import Bench, Record
 from benchmarks.subjects import resnet
-from benchmarks.tables import Row, Table, TableColumn
+from benchmarks.tables import ACCURACY, SECONDS, Row, Table, TableColumn
 from kerf.utils.arrays import Array
 from kerf.utils.files import size_on_disk
 
@@ -39,7 +40,7 @@ _RUNS: dict[str, Record] = {
     },
 }
 _FOR_DENSE_LAYERS = ("low rank, half the weights", "90% in blocks, 8 bits")
-_MODELS = {"Dense": list(_RUNS), "ResNet-20": list(_RUNS), "ResNet-56": list(_RUNS)[:2]}
+_MODELS = ("Dense", "ResNet-20")
 _QUICKLY: Record = {"search": "uniform", "finetune_steps": 0, "calibration_samples": 64}
 """Bytes and time don't depend on how well the weights are fitted."""
 _SAMPLES = 256
@@ -50,7 +51,7 @@ def _forms(model: str) -> list[tuple[int, str, str]]:
     """Return each run of the model with its number, once for each of its forms."""
     return [
         (number, run, form)
-        for number, run in enumerate(_MODELS[model])
+        for number, run in enumerate(_RUNS)
         if model == "Dense" or run not in _FOR_DENSE_LAYERS
         for form in _RUNS[run].get("forms", ["portable" if number else _STOCK])
     ]
@@ -59,7 +60,7 @@ def _forms(model: str) -> list[tuple[int, str, str]]:
 def _timed(bench: Bench, model: str) -> dict[str, Record]:
     """Write each run's forms, and then time them all in one process."""
     name, folders, parameters = _short(model), dict[str, Path](), 0
-    source = {} if model == "Dense" else resnet(int(model[-2:]), bench)
+    source = {} if model == "Dense" else resnet(20, bench)
     for number, run, form in _forms(model):
         flags = {"forms": [form], **_RUNS[run], **source}
         parameters = bench.module(own := f"serving-{name}-{number}", "serving", flags)["parameters"]
@@ -76,11 +77,48 @@ def _figures(model: str, name: str, bench: Bench) -> Record:
     return figures | {"resident_mb": (found["resident"] or 0) / 1e6}
 
 
+def _whole_command(form: str, bench: Bench) -> Record:
+    """Each seed's folder is timed beside the stock one."""
+    flags = resnet(20, bench) | {"learner": "uniform-quant", "serving_runtime": "litert"}
+    runs = bench.over_seeds("server", flags)
+    stock = bench.module("server-stock", "serving", resnet(20, bench) | {"forms": [_STOCK]})
+    folders = {str(seed): bench.results / f"server-seed{seed}" for seed in bench.seeds}
+    given = {"folders": folders | {_STOCK: bench.results / "server-stock" / _STOCK}}
+    timed = bench.module("server-times", "serving", given | {"parameters": stock["parameters"]})
+    if form == _STOCK:
+        names, seconds = [_STOCK], stock["export_seconds"]
+        accuracy = 100 * runs[0]["before"]["metric"]
+    else:
+        names, seconds = [*folders], [run["wall_seconds"] for run in runs]
+        accuracy = [100 * run["files"]["serving"]["metric"] for run in runs]
+    times = {f"ms_{n}": [timed["forms"][x]["ms"][i] for x in names] for i, n in enumerate(_ROWS)}
+    return {"accuracy": accuracy, "seconds": seconds} | times
+
+
 def _short(model: str) -> str:
     return model.lower().replace("-", "")
 
 
 TABLES = [
+    Table(
+        "server",
+        "serving",
+        "ResNet-20",
+        {
+            "accuracy": ACCURACY,
+            "ms_1": TableColumn("ms, 1 image", ".2f", statistics.mean),
+            "ms_64": TableColumn("ms, 64 images", ".1f", statistics.mean),
+            "seconds": SECONDS,
+        },
+        [
+            Row(_STOCK, "Stock `model.export`", partial(_whole_command, _STOCK)),
+            Row(
+                "litert",
+                "`--learner uniform-quant --serving_runtime litert`",
+                partial(_whole_command, "litert"),
+            ),
+        ],
+    ),
     Table(
         "serving",
         "serving",
@@ -103,7 +141,7 @@ TABLES = [
             for model in _MODELS
             for number, run, form in _forms(model)
         ],
-    )
+    ),
 ]
 
 
@@ -132,6 +170,7 @@ def _write(flags: Record, out: Path) -> Record:
         given = UserObjects(dense_model(), np.random.default_rng(0).normal(size=(_SAMPLES, 768)))
     settings = resolve(Settings(quiet=True, **_QUICKLY, **flags), console, given)[0]
     settings, job, execution = load_inputs(given, settings, console)
+    start = time.perf_counter()
     if forms == [_STOCK]:
         job.net.model.export(out / _STOCK / "serving/1", verbose=False)
     else:
@@ -141,7 +180,10 @@ def _write(flags: Record, out: Path) -> Record:
         for form in forms:
             target = Serving(replace(Serving.Options(), serving_runtime=form))
             write_checked(target, result.net, out / form, inputs, quantized)
-    return {"parameters": job.net.model.count_params()}
+    return {
+        "parameters": job.net.model.count_params(),
+        "export_seconds": time.perf_counter() - start,
+    }
 
 
 def _signature(version: Path) -> Any:

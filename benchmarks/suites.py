@@ -6,7 +6,6 @@ from benchmarks import (
     control,
     hub,
     language,
-    large,
     memory,
     micro,
     phones,
@@ -17,7 +16,7 @@ from benchmarks import (
     sparsity,
 )
 
-_MODULES = (automatic, sparsity, channels, quantization, searches, memory, large)
+_MODULES = (automatic, sparsity, channels, quantization, searches, memory)
 _MODULES_WITH_PAGES = (serving, hub, phones, micro, runtimes, control, language)
 TABLES = {
     table.name: table for module in (*_MODULES, *_MODULES_WITH_PAGES) for table in module.TABLES

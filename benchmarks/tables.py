@@ -15,7 +15,7 @@ _FORMAT, _VERSION = "kerf-benchmark", 1
 
 
 class TableColumn(NamedTuple):
-    """A figure is a text, a number, a list with one for each seed, or a mean and a deviation."""
+    """A figure is a text, a number, or a list with one for each seed."""
 
     heading: str
     form: str = ""
@@ -27,11 +27,8 @@ class TableColumn(NamedTuple):
             figure = self.over_seeds(figure)
         if isinstance(figure, list) and len(figure) == 1:
             return f"{figure[0]:{self.form}} (one seed)"
-        if isinstance(figure, list | dict):
-            deviation = (
-                figure["deviation"] if isinstance(figure, dict) else statistics.stdev(figure)
-            )
-            return f"{mean(figure):{self.form}} ± {deviation:{self.form}}"
+        if isinstance(figure, list):
+            return f"{mean(figure):{self.form}} ± {statistics.stdev(figure):{self.form}}"
         return figure if isinstance(figure, str) else format(figure, self.form)
 
 
@@ -43,8 +40,6 @@ PEAK = TableColumn("Peak GB", ".1f", max)
 
 
 def mean(figure: Any) -> float:
-    if isinstance(figure, dict):
-        return float(figure["mean"])
     return float(statistics.mean(figure) if isinstance(figure, list) else figure)
 
 

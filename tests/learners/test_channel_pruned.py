@@ -7,7 +7,6 @@ import pytest
 from keras import layers
 
 import kerf
-from benchmarks.zoo import build
 from kerf import cli
 from kerf.core.workload import Workload
 from kerf.nets.net import Net
@@ -17,6 +16,7 @@ from kerf.refit.elimination import Reader, eliminate, lasso_order, without_rows
 from kerf.refit.statistics import Statistics
 from kerf.targets.deployment import Deployment
 from kerf.targets.registry import TARGETS
+from tests.architectures import build
 from tests.helpers import chain, chain_for, noise, quick, randomised, same_weights
 from tests.random_graphs import random_model
 
@@ -139,13 +139,13 @@ def test_a_budget_out_of_reach_names_the_least_possible(convnet, digits):
 
 def test_a_step_too_large_to_fit_is_traded_for_smaller_ones():
     """Every FLOP is in proportion to the residual stream, whose steps are an eighth each."""
-    report = prune(build("Conv1D"), noise(60, 128, 6), keep_flops=0.7).report
+    report = prune(build("Conv1D", 16), noise(60, 128, 6), keep_flops=0.7).report
     assert 0.67 < report["after"]["flops"] / report["before"]["flops"] <= 0.7
 
 
 @pytest.mark.parametrize("name", ["U-Net", "Conv1D", "ViT"])
 def test_other_architectures_are_cut_saved_and_converted(name, tmp_path):
-    model = build(name, small=True)
+    model = build(name)
     result = prune(
         model,
         noise(60, *model.input_shape[1:]),
