@@ -1,6 +1,7 @@
 """A plan is scored by assigning weights, then one pass through a graph that was traced once."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,11 @@ from kerf.evaluation.divergence import Comparison, batch_size
 from kerf.evaluation.job import Job
 from kerf.nets.kernels import Kernel, find_kernels
 from kerf.nets.tree import Hook
-from kerf.refit.calibration import Calibration, is_large
+from kerf.refit.calibration import Calibration, free_memory
 from kerf.refit.corrections import Corrections
 from kerf.refit.offsets import find_offset
 from kerf.refit.padding import Padding
 from kerf.refit.statistics import Statistics
-from kerf.utils.allocator import give_back
 from kerf.utils.arrays import Array
 
 _CACHE_BYTES = 256_000_000
@@ -73,10 +73,7 @@ class Scorer:
         its gradient add up to twice it. They include what errors add to, or take from, each other.
         """
         changes = [(self._kernels[k.path].variable, k.variable) for k in self._job.kernels]
-        comparison = self.comparison(hooks)
-        if is_large(self._job):  # This pass is the peak of a run's memory.
-            give_back()
-        slopes = comparison.slopes(changes)
+        slopes = self.comparison(hooks).slopes(changes, partial(free_memory, self._job))
         return dict(zip(self.originals, (slopes / 2).tolist(), strict=True))
 
     def comparison(self, hooks: Iterable[tuple[Any, Hook]]) -> Comparison:

@@ -74,13 +74,15 @@ class Comparison:
         counts = self._job.task.weights(outputs, labels, weights)
         return self._job.task.divergence(outputs, targets or self._teach(*inputs), counts)
 
-    def slopes(self, changes: Sequence[tuple[Any, Any]]) -> Array:
+    def slopes(self, changes: Sequence[tuple[Any, Any]], tidy: Callable[[], None]) -> Array:
         """Return how fast the divergence rises as each variable moves on from a start of its own.
 
-        This is the mean over two batches, or over four samples if that is more.
+        This is the mean over two batches, or over four samples if that is more. Each is the peak
+        of a run's memory, so `tidy` is called before it.
         """
         found, gates = [], [tf.constant(0.0) for _ in changes]
         for inputs, labels, weights, targets, goals in self._batches[: max(2, 4 // self._sizes[0])]:
+            tidy()
             given = (inputs, labels, weights, targets or self._teach(*inputs), goals)
             with sped_up(self._net, "float32"), hooked(self._hooks):
                 with tf.GradientTape(watch_accessed_variables=False) as tape:

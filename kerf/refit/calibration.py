@@ -16,6 +16,7 @@ from kerf.refit.offsets import find_offset
 from kerf.refit.padding import Padding, RealPositions
 from kerf.refit.rows import RowPicker
 from kerf.refit.statistics import WIDEST, Moments, Statistics, block_sizes
+from kerf.utils.allocator import give_back
 from kerf.utils.arrays import Array, generator
 from kerf.utils.bundles import digest
 
@@ -32,6 +33,12 @@ def solving_work(job: Job) -> int:
 def is_large(job: Job) -> bool:
     """Tell whether solving, and not running the model, is what a search would spend its time on."""
     return solving_work(job) > job.flops_in(0.05)
+
+
+def free_memory(job: Job) -> None:
+    """That takes a third of a second, which only a large model's memory is worth."""
+    if is_large(job):
+        give_back()
 
 
 class Calibration:
@@ -107,6 +114,7 @@ class Calibration:
         part = () if whole else (kernels[0].path, only_diagonal)
         work = partial(self._measure, own, self.importances, only_diagonal)
         found = {k.path: Statistics.identity(k.layout.shape) for k in kernels}
+        free_memory(self._job)
         with console.timed("calibrate"):
             mine = self._execution.checkpoint.remember(
                 ("calibration", devices.workers, *part), work

@@ -19,7 +19,7 @@ from kerf.nets.graph import Step, Walk
 from kerf.nets.kernels import Kernel, find_kernels
 from kerf.nets.net import Net
 from kerf.nets.tree import layers_by_path
-from kerf.refit.calibration import Calibration
+from kerf.refit.calibration import Calibration, free_memory
 from kerf.refit.offsets import find_offset
 from kerf.refit.padding import RealPositions
 from kerf.refit.regression import KernelStep, regress
@@ -72,6 +72,7 @@ class Refitter:
         apart = [path for path in levels if path not in reached]
         known = self._calibration.of_few(apart, self._weighted) if apart else None
         details = self.independently(net, apart, levels, solve, known)
+        free_memory(self._job)
         details |= self.in_order(net, {p: levels[p] for p in reached}, solve) if reached else {}
         # A time limit may have ended the walk. With a diagonal, solving takes no time.
         if rest := [path for path in levels if path not in details]:

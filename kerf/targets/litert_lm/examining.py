@@ -17,6 +17,7 @@ from kerf.nets.net import Net
 from kerf.targets.children import Child
 from kerf.targets.litert_lm import engine_process
 from kerf.targets.litert_lm.chat import Chat
+from kerf.utils.allocator import give_back
 from kerf.utils.arrays import Array
 
 PROMPTS = ("The capital of France is", "Write one line about the sea.", "Why is the sky blue?")
@@ -37,6 +38,7 @@ def examined(
     counts = {name: min(count, chat.longest // 3) for name, count in _COUNTS.items()}
     texts = [text[: min(_TOKENS, chat.longest // 2)] for text in texts]
     prompts = [prompt[: counts["prefill"]] for prompt in PROMPTS]
+    give_back()  # The test passes have left gaps, and the engine needs room.
     found = _asked(path=str(path), threads=threads, texts=texts, prompts=prompts, counts=counts)
 
     def logits(predict: Predict) -> Callable[[list[int]], Array]:
