@@ -47,6 +47,10 @@ class CausalAttention(keras.layers.Layer):
         return keras.KerasTensor(query.shape, query.dtype)
 
     def call(self, query: Any, key: Any, value: Any, real: Any) -> Any:
+        """A backward pass computes the scores again, as holding them takes most of its memory."""
+        return tf.recompute_grad(lambda *given: self._attended(*given, real))(query, key, value)
+
+    def _attended(self, query: Any, key: Any, value: Any, real: Any) -> Any:
         (heads, width), shared = query.shape[2:], key.shape[2]
         places = tf.range(tf.shape(query)[1])
         if self.frequencies.size:
