@@ -21,7 +21,7 @@ from kerf.nets.kernels import Kernel, find_kernels
 from kerf.nets.tree import Hook, matches
 from kerf.recovery.compressed import Compressed
 from kerf.recovery.prepared import PreparedModel
-from kerf.refit.calibration import Calibration, is_large
+from kerf.refit.calibration import Calibration, free_memory, is_large
 from kerf.refit.statistics import Statistics
 from kerf.targets.deployment import Deployment
 from kerf.utils.arrays import Array
@@ -127,7 +127,9 @@ class Planner(ABC):
 
     def divergence(self, choice: Choice, limit: float = math.inf) -> Score:
         self.load(choice)
-        return self.scorer.comparison(self.scoring_hooks()).score(limit)
+        score = self.scorer.comparison(self.scoring_hooks()).score(limit)
+        free_memory(self.source)
+        return score
 
     def changed_kernels(self, unit: int) -> list[str]:
         """Return the paths of the kernels in whose products the unit's level makes an error."""

@@ -77,12 +77,12 @@ class Comparison:
     def slopes(self, changes: Sequence[tuple[Any, Any]], tidy: Callable[[], None]) -> Array:
         """Return how fast the divergence rises as each variable moves on from a start of its own.
 
-        This is the mean over two batches, or over four samples if that is more. Each is the peak
-        of a run's memory, so `tidy` is called before it.
+        This is the mean over two batches, or over four samples if that is more. Each takes much
+        memory, so `tidy` is called around it.
         """
         found, gates = [], [tf.constant(0.0) for _ in changes]
+        tidy()
         for inputs, labels, weights, targets, goals in self._batches[: max(2, 4 // self._sizes[0])]:
-            tidy()
             given = (inputs, labels, weights, targets or self._teach(*inputs), goals)
             with sped_up(self._net, "float32"), hooked(self._hooks):
                 with tf.GradientTape(watch_accessed_variables=False) as tape:
@@ -91,6 +91,7 @@ class Comparison:
                     with keras.StatelessScope([(x[0], _gated(*x, gate)) for x, gate in pairs]):
                         divergence = self._divergence(*given)
                 found.append(tape.gradient(divergence, gates, unconnected_gradients="zero"))
+            tidy()
         return np.mean(found, axis=0)
 
     def __call__(self) -> float:

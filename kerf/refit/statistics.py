@@ -134,6 +134,8 @@ def within(rows: Array, span: slice) -> Array:
 def block_product(blocks: Sequence[Array], matrix: Array) -> Array:
     if blocks[0].ndim == 2:
         return blocks[0][..., None] * matrix
+    if len(blocks) == 1:  # Joining would copy it.
+        return product(blocks[0], matrix)
     pairs = zip(blocks, spans_of([block.shape[1] for block in blocks]), strict=True)
     return np.concatenate([product(block, matrix[:, span]) for block, span in pairs], axis=1)
 
