@@ -75,7 +75,7 @@ def _accuracy(chain: Any, levels: Record, scratch: Path) -> float:
 def main(flags: Record, searches: list[str], scratch: Path) -> Record:
     chain, shared, found, judged = _chain(flags, scratch), Record(), Record(), dict[str, float]()
     for name in searches:
-        chain.method, start = partial(_searched, name, shared), time.perf_counter()
+        chain.searcher.method, start = partial(_searched, name, shared), time.perf_counter()
         levels, trials = chain.plan(chain.first)
         seconds = time.perf_counter() - start
         if (key := json.dumps(levels)) not in judged:

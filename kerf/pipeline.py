@@ -144,7 +144,8 @@ def _prepare_and_fit(
     found = chain.run() if chain.first.budgets.max_drop is None else run_within_drop(chain)
     points, plans = sweep(chain, settings.sweep_points) if settings.sweep and not plan else ([], {})
     texts = {path: each.to_json() for path, each in {"plan.json": found.plan, **plans}.items()}
-    texts |= {experience.FILE: experience.agents_to_json(chain.agents)} if chain.agents else {}
+    if agents := chain.searcher.agents:
+        texts[experience.FILE] = experience.agents_to_json(agents)
     record = {"stages": found.stages, "recovery": found.recovery, "sweep": points, "texts": texts}
     found.prepared.parts.about |= record
     if stages := ", ".join(clock.shortened):

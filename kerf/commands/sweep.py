@@ -25,7 +25,7 @@ _LEAST_ROLLOUTS = 12
 
 def sweep(chain: Chain, count: int) -> tuple[list[SweepPoint], dict[str, Plan]]:
     """Return the points for the report, from large to small, and their plans by path."""
-    execution, whole = chain.execution, chain.rollouts(chain.first)
+    execution, whole = chain.execution, chain.searcher.rollouts(chain.first)
     rollouts = max(whole // count, min(_LEAST_ROLLOUTS, whole))
     points: list[SweepPoint] = []
     plans, runners, seen = {}, [], []

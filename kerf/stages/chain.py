@@ -32,13 +32,9 @@ from kerf.recovery.fine_tuning import (
     recover,
 )
 from kerf.recovery.prepared import PreparedModel
-from kerf.rl_agents.baselines import SPARE, starting_plans
-from kerf.rl_agents.experience import Experience, SavedAgent, read_agents
-from kerf.rl_agents.problem import Problem, Trial
-from kerf.rl_agents.searches import SEARCHES
+from kerf.rl_agents.problem import Trial
 from kerf.run.report import describe_stage
-from kerf.stages.finalists import affordable_finalists, compared
-from kerf.stages.search import default_rollouts, search, search_options
+from kerf.stages.searcher import Searcher
 from kerf.targets.deployment import Deployment
 from kerf.utils.text import gist
 
@@ -82,8 +78,7 @@ class Chain:
         """This is called before each search and each training."""
         self.job, self.deployment, self.execution = job, deployment, execution
         self._settings, self._entries = settings, find_chain(str(settings.learner))
-        self._search, self._recovery = search_options(settings), settings.pick(RecoveryOptions)
-        self.method: Callable[[Problem], object] = SEARCHES[settings.search]
+        self._recovery = settings.pick(RecoveryOptions)
         self.steps = settings.finetune_steps or 0 if own_loop else self._recovery.steps(job)
         self._block_steps = settings.block_steps or 0
         if settings.block_steps is None and not (own_loop or self.steps):
@@ -97,18 +92,12 @@ class Chain:
         self._given: dict[str, Levels | None] = dict.fromkeys(self._entries)
         if plan is not None:
             self._given = dict(zip(self._entries, (s.levels for s in plan.stages), strict=True))
-        starts = settings.agent and plan is None and settings.search == "ddpg"
-        saved = read_agents(Path(str(settings.agent)).expanduser()) if starts else {}
         planners = self._checked_planners()
         self.first = planners[0]
         self._settings = replace(settings, **self.first.stage_options())
-        self._experience = {name: Experience() for name in self._entries}
-        self._refitted: tuple[Planner, Levels, Compressed | None] | None = None
-        """This is the finalist that won, which need not be carried out again."""
-        self.agents: dict[str, SavedAgent] = {}
-        """This holds each learner's agent as it was after its first search."""
-        if starts:
-            self._restore(saved, planners)
+        self.searcher = Searcher(settings, planners, fine_tunes=bool(self.steps))
+        if settings.agent and plan is None and settings.search == "ddpg":
+            self.searcher.restore(Path(settings.agent), planners)
 
     def _checked_planners(self) -> list[Planner]:
         planners: list[Planner] = []
@@ -150,29 +139,6 @@ class Chain:
         options = self._settings.pick(kind.Options, finetune_steps=self.steps or self.own_loop)
         return kind(name, job, budgets, options, self.deployment, execution)
 
-    def rollouts(self, planner: Planner) -> int:
-        return self._settings.rollouts or default_rollouts(planner)
-
-    def _restore(self, saved: Mapping[str, SavedAgent], planners: Sequence[Planner]) -> None:
-        """An agent serves any model, but one that went by index only the same units."""
-        path, found = Path(str(self._settings.agent)), False
-        for planner in planners:
-            agent, units = saved.get(planner.name), [unit.name for unit in planner.units]
-            if agent and (not agent.by_index or agent.units == units):
-                self._experience[planner.name] = agent.experience(path, self._search.ddpg.hidden)
-                found = True
-            elif agent and set(agent.units) < set(units):
-                self.execution.console.warn(
-                    f"The agent in {path} knows only some of what {planner.name} now searches, so "
-                    "the search starts without it."
-                )
-                found = True
-        if not found:
-            raise KerfError(
-                f"The agent in {path} searched for {', '.join(saved)} on other layers than this "
-                "run has. Give the same model, learner and --deploy, or leave --agent out."
-            )
-
     def plan(
         self,
         planner: Planner,
@@ -189,33 +155,11 @@ class Chain:
             return planner.expanded(levels), ()
         if budget is None and not self._entries[planner.name].searching(planner.budgets):
             return planner.fixed_levels(), ()
-        experience, devices = self._experience[planner.name], planner.execution.devices
-        rollouts = rollouts or self.rollouts(planner)
-        rollouts = min(rollouts, 3 * len(planner.units) + SPARE) if quick else rollouts
         self.before_long_work()
-        # Fine-tuning wins more from a second than the search does.
-        deadline = self.execution.clock.deadline(0.3 if self.steps else 0.6)
         with self.execution.console.timed("search"):
-            given = (starting_plans if quick else self.method, self._search, rollouts, experience)
-            choices, trials = search(planner, *given, deadline, budget)
-            if experience.actor:
-                agent = SavedAgent(
-                    [x.name for x in planner.units], experience.actor, experience.critic
-                )
-                self.agents.setdefault(planner.name, agent)
             if budget is not None:
-                return planner.space.levels(choices[0]), trials
-            # Fine-tuning evens out most of what the refit leaves between good plans.
-            most = min(affordable_finalists(planner, choices[0], rollouts), 2 if self.steps else 99)
-            found = compared(planner, choices, most, deadline, partial(self._carried_out, planner))
-            levels = devices.share({} if devices.worker else planner.final_levels(found.best))
-        self._refitted = (
-            planner,
-            planner.within_rules(planner.levels_of(found.best)),
-            found.refitted,
-        )
-        planner.end_search()
-        return levels, [x._replace(refitted=found.divergences.get(x.choice)) for x in trials]
+                return self.searcher.at_share(planner, budget, rollouts, quick)
+            return self.searcher.at_budget(planner, partial(self._carried_out, planner))
 
     def _carried_out(self, planner: Planner, levels: Levels, section: str) -> Compressed:
         if isinstance(planner, BaseLearner):
@@ -237,7 +181,7 @@ class Chain:
 
         A `quick` result has only the closed-form refit.
         """
-        first, method = self.first, self._search.search
+        first, method = self.first, self._settings.search
         stages: dict[str, Levels | None] = {**first.stages(levels)}
         stages |= {name: given for name, given in self._given.items() if name != first.name}
         delegated = first.name not in stages
@@ -279,25 +223,17 @@ class Chain:
             if self._given.get(name) is not None:
                 _note_unnamed(learner, levels, is_last=index == len(given) - 1)
             with console.timed("apply"):
-                compressed = _on_top_of(compressed, self._applied(learner, levels))
+                applied = self.searcher.take_refitted(learner, levels) or learner.apply(levels)
+                compressed = _on_top_of(compressed, applied)
             check_finite(name, self.job.net, compressed.net, _LOOK_AT_THE_DATA)
             asked = self._settings.block_steps or block_fitting.pays(self.job, compressed)
             if self._block_steps and asked and not quick:
                 compressed = self._with_blocks_fitted(learner, compressed)
             options = {option: getattr(self._settings, option) for option in entry.options}
             stages.append(Stage(name, {k: x for k, x in options.items() if x is not None}, levels))
-            described = describe_stage(learner, levels, self._search.search, trials)
+            described = describe_stage(learner, levels, self._settings.search, trials)
             entries.append(cast(StageReport, {**described, **compressed.figures}))
         return prepared(steps if entry.fine_tunes or self._recovery.finetune_steps else 0, section)
-
-    def _applied(self, learner: BaseLearner, levels: Levels) -> Compressed:
-        known = (
-            self._refitted[2]
-            if self._refitted and self._refitted[:2] == (learner, levels)
-            else None
-        )
-        self._refitted = None
-        return known or learner.apply(levels)
 
     def _with_blocks_fitted(self, learner: BaseLearner, refitted: Compressed) -> Compressed:
         job, execution = learner.source, learner.execution

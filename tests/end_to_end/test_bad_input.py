@@ -16,7 +16,7 @@ from tests.helpers import ROOT, chain, noise
 
 @pytest.fixture(autouse=True)
 def nothing_is_trained(monkeypatch):
-    for name in ("stages.builtin_training.train", "stages.chain.search", "stages.chain.recover"):
+    for name in ("stages.builtin_training.train", "stages.searcher.search", "stages.chain.recover"):
         monkeypatch.setattr(f"kerf.{name}", lambda *_: pytest.fail("the error came too late"))
 
 

@@ -205,7 +205,7 @@ def test_a_dense_layer_at_4_bits_has_one_scale_and_is_int4(tmp_path):
 
 
 def test_a_layer_that_it_lacks_is_named_before_the_search(tmp_path, monkeypatch):
-    monkeypatch.setattr("kerf.stages.chain.search", None)
+    monkeypatch.setattr("kerf.stages.searcher.search", None)
     model = chain((5,), layers.Dense(4), layers.Dense(4, "gelu", name="soft"), layers.Dense(2))
     with pytest.raises(
         kerf.KerfError, match=r"no kernel for GELU, which is needed by soft \(Dense\)\."
