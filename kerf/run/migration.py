@@ -32,14 +32,14 @@ def migrate(folder: Path) -> None:
         key = json.loads(name)
         while isinstance(key, list) and key[0] in _MERGED:
             key = key[1]
-        if '["score"' in name:
-            section = ""
-            while key[0] != "score":
-                section, key = section + f"{key[0]}-" * (key[0] not in _MERGED), key[1]
-            if math.isfinite(full := unpack(content)[1]):
-                scores[section].append((full, key[1][0]))
-        elif not (is_first_release or '["solve"' in name or '["refit"' in name):
+        if not (is_first_release or '["solve"' in name or '["refit"' in name):
             checkpoint.remember(key, partial(unpack, content), always=True)
+        match '["score"' in name and unpack(content):
+            case [_, float(full)] if math.isfinite(full):
+                section = ""
+                while key[0] != "score":
+                    section, key = section + f"{key[0]}-" * (key[0] not in _MERGED), key[1]
+                scores[section].append((full, key[1][0]))
     for section, found in scores.items() if any(folder.glob("*.state")) else ():
         checkpoint.save(section + EARLIER_PLANS, [choice for _, choice in sorted(found)])
     for path in folder.glob("*.state"):

@@ -48,7 +48,7 @@ class CausalAttention(keras.layers.Layer):
 
     def call(self, query: Any, key: Any, value: Any, real: Any) -> Any:
         """A backward pass computes the scores again, as holding them takes most of its memory."""
-        return tf.recompute_grad(lambda *given: self._attended(*given, real))(query, key, value)
+        return tf.recompute_grad(lambda q, k, v: self._attended(q, k, v, real))(query, key, value)
 
     def _attended(self, query: Any, key: Any, value: Any, real: Any) -> Any:
         (heads, width), shared = query.shape[2:], key.shape[2]
