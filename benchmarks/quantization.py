@@ -49,7 +49,7 @@ TABLES = [
                 "tfmot-4",
                 "tfmot, quantization-aware",
                 "tfmot_quantizing",
-                ["aware", 4, STEPS],
+                [4, STEPS],
                 _RATES,
             ),
         ],

@@ -6,12 +6,6 @@ from benchmarks.suites import TABLES
 from benchmarks.tables import markdown, mean
 
 
-def _figure(path: str) -> float:
-    """The path names a table, a row and a column. Of several seeds, this is the mean."""
-    table, row, column = path.split("/")
-    return mean(TABLES[table].records()[row]["figures"][column])
-
-
 def _cell(row: str, result: str, time: str = "") -> str:
     """Fill the forms in with the row's figures, by their keys. Sizes are in bytes, KB and MB."""
     table, name = row.split("/")
@@ -55,8 +49,7 @@ def _headlines() -> str:
 
 def _against_peers() -> str:
     def cell(row: str, sized: bool) -> str:
-        size = f", in {_figure(row + '/bytes') / 1000:.0f} KB" if sized else ""
-        return f"{_figure(row + '/accuracy'):.1f}{size}"
+        return _cell(row, "{accuracy:.1f}" + ", in {bytes_kb:.0f} KB" * sized)
 
     pairs = [
         ("ResNet-8, 90% sparse", "1,400", "sparsity/kerf-90", "sparsity/tfmot-90", "tfmot"),

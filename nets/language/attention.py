@@ -47,7 +47,7 @@ class CausalAttention(keras.layers.Layer):
         return keras.KerasTensor(query.shape, query.dtype)
 
     def call(self, query: Any, key: Any, value: Any, real: Any) -> Any:
-        """A backward pass computes the scores again, as holding them takes most of its memory."""
+        """A backward pass computes the scores again, as holding them takes much of its memory."""
         return tf.recompute_grad(lambda q, k, v: self._attended(q, k, v, real))(query, key, value)
 
     def _attended(self, query: Any, key: Any, value: Any, real: Any) -> Any:
