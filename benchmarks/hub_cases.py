@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -20,12 +21,11 @@ from kerf.cli import configure_process
 PRESETS = {
     "distilbert": "hf://distilbert/distilbert-base-uncased-finetuned-sst-2-english",
     "gpt2": "hf://openai-community/gpt2",
+    "smollm": "hf://HuggingFaceTB/SmolLM2-135M",
     "mobilenet": "hf://timm/mobilenetv3_small_100.lamb_in1k",
     "efficientnet": "hf://timm/efficientnet_b0.ra_in1k",
     "resnet18": "hf://timm/resnet18.a1_in1k",
 }
-_TEST_CHARACTERS = 224_000
-"""The start of WikiText-2's test file has 50,000 tokens in this many characters."""
 
 
 def rows_of(path: Path) -> list[list[str]]:
@@ -38,8 +38,9 @@ def _sst2(data: Path, _: Path) -> Record:
     return {"data": splits, "label_column": "label"}
 
 
-def _wikitext(data: Path, scratch: Path) -> Record:
-    text = (data / "wikitext2/wiki.test.raw").read_text("utf-8")[:_TEST_CHARACTERS]
+def _wikitext(characters: int, data: Path, scratch: Path) -> Record:
+    """The test split is the start of the test file, where a token has about 4.5 characters."""
+    text = (data / "wikitext2/wiki.test.raw").read_text("utf-8")[:characters]
     (scratch / "test.txt").write_text(text, "utf-8")
     return {"data": {"train": data / "wikitext2/wiki.valid.raw", "test": scratch / "test.txt"}}
 
@@ -56,7 +57,8 @@ def _photos(data: Path, _: Path) -> Record:
 
 DATA: dict[str, Callable[[Path, Path], Record]] = {
     "distilbert": _sst2,
-    "gpt2": _wikitext,
+    "gpt2": partial(_wikitext, 224_000),
+    "smollm": partial(_wikitext, 40_000),
     "mobilenet": _photos,
     "efficientnet": _photos,
     "resnet18": _photos,

@@ -62,14 +62,14 @@ def _searched(name: str, shared: Record, problem: Any) -> None:
     shared.setdefault("seconds", time.perf_counter() - start)
 
 
-def _accuracy(chain: Any, levels: Record, scratch: Path) -> float:
-    """Return it in percent, on the test split, from model.kerf."""
+def _metric(chain: Any, levels: Record, scratch: Path) -> float:
+    """Return it on the test split, from model.kerf."""
     from kerf.targets.packed import Packed
 
     job, target, compressed = chain.job, Packed(), chain.prepare(levels, (), 0).compressed
     target.exporter.write(compressed.net, scratch / target.filename, compressed.quantized(job))
     predict = target.exporter.load(compressed.net, scratch / target.filename)
-    return float(100 * job.evaluate(predict, job.data.test))
+    return float(job.evaluate(predict, job.data.test))
 
 
 def main(flags: Record, searches: list[str], scratch: Path) -> Record:
@@ -79,9 +79,9 @@ def main(flags: Record, searches: list[str], scratch: Path) -> Record:
         levels, trials = chain.plan(chain.first)
         seconds = time.perf_counter() - start
         if (key := json.dumps(levels)) not in judged:
-            judged[key] = _accuracy(chain, levels, scratch)
+            judged[key] = _metric(chain, levels, scratch)
         finalists = [(x.source, x.divergence, x.refitted) for x in trials if x.refitted is not None]
-        found[name] = {"accuracy": judged[key], "seconds": seconds, "plans": len(trials)}
+        found[name] = {"metric": judged[key], "seconds": seconds, "plans": len(trials)}
         print(name, found[name], finalists, flush=True)
     return found
 

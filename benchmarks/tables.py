@@ -26,7 +26,7 @@ class TableColumn(NamedTuple):
         if isinstance(figure, list) and self.over_seeds:
             figure = self.over_seeds(figure)
         if isinstance(figure, list) and len(figure) == 1:
-            return f"{figure[0]:{self.form}} (one seed)"
+            return format(figure[0], self.form)
         if isinstance(figure, list):
             return f"{mean(figure):{self.form}} ± {statistics.stdev(figure):{self.form}}"
         return figure if isinstance(figure, str) else format(figure, self.form)
@@ -91,7 +91,7 @@ class Table:
         }
         rows = [
             [
-                title + marks[record["processor"]],
+                title + " (one seed)" * _has_one_seed(record) + marks[record["processor"]],
                 *(x.cell(record["figures"].get(key, "")) for key, x in columns.items()),
             ]
             for title, record in shown
@@ -99,6 +99,10 @@ class Table:
         where = "; ".join(mark + name for name, mark in marks.items())
         table = markdown([self.heading, *(x.heading for x in columns.values())], rows)
         return f"{table}\n\nMeasured on {where}."
+
+
+def _has_one_seed(record: Record) -> bool:
+    return any(isinstance(x, list) and len(x) == 1 for x in record["figures"].values())
 
 
 def _shortened(text: str) -> float:
