@@ -61,6 +61,8 @@ setup(
         "kerf.reports": ["page.css"],
     },
     install_requires=[
+        # TensorFlow caps h5py. Resolved after it, it would go back to a release without the cap.
+        *tensorflow_requirements(),
         "absl-py",
         "ai-edge-litert>=2.3,<2.5",
         "cachetools",
@@ -75,7 +77,6 @@ setup(
         "scikit-learn",
         "scipy>=1.9",
         "tqdm",
-        *tensorflow_requirements(),
     ],
     extras_require={
         "hub": HUB,
