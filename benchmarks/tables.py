@@ -102,7 +102,8 @@ class Table:
 
 
 def _has_one_seed(record: Record) -> bool:
-    return any(isinstance(x, list) and len(x) == 1 for x in record["figures"].values())
+    times = (record["figures"].get(key) for key in ("seconds", "minutes"))
+    return any(isinstance(each, list) and len(each) == 1 for each in times)
 
 
 def _shortened(text: str) -> float:
