@@ -5,6 +5,7 @@ overrates them. Here each layer's outputs are regressed on the original's, befor
 Mixing outputs is a change that its kernel could make, at a fraction of the cost of solving for it.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
@@ -25,8 +26,8 @@ from kerf.utils.arrays import Array, generator
 
 _FEWEST, _ENOUGH = 6, 32
 """Outputs are mixed if a batch has the first number of rows for each, and on up to the second."""
-_FOR_A_MEAN = (16, 256)
-"""Otherwise each is only scaled and shifted, on this many rows."""
+_FOR_A_MEAN = (32, 256)
+"""Otherwise each is only scaled and shifted, on this many rows. Fewer would be learned by heart."""
 _RIDGE = 0.003
 
 
@@ -42,6 +43,7 @@ class Corrections:
     def __init__(self, job: Job, net: Net, padding: Padding, size: int) -> None:
         self._job, self._net, self._padding, self._sites = job, net, padding, list[_Site]()
         self._rng, graph = generator(job.options.seed, "corrections"), job.net.graph
+        fewest = _fewest_positions(job)
         for kernel in {k.layer_path: k for k in job.kernels}.values() if graph else ():
             assert graph is not None
             calls, (groups, _, outputs) = graph.calls(kernel.source), kernel.layout.shape
@@ -50,7 +52,8 @@ class Corrections:
             last = getattr(kernel.source, "data_format", "channels_last") == "channels_last"
             last &= calls[0].node.outputs[0].shape[-1] == groups * outputs
             rows = size * job.profile.positions.get(kernel.path, 0)
-            mixes = groups == 1 and rows >= max(_FEWEST * outputs, _FOR_A_MEAN[0])
+            distinct = min(rows, size * fewest[kernel.path])
+            mixes = groups == 1 and distinct >= max(_FEWEST * outputs, _FOR_A_MEAN[0])
             shifts = find_offset(job.net, kernel) is not None and rows >= _FOR_A_MEAN[0]
             free = kernel.layer_path not in job.left_alone and hasattr(kernel.source, "activation")
             if last and free and (mixes or shifts):
@@ -89,6 +92,20 @@ class Corrections:
             return layer, "activation", lambda y: activation(change(site, y))
 
         return overridden([*map(changed, self._sites, changes)])
+
+
+def _fewest_positions(job: Job) -> dict[str, float]:
+    """Return, for each kernel, the fewest rows of a sample that it or an earlier one computes.
+
+    The error of a squeeze-and-excite gate is the same all over an image. A mixture that is fitted
+    on a few images would undo it for each of them, which no refit can do for new ones.
+    """
+    found, fewest = {}, math.inf
+    for kernel in job.kernels:
+        if kernel.kind != "embedding":
+            fewest = min(fewest, job.profile.positions.get(kernel.path) or math.inf)
+        found[kernel.path] = fewest
+    return found
 
 
 def _corrected(places: Any, scales: Any, wanted: Any, site: _Site, y: Any) -> Any:

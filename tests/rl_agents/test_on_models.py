@@ -2,8 +2,10 @@
 
 import json
 
+import keras
 import numpy as np
 import pytest
+from keras import layers
 
 from kerf.config import flags
 from kerf.evaluation.divergence import Comparison
@@ -36,6 +38,20 @@ def test_a_score_allows_for_the_refit_and_its_shares_add_up(given, convnet, digi
     assert alone[1] > 0 and np.abs(np.delete(alone, 1)).max() < 1e-3 * alone[1]
     refitted = Comparison(job, learner.apply(learner.levels_of(choice)).net, job.score_samples)()
     assert abs(np.log(score / refitted)) < abs(np.log(plain / refitted))
+
+
+def test_a_score_does_not_undo_each_images_own_error_in_a_gate():
+    images = keras.Input((8, 8, 32))
+    means = layers.GlobalAveragePooling2D(keepdims=True)(images)
+    gated = images * layers.Conv2D(32, 1, activation="sigmoid", name="gate")(means)
+    outputs = layers.Dense(4)(layers.GlobalAveragePooling2D()(layers.Conv2D(32, 1)(gated)))
+    model, x = keras.Model(images, outputs), noise(400, 1, 1, 32) + 0.1 * noise(400, 8, 8, 32)
+    data = (x, model.predict(x, verbose=0))
+    learner = chain_for(model, data, score_samples=64, loss="mse").first
+    job, scorer = learner.job, learner.scorer
+    scorer.assign("gate/kernel", 0 * scorer.originals["gate/kernel"])
+    plain = Comparison(job, scorer.net, job.score_samples)()
+    assert scorer.comparison(())() > 0.7 * plain > 0
 
 
 def test_the_finalist_that_refits_best_is_kept_and_not_refitted_again(convnet, digits, monkeypatch):
