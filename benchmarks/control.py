@@ -1,22 +1,17 @@
 """These rows are for a user's own evaluation, a server's own signatures, and `kerf compare`."""
 
-from functools import partial
-
 from benchmarks.harness import Bench, Record
 from benchmarks.tables import SECONDS, Row, Table, TableColumn
 
-_JUDGED: dict[str, tuple[str, Record]] = {
-    "detector": ("coco_map", {"max_drop": 1, "custom_objects": "benchmarks.detector"}),
-    "segmenter": ("mean_iou", {"keep_latency": 0.5}),
-}
+_DETECTOR = {"dataset": "benchmarks.detector:data", "evaluate": "benchmarks.detector:coco_map"}
+_DETECTOR |= {"custom_objects": "benchmarks.detector", "learner": "auto", "max_drop": "1"}
 
 
-def _judged(name: str, bench: Bench) -> Record:
-    function, flags = _JUDGED[name]
-    bench.module(f"control-{name}", name, lasting=True)
-    given = {"model": bench.results / f"control-{name}/model.keras", "learner": "auto"}
-    given |= {"dataset": f"benchmarks.{name}:data", "evaluate": f"benchmarks.{name}:{function}"}
-    runs = bench.over_seeds(f"control-{name}", given | flags)
+def _detector(bench: Bench) -> Record:
+    """A run takes over five minutes, so it has one seed."""
+    bench.module("control-detector", "detector", lasting=True)
+    model = bench.results / "control-detector/model.keras"
+    runs = [bench.kerf("control-detector-auto", {"model": model, **_DETECTOR})]
     files = [run["files"]["litert"] for run in runs]
     return {
         "before": 100 * runs[0]["before"]["metric"],
@@ -48,8 +43,7 @@ _COLUMNS = {
     "seconds": SECONDS,
 }
 _ROWS = [
-    Row("detector", "Detector, COCO mAP, `--max_drop 1`", partial(_judged, "detector")),
-    Row("segmenter", "U-Net, mean IoU, `--keep_latency 0.5`", partial(_judged, "segmenter")),
+    Row("detector", "Detector, COCO mAP, `--max_drop 1`", _detector),
     Row("census", "Adult from `tf.Example`, accuracy, `--max_bytes` at a third", _census),
 ]
 _WORST = {

@@ -6,7 +6,7 @@ from benchmarks.harness import Bench, Record
 from benchmarks.tables import PEAK, Row, Table, TableColumn
 
 _LITERT = {"exports": "litert"}
-_QUANTIZE, _SPARSE = {"learner": "uniform-quant", **_LITERT}, {"learner": "weight-sparse"}
+_QUANTIZE = {"learner": "uniform-quant", **_LITERT}
 _AUTO = {"learner": "auto", **_LITERT}
 _PRUNE = {"learner": "channel-pruned", "keep_flops": 0.35, **_LITERT}
 _RUNS: dict[str, tuple[str, Record]] = {
@@ -14,15 +14,10 @@ _RUNS: dict[str, tuple[str, Record]] = {
     "peer-distilbert-stock": ("The stock converter, dynamic range", {}),
     "peer-distilbert-keras_int8": ("Keras's `quantize`, in memory", {}),
     "distilbert-flops": ("`--keep_flops 0.35`", _PRUNE),
-    "distilbert-magnitude": (
-        "The same, uniformly by magnitude",
-        _PRUNE | {"search": "uniform", "channel_criterion": "l1"},
-    ),
     "distilbert-auto": ("`auto --max_bytes 20MB`", _AUTO | {"max_bytes": "20MB"}),
     "gpt2-8": ("8 bits", _QUANTIZE),
     "gpt2-4": ("4 bits in groups of 64", _QUANTIZE | {"weight_bits": 4, "granularity": "bucket"}),
     "peer-gpt2-keras_gptq": ("Keras's GPTQ, the same groups, in memory", {}),
-    "gpt2-sparse": ("50% sparse, as `serving/`", _SPARSE | {"sparsity": 0.5, "exports": "serving"}),
 }
 _TITLES = {
     "distilbert": "DistilBERT, SST-2 accuracy",

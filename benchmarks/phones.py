@@ -14,7 +14,6 @@ _RUNS: dict[str, tuple[str, Record]] = {
     "mobilenet-auto": ("`auto --max_bytes 2MB`", {"learner": "auto", "max_bytes": "2MB"}),
     "efficientnet-8": ("8 bits", _QUANTIZE),
     "resnet18-4": ("4 bits", _QUANTIZE | {"weight_bits": 4}),
-    "resnet18-sparse": ("75% sparse", {"learner": "weight-sparse", "sparsity": 0.75}),
     "app-8": ("8 bits", _QUANTIZE),
 }
 _PEERS = {

@@ -1,4 +1,4 @@
-"""Handwritten digits are scattered on a canvas, for a detector and a segmenter.
+"""Handwritten digits are scattered on a canvas, for a detector.
 
 The digits are scikit-learn's copy of the UCI set, and no digit is in two splits.
 """
@@ -14,10 +14,10 @@ _COUNTS = {"train": 6000, "val": 1500, "test": 1500}
 Scenes = dict[str, Any]
 
 
-def _scene(images: Any, labels: Any, rng: Any) -> tuple[Any, Any, Any]:
-    """Return the picture, its rows of (top, left, bottom, right, class), and each pixel's class."""
-    canvas, mask, boxes = rng.normal(0.1, 0.1, (SIDE, SIDE)), np.zeros((SIDE, SIDE), "i4"), []
-    taken = np.zeros_like(mask, bool)
+def _scene(images: Any, labels: Any, rng: Any) -> tuple[Any, Any]:
+    """Return the picture, and its rows of (top, left, bottom, right, class)."""
+    canvas, boxes = rng.normal(0.1, 0.1, (SIDE, SIDE)), []
+    taken = np.zeros_like(canvas, bool)
     for pick in rng.integers(len(images), size=rng.integers(1, 7)):
         height = rng.integers(12, 33)
         width = round(height * rng.uniform(0.8, 1))
@@ -26,9 +26,9 @@ def _scene(images: Any, labels: Any, rng: Any) -> tuple[Any, Any, Any]:
         if taken[place].mean() < 0.1:
             ink = np.asarray(Image.fromarray(images[pick]).resize((width, height), 2))
             canvas[place] += ink * rng.uniform(0.6, 1)
-            mask[place][ink > 0.4], taken[place] = labels[pick] + 1, True
+            taken[place] = True
             boxes.append([*np.array([top, left, top + height, left + width]) / SIDE, labels[pick]])
-    return canvas.clip(0, 1)[..., None].astype("f4"), np.array(boxes, "f4"), mask
+    return canvas.clip(0, 1)[..., None].astype("f4"), np.array(boxes, "f4")
 
 
 def scenes() -> dict[str, Scenes]:
@@ -37,6 +37,6 @@ def scenes() -> dict[str, Scenes]:
     found = {}
     for (name, count), part in zip(_COUNTS.items(), parts, strict=True):
         digits = (bunch.images[part] / 16).astype("f4"), bunch.target[part]
-        images, boxes, masks = zip(*(_scene(*digits, rng) for _ in range(count)), strict=True)
-        found[name] = {"images": np.stack(images), "boxes": [*boxes], "masks": np.stack(masks)}
+        images, boxes = zip(*(_scene(*digits, rng) for _ in range(count)), strict=True)
+        found[name] = {"images": np.stack(images), "boxes": [*boxes]}
     return found

@@ -1,7 +1,6 @@
 """These are all the tables, by name."""
 
 from benchmarks import (
-    automatic,
     channels,
     control,
     hub,
@@ -16,7 +15,7 @@ from benchmarks import (
     sparsity,
 )
 
-_MODULES = (automatic, sparsity, channels, quantization, searches, memory)
+_MODULES = (sparsity, channels, quantization, searches, memory)
 _MODULES_WITH_PAGES = (serving, hub, phones, micro, runtimes, control, language)
 TABLES = {
     table.name: table for module in (*_MODULES, *_MODULES_WITH_PAGES) for table in module.TABLES
