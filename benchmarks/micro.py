@@ -36,11 +36,9 @@ def _reference(target: str, bench: Bench) -> Record:
 
 
 def _resnet8(name: str, target: str, **flags: object) -> Row:
-    """A run takes about ten minutes or more, so it has one seed."""
-
     def measure(bench: Bench) -> Record:
         given = {"learner": "auto", "deploy": target, "exports": target, **flags}
-        return _figures([bench.kerf(f"micro-{name}", resnet(8, bench) | given)], target)
+        return _figures(bench.over_seeds(f"micro-{name}", resnet(8, bench) | given), target)
 
     return Row(name, f"`{' '.join(f'--{flag} {value}' for flag, value in flags.items())}`", measure)
 
