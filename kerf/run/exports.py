@@ -54,18 +54,26 @@ class Exports:
     def try_original(self) -> None:
         """Export the original, so that a format that fails does so before any long work."""
         with self._console.timed("export"):
-            for target in self.targets:
-                self._export_original(target)
+            for target in (each for each in self.targets if each.name not in self._skipped):
+                try:
+                    self._export_original(target)
+                except ExportError as error:
+                    self._skipped[target.name] = self._give_up(target, error)
 
     def _export_original(self, target: Target) -> None:
         if target.generates:
             self._before[target.name] = {}
-        elif target.name not in self._before and target.name not in self._skipped:
+        elif target.name not in self._before:
+            given = (
+                self.job.net,
+                self._originals,
+                self._inputs,
+                self.deployment.calibrated(target),
+            )
             try:
-                given = (self._originals, self._inputs, self.deployment.calibrated(target))
-                self._before[target.name] = write_checked(target, self.job.net, *given)[2].figures
-            except ExportError as error:
-                self._skipped[target.name] = self._give_up(target, error)
+                self._before[target.name] = write_checked(target, *given, for_costs=True)[2].figures
+            except MismatchError as error:  # The format is at fault, and not the compression.
+                raise ExportError(str(error)) from error
 
     def expected_seconds(self) -> float:
         """Estimate the end of the run: measuring the model, then each of its files."""
@@ -167,22 +175,17 @@ class Exports:
     ) -> tuple[FileReport, Predict, bool]:
         """Return the file's figures, the file loaded again, and whether integers were demanded."""
         name, quantized = target.filename, self.deployment.calibrated(target, quantized)
-        if target.name not in self._skipped:
-            try:
-                predict, error, exported = write_checked(
-                    target, net, folder, self._inputs, quantized
-                )
-            except MismatchError:
-                self._export_original(target)  # If that fails too, the format is at fault.
-                if target.name in self._skipped:
-                    raise ExportError(self._skipped[target.name]) from None
-                raise
-            if exported.float_variant and _shapes(net) == _shapes(self.job.net):
-                (self._originals / name).write_bytes(exported.float_variant)
-                self._before[target.name] = {}
-            self._export_original(target)
         if target.name in self._skipped:
             raise ExportError(self._skipped[target.name])
+        try:
+            predict, error, exported = write_checked(target, net, folder, self._inputs, quantized)
+        except MismatchError:
+            self._export_original(target)  # If that fails too, the format is at fault.
+            raise
+        if exported.float_variant and _shapes(net) == _shapes(self.job.net):
+            (self._originals / name).write_bytes(exported.float_variant)
+            self._before[target.name] = {}
+        self._export_original(target)
         for note in exported.notes:
             self._console.warn(f"{name}: {note}.")
         figures: FileReport = {

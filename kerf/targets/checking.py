@@ -33,8 +33,12 @@ def write_checked(
     folder: Path,
     inputs: Sequence[Array],
     quantized: Quantized | None = None,
+    for_costs: bool = False,
 ) -> tuple[Predict, float, ExportNotes]:
-    """Write, load again and compare. Return the loaded file, its largest error, and notes."""
+    """Write, load again and compare. Return the loaded file, its largest error, and notes.
+
+    A file that is only `for_costs`, such as the original's size, may lose any amount by rounding.
+    """
     path, exporter = folder / target.filename, target.exporter
     try:
         notes = exporter.write(net, path, quantized or Quantized())
@@ -53,7 +57,8 @@ def write_checked(
         raise ExportError(gist(error, 400)) from error
     tolerance = quantized.tolerance if quantized and notes.rounds_activations else None
     error_share = compare(net, outputs, inputs, notes.rounds_activations, judged=bool(tolerance))
-    if tolerance and not (excess := tolerance.excess(predict, net.predict)) <= _FAR_BEYOND:
+    excess = tolerance.excess(predict, net.predict) if tolerance and not for_costs else 0.0
+    if not excess <= _FAR_BEYOND:
         raise MismatchError(
             f"with integer activations it errs {excess:.0f} times as much as is allowed; a larger "
             "--activation_bits rounds them less"

@@ -225,7 +225,8 @@ class Deployment:
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
         inputs = self._job.data.validation.take(slice(2)).inputs
         try:
-            write_checked(target, net, folder, inputs, quantized and self._for_costs(quantized))
+            quantized = quantized and self._for_costs(quantized)
+            write_checked(target, net, folder, inputs, quantized, for_costs=True)
         except ExportError as error:
             raise KerfError(
                 f"--keep_latency times {target.filename}, which can't be written: {error}. "

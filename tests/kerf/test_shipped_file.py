@@ -46,8 +46,8 @@ def spoil(monkeypatch):
     write = exports.write_checked
 
     def install(change, **notes):
-        def spoiled(target, net, folder, *rest):
-            predict, error, found = write(target, net, folder, *rest)
+        def spoiled(target, net, folder, *rest, **named):
+            predict, error, found = write(target, net, folder, *rest, **named)
             if target.name != "packed" or folder.name != "draft":
                 return predict, error, found
             if change is None:

@@ -130,6 +130,16 @@ def test_a_microcontroller_gets_16_bits_as_far_as_it_needs_them(tmp_path):
     assert np.mean(predict([x])[0].argmax(1) == reference([x])[0].argmax(1)) > 0.97
 
 
+def test_a_right_file_is_written_although_plain_rounding_ruins_the_original(tmp_path):
+    model, x = randomised(chain((16,), layers.Dense(4))), noise(300, 16)
+    kernel = model.layers[-1].kernel.numpy()
+    x[:, 0], kernel[0] = 0, 100  # An input that is never on stretches the layer's one scale.
+    model.layers[-1].kernel.assign(kernel)
+    result = quick(model, x, learner="uniform-quant", deploy="micro", output_dir=tmp_path)
+    file = result.report["files"]["micro"]
+    assert file["bytes"] == (tmp_path / "model.tflite").stat().st_size and file["bytes_before"]
+
+
 def test_integer_ports_that_cannot_hold_the_inputs_are_a_mismatch(tmp_path):
     target = LiteRT(LiteRT.Options(integer_io=True))
     with pytest.raises(MismatchError, match="--activation_bits"):
