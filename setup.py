@@ -61,7 +61,7 @@ setup(
         "kerf.reports": ["page.css"],
     },
     install_requires=[
-        # TensorFlow caps h5py. Resolved after it, it would go back to a release without the cap.
+        # These come first, or uv picks the newest h5py and then an old TensorFlow that allows it.
         *tensorflow_requirements(),
         "absl-py",
         "ai-edge-litert>=2.3,<2.5",

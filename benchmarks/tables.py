@@ -4,7 +4,7 @@ import json
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from importlib.metadata import version
+from importlib.metadata import packages_distributions, version
 from typing import Any, NamedTuple
 
 from benchmarks.harness import ROOT, Bench, Record, commit, processor
@@ -70,7 +70,8 @@ class Table:
         paths = [f"--{x} {x.upper()}" for x in bench.folders if x.upper() in " ".join(bench.runs)]
         seeds = [] if len(bench.seeds) == 3 else [f"--seeds {len(bench.seeds)}"]
         command = " ".join([f"python -m benchmarks {self.name}/{row.name}", *paths, *seeds])
-        machine = f"{processor()}, under TensorFlow {version('tensorflow')}"
+        release = version(packages_distributions()["tensorflow"][0])  # It may be tensorflow-cpu.
+        machine = f"{processor()}, under TensorFlow {release}"
         origin = {"command": command, "commit": commit(), "processor": machine}
         return origin | {"figures": figures, "runs": list(dict.fromkeys(bench.runs))}
 

@@ -64,16 +64,12 @@ class Exports:
         if target.generates:
             self._before[target.name] = {}
         elif target.name not in self._before:
-            given = (
-                self.job.net,
-                self._originals,
-                self._inputs,
-                self.deployment.calibrated(target),
-            )
+            given = (self._originals, self._inputs, self.deployment.calibrated(target))
             try:
-                self._before[target.name] = write_checked(target, *given, for_costs=True)[2].figures
+                notes = write_checked(target, self.job.net, *given, for_costs=True)[2]
             except MismatchError as error:  # The format is at fault, and not the compression.
                 raise ExportError(str(error)) from error
+            self._before[target.name] = notes.figures
 
     def expected_seconds(self) -> float:
         """Estimate the end of the run: measuring the model, then each of its files."""
