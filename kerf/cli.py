@@ -118,6 +118,7 @@ def _failure(report: Report) -> tuple[int, str]:
 def configure_process(verbose: bool) -> None:
     os.environ["KERAS_BACKEND"] = "tensorflow"
     onednn.turn_on()
+    allocator.owns_process = True
     # NumPy's idle threads otherwise spin on the cores that TensorFlow needs next.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")
     if isinstance(sys.stdout, io.TextIOWrapper):  # Names may not fit the terminal's encoding.

@@ -26,7 +26,6 @@ from kerf.nets.untouched import global_state_kept
 from kerf.recovery.fine_tuning import RecoveryOptions, optimizer_for_labels
 from kerf.recovery.optimizer import Optimizer
 from kerf.recovery.prepared import PreparedModel
-from kerf.refit.calibration import free_memory
 from kerf.rl_agents import experience
 from kerf.run.exports import Exports
 from kerf.run.finished import finished_result
@@ -42,6 +41,7 @@ from kerf.stages.chain import Chain, Compression, check_finite
 from kerf.stages.drop_search import run_within_drop
 from kerf.stages.inputs import deployment_for, digests, load_inputs, without_padding
 from kerf.stages.own_loop import handed_over
+from kerf.utils.allocator import give_back
 from kerf.utils.console import Console
 from kerf.utils.text import gist
 
@@ -62,7 +62,7 @@ def run(objects: UserObjects, settings: Settings, plan: Plan | None, console: Co
             exports = _exports(completed, job, execution)
             with _nothing_kept_if_refused(execution, settings.resume):
                 trained = _prepare_and_fit(completed, plan, exports, own_loop=False).prepared
-            free_memory(job)
+            give_back()
             return _finalize_and_export(completed, trained, exports, inputs)
 
     with objects.clock.listening():

@@ -7,10 +7,20 @@ import platform
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
 _IS_GLIBC = platform.libc_ver()[0] == "glibc"
+_LARGE_BYTES = 150_000_000
+
+owns_process = False
+"""The command line sets this. Kerf leaves the allocator of a user's own program as it is."""
+
+
+def prepare_for(model_bytes: int) -> None:
+    """Call this before the model is loaded."""
+    if owns_process and model_bytes > _LARGE_BYTES:
+        free_promptly()
 
 
 def free_promptly() -> None:
-    """Call this before TensorFlow is imported.
+    """Call this before TensorFlow runs its first op.
 
     Its own pool never gives back its peak, and glibc keeps that of each thread. Here all share one
     heap, and large arrays stay out of it. A small model's many steps do better with the pool.

@@ -6,8 +6,7 @@ with a part of every d added. The products <g, d> then add up to the divergence,
 quadratic, and an error that a later layer makes up for counts for less.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -47,42 +46,50 @@ def run_changed(net: Net, inputs: Sequence[Array], change: Callable[[int, Any], 
     return [values[number] for number in net.graph.outputs]
 
 
-def error_shares(task: Task, net: Net, inputs: Sequence[Array], forms: Sequence[Form]) -> Array:
-    """Return a row for each form, with each tensor's part in the divergence of the first form."""
+def error_shares(task: Task, net: Net, inputs: Sequence[Array], forms: Iterator[Form]) -> Array:
+    """Return a row for each form, with its tensors' parts, in order, in the first's divergence.
+
+    A form is as large as the activations, so one is held at a time.
+    """
     assert net.graph is not None
-    entered: list[dict[int, Any]] = [{} for _ in forms]
     # An error in a probability counts as one in its logit, or a part of it could pass 0 or 1.
     heads = {
         n: x for n, x in zip(net.graph.outputs, task.heads, strict=True) if x.kind in _SQUASHES
     }
 
-    def replaced(form: Form, errors: dict[int, Any], number: int, tensor: Any) -> Any:
-        if number not in form:
-            return tensor
-        own = tf.cast(form[number](tensor.numpy()), tensor.dtype)
-        scores = heads[number].scores if number in heads else tf.identity
-        errors[number] = tf.where(tf.math.is_finite(tensor), scores(own) - scores(tensor), 0)
-        return own
+    def run_as(form: Form, take: Callable[[int, Any], None]) -> list[Any]:
+        """Hand over the error that enters at each of the form's tensors."""
+
+        def replaced(number: int, tensor: Any) -> Any:
+            if number not in form:
+                return tensor
+            own = tf.cast(form[number](tensor.numpy()), tensor.dtype)
+            scores = heads[number].scores if number in heads else tf.identity
+            take(number, tf.where(tf.math.is_finite(tensor), scores(own) - scores(tensor), 0))
+            return own
+
+        return run_changed(net, inputs, replaced)
 
     def moved(number: int, tensor: Any) -> Any:
-        if number in added and (head := heads.get(number)):
-            return _SQUASHES[head.kind](head.scores(tensor) + added[number])
-        return tensor + added[number] if number in added else tensor
+        if number in errors and (head := heads.get(number)):
+            return _SQUASHES[head.kind](head.scores(tensor) + part * errors[number])
+        return tensor + part * errors[number] if number in errors else tensor
 
     def divergence(outputs: Sequence[Any]) -> Any:
         return task.divergence(outputs, teacher, [Weights()] * len(outputs))
 
-    teacher = net.predict(inputs)
-    pairs = zip(forms, entered, strict=True)
-    outputs = [run_changed(net, inputs, partial(replaced, *pair)) for pair in pairs]
-    part = min(1.0, (_QUADRATIC / max(float(divergence(outputs[0])), 1e-12)) ** 0.5) / 2
-    added = {number: part * error for number, error in entered[0].items()}
+    teacher, errors = net.predict(inputs), dict[int, Any]()
+    whole = float(divergence(run_as(next(forms), errors.__setitem__)))
+    part = min(1.0, (_QUADRATIC / max(whole, 1e-12)) ** 0.5) / 2
     with tf.GradientTape(watch_accessed_variables=False) as tape:
-        tape.watch(added)
+        tape.watch(errors)
         loss = divergence(run_changed(net, inputs, moved))
-    slopes = tape.gradient(loss, added, unconnected_gradients="zero")
-    rows = [[tf.reduce_sum(slopes[n] * errors[n]) for n in forms[0]] for errors in entered]
-    return np.array(rows, np.float64) / (2 * part)
+    slopes = tape.gradient(loss, errors, unconnected_gradients="zero")
+    rows = [{n: tf.reduce_sum(slopes[n] * errors.pop(n)) for n in slopes}]
+    for form in forms:
+        rows.append({})
+        run_as(form, lambda n, error: rows[-1].update({n: tf.reduce_sum(slopes[n] * error)}))
+    return np.array([[row[n] for n in sorted(slopes)] for row in rows], np.float64) / (2 * part**2)
 
 
 def layers_of(net: Net) -> dict[int, str]:

@@ -161,7 +161,9 @@ class Job:
         )
 
     def range_batches(self) -> list[list[Array]]:
-        return [batch.inputs for batch in self.range_samples.batches(self.profile.batch_size(16))]
+        """They are small, as a file's interpreter keeps all their tensors beside TensorFlow's."""
+        size = max(self.profile.batch_size(64) // 4, self.profile.fewest)
+        return [batch.inputs for batch in self.range_samples.batches(size)]
 
     @cached_property
     def score_samples(self) -> Samples:

@@ -15,6 +15,8 @@ from kerf.utils.arrays import Array
 
 _BATCH = 32
 """This many rows are rounded in one loop. Their errors reach the others in matrix products."""
+_WIDE = 256
+"""The columns are padded to a power of two, or to a multiple of this if that is less."""
 _HALVES = np.arange(-256, 256) / 2
 """Every border between two allowed integers is one of these."""
 
@@ -97,31 +99,33 @@ def _rounded(
 
 def _sweep(shares: Any, table: Array, values: Any, *arrays: Any) -> tuple[Any, Any]:
     """Round each row in turn, and add its `shares` of that change to the later rows' values."""
-    (groups, _, outputs), found = values.shape, list[list[Any]]()
+    (groups, inputs, outputs), found = values.shape, list[list[Any]]()
     # XLA compiles each shape anew, so all are padded to a few.
-    height = _BATCH if groups == 1 else 16
-    sizes = [1 << (groups - 1).bit_length(), height, max(1 << (outputs - 1).bit_length(), height)]
+    height, depth = _BATCH if groups == 1 else 16, 1 << (groups - 1).bit_length()
+    rows = -(-inputs // height) * height
+    width = min(max(1 << (outputs - 1).bit_length(), height), -(-outputs // _WIDE) * _WIDE)
 
     def padded(x: Any, width: int) -> Any:
-        missing = [(0, a - b) for a, b in zip([*sizes[:2], width], x.shape, strict=True)]
+        missing = [(0, a - b) for a, b in zip((depth, rows, width), x.shape, strict=True)]
         return tf.pad(x, missing) if np.any(missing) else x
 
-    def changed(start: int, values: Any) -> Any:
+    def changed(start: int, values: Any, shares: Any) -> Any:
         """Round the rows from `start` on. The first half reaches the second in one product."""
-        if (count := values.shape[1]) > height:
-            middle = start + (half := -(-count // (2 * height)) * height)
-            first = changed(start, values[:, :half])
-            rest = values[:, half:] + shares[:, middle : start + count, start:middle] @ first
-            return tf.concat([first, changed(middle, rest)], 1)
-        rows = slice(start, start + count)
-        given = [padded(x, sizes[2]) for x in (values, *(x[:, rows] for x in arrays))]
-        results = _rows(padded(shares[:, rows, rows], height), table, *given, xla=True)
-        *rounded, changes = (x[:groups, :count, :outputs] for x in results)
-        found.append(rounded)
-        return changes
+        if (count := values.shape[1]) == height:
+            own = (each[start // height] for each in batches)
+            *rounded, changes = _rows(shares, table, values, *own, xla=True)
+            found.append(rounded)
+            return changes
+        half = -(-count // (2 * height)) * height
+        (early, late), (upper, lower) = (tf.split(x, [half, -1], 1) for x in (values, shares))
+        between, later = tf.split(lower, [half, -1], 2)
+        first = changed(start, early, tf.slice(upper, (0, 0, 0), (-1, -1, half)))
+        return tf.concat([first, changed(start + half, late + between @ first, later)], 1)
 
-    changed(0, values)
-    integers, wanted = (tf.concat(each, 1) for each in zip(*found, strict=True))
+    batches = [tf.split(padded(x, width), rows // height, 1) for x in arrays]
+    changed(0, padded(values, width), padded(shares, rows))
+    joined = (tf.concat(each, 1) for each in zip(*found, strict=True))
+    integers, wanted = (x[:groups, :inputs, :outputs] for x in joined)
     return integers, wanted
 
 

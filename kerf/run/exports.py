@@ -173,13 +173,15 @@ class Exports:
         name, quantized = target.filename, self.deployment.calibrated(target, quantized)
         if target.name in self._skipped:
             raise ExportError(self._skipped[target.name])
+        given, floats = (folder, self._inputs, quantized), self._originals / f"float-{name}"
+        floats.unlink(missing_ok=True)
         try:
-            predict, error, exported = write_checked(target, net, folder, self._inputs, quantized)
+            predict, error, exported = write_checked(target, net, *given, float_path=floats)
         except MismatchError:
             self._export_original(target)  # If that fails too, the format is at fault.
             raise
-        if exported.float_variant and _shapes(net) == _shapes(self.job.net):
-            (self._originals / name).write_bytes(exported.float_variant)
+        if floats.exists() and _shapes(net) == _shapes(self.job.net):
+            floats.replace(self._originals / name)
             self._before[target.name] = {}
         self._export_original(target)
         for note in exported.notes:

@@ -25,8 +25,10 @@ from kerf.nets.net import Net
 from kerf.nets.opening.opener import CannotOpenError, is_closed, opened
 from kerf.nets.tree import is_graph, layers_by_path
 from kerf.targets.registry import restore_model
+from kerf.utils import allocator
 from kerf.utils.arrays import Array
 from kerf.utils.console import Console
+from kerf.utils.files import size_on_disk
 from kerf.utils.text import suggestion
 
 
@@ -65,6 +67,7 @@ def _load(settings: Settings, objects: dict[str, Any]) -> Any:
             f"a folder), module:function, or one of {', '.join(builtin.NAMES)}; there is no file "
             f"{name!r}.{'' if path.suffix else suggestion(name, builtin.NAMES)}"
         )
+    allocator.prepare_for(size_on_disk(path))
     model = restore_model(path, objects, settings.allow_code)
     return load_model(path, objects, settings.allow_code) if model is None else model
 

@@ -3,6 +3,7 @@
 import errno
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -34,10 +35,12 @@ def write_checked(
     inputs: Sequence[Array],
     quantized: Quantized | None = None,
     for_costs: bool = False,
+    float_path: Path | None = None,
 ) -> tuple[Predict, float, ExportNotes]:
     """Write, load again and compare. Return the loaded file, its largest error, and notes.
 
     A file that is only `for_costs`, such as the original's size, may lose any amount by rounding.
+    If the file was made from a float one, that goes to `float_path`, and not into the notes.
     """
     path, exporter = folder / target.filename, target.exporter
     try:
@@ -49,6 +52,9 @@ def write_checked(
             notes = exporter.add_decoder(net, path, quantized or Quantized(), notes)
             predict = Decoded(predict, exporter.load(joined(net), path))
             _check_decoder(net.decoder, predict, inputs)
+        if float_path and notes.float_variant:
+            float_path.write_bytes(notes.float_variant)
+            notes = replace(notes, float_variant=None)
     except OSError:
         raise
     except Exception as error:  # Each runtime has errors of its own.

@@ -13,6 +13,7 @@ from kerf.core.errors import KerfError
 from kerf.nets.configs import code_in
 from kerf.nets.limits import check_size
 from kerf.nets.tree import layers_by_path
+from kerf.utils import allocator
 from kerf.utils.text import gist
 
 _SCHEMES = ("hf://", "kaggle://")
@@ -71,7 +72,8 @@ def load_preset(name: str, allow_code: bool) -> Pretrained:
                 f"{name} has a {kind} layer, and loading one runs code that comes with it. If "
                 "you trust it, pass --allow_code."
             )
-        check_size(preset.parameters(own), name)
+        check_size(parameters := preset.parameters(own), name)
+        allocator.prepare_for(4 * parameters)
         if (task := _task_class(preset, config, models)) is None:
             backbone = models.Backbone.from_preset(preset.name)
             _set_epsilon(backbone, config)

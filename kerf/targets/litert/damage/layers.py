@@ -22,7 +22,7 @@ from kerf.targets.litert.running import exposed
 from kerf.utils.arrays import Array, one_by_one
 
 _NUMBERS = (Type.FLOAT32, Type.INT8, Type.UINT8, Type.INT16, Type.INT32, Type.INT64, Type.BOOL)
-_VALUES = 40_000_000
+_VALUES = 10_000_000
 """A batch has as many samples as have this many values inside."""
 REST = "the rest"
 
@@ -69,7 +69,7 @@ class Walk:
         pairs, real = paired(theirs, ours), self._file_rows(self._real, batches)
         shares = np.zeros((2, len(pairs)))
         for inputs in batches:
-            forms = [self._stand_ins(each, pairs, inputs) for each in (self._real, self._twin)]
+            forms = (self._stand_ins(each, pairs, inputs) for each in (self._real, self._twin))
             shares += len(inputs[0]) * error_shares(self._job.task, self._net, inputs, forms)
         shares = np.clip(np.nan_to_num(shares), 0, None)
         shares = np.minimum(shares, shares[0]) / (shares[0].sum() or 1)
