@@ -7,7 +7,8 @@ import platform
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
 _IS_GLIBC = platform.libc_ver()[0] == "glibc"
-_LARGE_BYTES = 150_000_000
+_LARGE_BYTES = 400_000_000
+"""With fewer bytes of weights, freeing promptly costs a tenth of the time and saves nothing."""
 
 owns_process = False
 """The command line sets this. Kerf leaves the allocator of a user's own program as it is."""

@@ -7,7 +7,7 @@ from kerf.utils import allocator
 
 @pytest.mark.parametrize(
     ("owns_process", "model_bytes", "changes"),
-    [(True, 500_000_000, True), (True, 10_000_000, False), (False, 500_000_000, False)],
+    [(True, 500_000_000, True), (True, 250_000_000, False), (False, 500_000_000, False)],
 )
 def test_the_allocator_follows_the_size(monkeypatch, owns_process, model_bytes, changes):
     calls = []
