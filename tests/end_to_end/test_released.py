@@ -126,6 +126,10 @@ def test_a_killed_run_goes_on_from_its_trained_weights(
     assert np.mean(np.argmax(ours, axis=1) == np.argmax(theirs, axis=1)) > 0.9
 
 
+@pytest.mark.skipif(
+    "label_smoothing" not in keras.losses.SparseCategoricalCrossentropy().get_config(),
+    reason="Keras 3.16 wrote the file, and an earlier Keras can't read its loss",
+)
 def test_a_stored_prepared_model_trains_on_and_is_finalized(digits):
     prepared = keras.saving.load_model(THIRD / "prepared.keras", {"": kerf.PreparedModel})
     answers = np.load(THIRD / "answers.npy")

@@ -73,7 +73,7 @@ def test_an_image_classifier_is_integer_up_to_its_last_layer(convnet, digits, tm
 def test_boxes_in_pixels_do_not_drown_their_scores(tmp_path):
     image = keras.Input((8, 8, 3))
     x = layers.Conv2D(16, 3, activation="relu")(image)
-    boxes = ops.sigmoid(layers.Conv2D(4, 3)(x)) * 32 + 32 * np.arange(4, dtype="float32")[:, None]
+    boxes = ops.sigmoid(layers.Conv2D(4, 3)(x)) * 32 + 32 * np.indices((4, 4), "float32")[0]
     scores = layers.Conv2D(2, 3, activation="sigmoid")(x)
     model = randomised(keras.Model(image, ops.concatenate([boxes, scores], -1)))
     predict, reference, figures = shipped(model, x := pixels(300, 8, 8, 3), tmp_path)
