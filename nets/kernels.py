@@ -62,15 +62,19 @@ class Layout:
     def to_matrix(self, weight: Any) -> Any:
         """This and its inverse take arrays and tensors alike."""
         on = np if isinstance(weight, np.ndarray) else keras.ops
-        split = on.reshape(weight, self.split)
-        split = on.flip(split, self.flipped) if self.flipped else split
+        split = self._flip(on.reshape(weight, self.split))
         return on.reshape(on.transpose(split, self.order), self.shape)
 
     def from_matrix(self, matrix: Any) -> Any:
         on = np if isinstance(matrix, np.ndarray) else keras.ops
         split = on.reshape(matrix, [self.split[axis] for axis in self.order])
-        split = on.transpose(split, np.argsort(self.order).tolist())
-        return on.flip(split, self.flipped) if self.flipped else split
+        return self._flip(on.transpose(split, np.argsort(self.order).tolist()))
+
+    def _flip(self, split: Any) -> Any:
+        """Keras 3.12 flips a tensor along only one axis at a time."""
+        for axis in self.flipped:
+            split = (np if isinstance(split, np.ndarray) else keras.ops).flip(split, axis)
+        return split
 
 
 @dataclass(frozen=True, eq=False)

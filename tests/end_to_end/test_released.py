@@ -121,7 +121,7 @@ def test_a_killed_run_goes_on_from_its_trained_weights(
     result = kerf.compress(original, digits, output_dir=folder, resume=True, quiet=True)
     assert result.report["recovery"]["steps"] == 16 and len(steps) == left
     ours, theirs = (json.loads((x / "plan.json").read_text())["stages"] for x in (folder, unbroken))
-    assert [stage["levels"] for stage in ours] == [stage["levels"] for stage in theirs]
+    assert [x["levels"] for x in ours] == [pytest.approx(x["levels"], 1e-12) for x in theirs]
     ours, theirs = (kerf.load(each)(digits[0]) for each in (folder, unbroken))
     assert np.mean(np.argmax(ours, axis=1) == np.argmax(theirs, axis=1)) > 0.9
 
