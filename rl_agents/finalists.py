@@ -9,22 +9,26 @@ from kerf.utils.arrays import padded
 _CHEAP = ("uniform", "global", "sensitivity")
 _MOST = 12
 _HOPELESS = 1.5
-"""The refit doesn't put a plan first that scored this many times the best one's."""
+"""The refit seldom puts a plan first that scored this many times the best one's."""
 _APART, _PENALTY = 0.05, 0.15
 """Plans whose actions are nearer on average refit alike, and count as up to this much worse."""
 
 
 def promising(problem: Problem) -> list[Choice]:
-    """Return the best plan, the best cheap one, and then others that differ from those.
+    """Return the best plan, `sensitivity`'s, the best cheap one, and others that differ from those.
 
-    These go by the geometric mean of the score and of what their units cost alone, which foretells
-    the refitted divergence better than either does.
+    No score rules `sensitivity`'s out. Where layers are too wide for a roll-out to imitate the
+    refit, errors multiply in the score, and only add up in the refitted model.
+
+    The others go by the geometric mean of the score and of what their units cost alone, which
+    foretells the refitted divergence better than either does.
     """
     best, helper = problem.best, problem.helper
     limit = max(_HOPELESS * best.divergence, 0)  # Rounding can take a perfect score below zero.
     near = [trial for trial in problem.trials.values() if trial.divergence <= limit]
     cheap = [trial for trial in near if trial.source.startswith(_CHEAP)]
-    chosen = [best, *sorted(cheap, key=lambda trial: trial.divergence)[:1]]
+    solved = [trial for trial in problem.trials.values() if trial.source == "sensitivity"]
+    chosen = [best, *(min(x, key=lambda trial: trial.divergence) for x in (solved, cheap) if x)]
     choices, guesses = np.array([x.choice for x in near]), np.array([x.divergence for x in near])
     if problem.curves:
         alone = padded(problem.curves)[np.arange(len(best.choice)), choices].sum(axis=1)

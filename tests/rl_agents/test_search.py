@@ -173,3 +173,11 @@ def test_the_best_cheap_plan_is_a_finalist_and_a_hopeless_one_is_not():
     first, second, *rest = (problem.trials[choice] for choice in promising(problem))
     assert first == problem.best and (first.source, second.source) == ("random", "sensitivity")
     assert rest and all(x.divergence <= 1.5 * first.divergence for x in rest)
+
+
+def test_the_plan_of_sensitivity_is_a_finalist_however_badly_it_scores():
+    SEARCHES["ddpg"](problem := problem_with(3))
+    for choice, trial in problem.trials.items():
+        if trial.source == "sensitivity":
+            problem.trials[choice] = trial._replace(divergence=10 * trial.divergence)
+    assert problem.trials[promising(problem)[1]].source == "sensitivity"
