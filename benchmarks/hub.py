@@ -1,9 +1,10 @@
-"""KerasHub's pretrained models stand beside their peers, with no fine-tuning and one seed."""
+"""KerasHub's pretrained models stand beside their peers, with no fine-tuning."""
 
+import statistics
 from functools import partial
 
 from benchmarks.harness import Bench, Record
-from benchmarks.tables import PEAK, Row, Table, TableColumn
+from benchmarks.tables import PEAK, Row, Table, TableColumn, by_seed
 
 _LITERT = {"exports": "litert"}
 _QUANTIZE = {"learner": "uniform-quant", **_LITERT}
@@ -19,28 +20,35 @@ _RUNS: dict[str, tuple[str, Record]] = {
     "gpt2-4": ("4 bits in groups of 64", _QUANTIZE | {"weight_bits": 4, "granularity": "bucket"}),
     "peer-gpt2-keras_gptq": ("Keras's GPTQ, the same groups, in memory", {}),
 }
+_QUICK = {"distilbert-8"}
+"""Kerf's other runs take about five minutes or more, so they have one seed."""
 _TITLES = {
     "distilbert": "DistilBERT, SST-2 accuracy",
     "gpt2": "GPT-2, WikiText-2 perplexity",
 }
 
 
-def _run(name: str, bench: Bench) -> Record:
+def _run(name: str, seed: int, bench: Bench) -> Record:
     *_, case, peer = name.split("-")
     flags, data = _RUNS[name][1], bench.given("data")
-    given = ("hub_cases", flags, case) if flags else ("hub_peers", peer)
-    return bench.module(f"hub-{name}", *given, data)
+    given = ("hub_cases", flags | {"seed": seed}, case) if flags else ("hub_peers", peer)
+    return bench.module(f"hub-{name}-seed{seed}", *given, data)
 
 
 def _original(name: str, bench: Bench) -> Record:
     """Every run of Kerf also measures the original, and its float file."""
-    run = _run(name, bench)
+    run = _run(name, 0, bench)
     size = run["files"]["litert"]["bytes_before"]
     return {"metric": _scale(name) * run["before"]["metric"], "mb": size / 1e6, "time": 1.0}
 
 
 def _compressed(name: str, bench: Bench) -> Record:
-    run = _run(name, bench)
+    if name not in _QUICK:
+        return _figures(name, _run(name, 0, bench))
+    return by_seed([_figures(name, _run(name, seed, bench)) for seed in bench.seeds])
+
+
+def _figures(name: str, run: Record) -> Record:
     (file,) = run["files"].values()
     found = {"metric": _scale(name) * file["metric"], "mb": file["bytes"] / 1e6}
     if "latency_ms" in file:
@@ -65,8 +73,8 @@ def _rows() -> list[Row]:
 
 _COLUMNS = {
     "metric": TableColumn("Metric", ".2f"),
-    "mb": TableColumn("MB", ".1f"),
-    "time": TableColumn("Time", ".2f"),
+    "mb": TableColumn("MB", ".1f", max),
+    "time": TableColumn("Time", ".2f", statistics.mean),
 }
-_COLUMNS |= {"minutes": TableColumn("Minutes", ".1f"), "peak_gb": PEAK}
+_COLUMNS |= {"minutes": TableColumn("Minutes", ".1f", statistics.mean), "peak_gb": PEAK}
 TABLES = [Table("hub", "pretrained", "Run", _COLUMNS, _rows())]

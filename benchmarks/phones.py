@@ -1,12 +1,13 @@
-"""The nets that go on phones stand beside the converters, with no fine-tuning and one seed."""
+"""The nets that go on phones stand beside the converters, with no fine-tuning."""
 
 import json
+import statistics
 import subprocess
 import sys
 from functools import partial
 
 from benchmarks.harness import ROOT, Bench, Record
-from benchmarks.tables import BYTES, PEAK, Row, Table, TableColumn
+from benchmarks.tables import BYTES, PEAK, Row, Table, TableColumn, by_seed
 
 _QUANTIZE = {"learner": "uniform-quant"}
 _RUNS: dict[str, tuple[str, Record]] = {
@@ -16,6 +17,8 @@ _RUNS: dict[str, tuple[str, Record]] = {
     "resnet18-4": ("4 bits", _QUANTIZE | {"weight_bits": 4}),
     "app-8": ("8 bits", _QUANTIZE),
 }
+_SLOW = {"mobilenet-auto"}
+"""These take over five minutes, so they have one seed."""
 _PEERS = {
     "int8": "The stock converter, calibrated",
     "dynamic": "The stock converter, dynamic range",
@@ -33,23 +36,29 @@ def _app(bench: Bench) -> Record:
     return bench.module("phones-app", "phone_app", bench.given("data"), lasting=True)
 
 
-def _run(name: str, bench: Bench) -> Record:
-    case, flags, app = name.split("-")[0], _RUNS[name][1], bench.results / "phones-app"
+def _run(name: str, seed: int, bench: Bench) -> Record:
+    case, app = name.split("-")[0], bench.results / "phones-app"
+    folder, flags = f"phones-{name}-seed{seed}", _RUNS[name][1] | {"seed": seed}
     if case != "app":
-        return bench.module(f"phones-{name}", "hub_cases", flags, case, bench.given("data"))
+        return bench.module(folder, "hub_cases", flags, case, bench.given("data"))
     _app(bench)
-    given = {"model": app / "model.keras", "dataset": app / "photos"}
-    return bench.kerf(f"phones-{name}", given | flags)
+    return bench.kerf(folder, {"model": app / "model.keras", "dataset": app / "photos"} | flags)
 
 
 def _original(name: str, bench: Bench) -> Record:
-    run = _run(name, bench)
+    run = _run(name, 0, bench)
     size = run["files"]["litert"]["bytes_before"]
     return {"accuracy": 100 * run["before"]["metric"], "bytes": size, "time": 1.0}
 
 
 def _compressed(name: str, bench: Bench) -> Record:
-    run = _run(name, bench)
+    seeds = bench.seeds[:1] if name in _SLOW else bench.seeds
+    runs = [_run(name, seed, bench) for seed in seeds]
+    gpu = "{taken} of {ops}".format(**runs[0]["files"]["litert"]["gpu_delegate"])
+    return by_seed([*map(_figures, runs)]) | {"gpu": gpu}
+
+
+def _figures(run: Record) -> Record:
     file = run["files"]["litert"]
     (likeness,) = file["likeness"].values()
     return {
@@ -59,16 +68,17 @@ def _compressed(name: str, bench: Bench) -> Record:
         "time": file["latency_ms"] / file["latency_ms_before"],
         "minutes": run["wall_seconds"] / 60,
         "peak_gb": run.get("run_gb", run["peak_gb"]),
-        "gpu": "{taken} of {ops}".format(**file["gpu_delegate"]),
     }
 
 
 def _in_mediapipe(bench: Bench) -> Record:
-    truth, _ = _app(bench)["names"], _run("app-8", bench)
-    files = (bench.results / x for x in ("phones-app/test.npy", "phones-app-8/model.tflite"))
-    command = [sys.executable, "-m", "benchmarks.in_mediapipe", *map(str, files)]
-    (names,) = json.loads(subprocess.run(command, cwd=ROOT, capture_output=True, check=True).stdout)
-    return {"accuracy": 100 * sum(a == b for a, b in zip(names, truth, strict=True)) / len(truth)}
+    truth, _ = _app(bench)["names"], _compressed("app-8", bench)
+    files = ["phones-app/test.npy", *(f"phones-app-8-seed{x}/model.tflite" for x in bench.seeds)]
+    paths = [str(bench.results / x) for x in files]
+    command = [sys.executable, "-m", "benchmarks.in_mediapipe", *paths]
+    answers = json.loads(subprocess.run(command, cwd=ROOT, capture_output=True, check=True).stdout)
+    right = (sum(a == b for a, b in zip(names, truth, strict=True)) for names in answers)
+    return {"accuracy": [100 * count / len(truth) for count in right]}
 
 
 def _peer(case: str, peer: str, bench: Bench) -> Record:
@@ -83,7 +93,7 @@ def _rows() -> list[Row]:
         rows.append(Row(case, f"**{title}**", partial(_original, names[0])))
         rows += [Row(name, _RUNS[name][0], partial(_compressed, name)) for name in names]
         if case == "app":
-            rows.append(Row("app-mediapipe", "The same file, in MediaPipe", _in_mediapipe))
+            rows.append(Row("app-mediapipe", "The same files, in MediaPipe", _in_mediapipe))
         rows += [Row(f"{case}-{x}", _PEERS[x], partial(_peer, case, x)) for x in peers.split()]
     return rows
 
@@ -92,9 +102,9 @@ _COLUMNS = {
     "accuracy": TableColumn("Top-1", ".1f"),
     "agreement": TableColumn("Agreement", ".1f"),
     "bytes": BYTES,
-    "time": TableColumn("Time", ".2f"),
+    "time": TableColumn("Time", ".2f", statistics.mean),
     "gpu": TableColumn("Ops for the GPU"),
-    "minutes": TableColumn("Minutes", ".1f"),
+    "minutes": TableColumn("Minutes", ".1f", statistics.mean),
     "peak_gb": PEAK,
     "recipe": TableColumn("Best recipe"),
 }

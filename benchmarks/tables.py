@@ -44,6 +44,11 @@ def mean(figure: Any) -> float:
     return float(statistics.mean(figure) if isinstance(figure, list) else figure)
 
 
+def by_seed(each: Sequence[Record]) -> Record:
+    """Turn each seed's figures into a list for each figure."""
+    return {key: [figures[key] for figures in each] for key in each[0]}
+
+
 class Row(NamedTuple):
     name: str
     title: str
