@@ -14,6 +14,7 @@ from kerf.core import rules
 from kerf.core.errors import KerfError
 from kerf.run.exports import Exports
 from kerf.targets.litert import LiteRT
+from kerf.targets.litert.damage import layers as damage
 from kerf.utils.console import Console
 from tests.helpers import chain, job_for, noise, quick
 
@@ -103,3 +104,13 @@ def test_what_is_no_tflite_file_is_refused(files, tmp_path):
     (tmp_path / "cut.tflite").write_bytes(b"\x20\0\0\0TFL3" + b"\xff" * 40)
     with pytest.raises(KerfError, match="LiteRT can't run"):
         compared(files, tmp_path / "cut.tflite")
+
+
+def test_a_large_net_is_never_walked_one_sample_at_a_time(convnet, digits, tmp_path, monkeypatch):
+    """Without AVX-512, oneDNN takes minutes over a lone sample."""
+    quick(convnet, digits, learner="uniform-quant", output_dir=tmp_path)
+    sizes, shares = [], damage.error_shares
+    monkeypatch.setattr(damage, "_VALUES", 1)
+    monkeypatch.setattr(damage, "error_shares", lambda *x: sizes.append(len(x[2][0])) or shares(*x))
+    LiteRT().exporter.damage(job_for(convnet, digits), tmp_path / "model.tflite", 7)
+    assert sizes == [2, 2, 3]

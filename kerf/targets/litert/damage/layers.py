@@ -61,9 +61,8 @@ class Walk:
     def tensors(self, count: int) -> dict[int, TensorDamage]:
         """Return the damage at each of the model's tensors that the file has."""
         samples = self._job.data.validation.draw(count, 0, "damage")
-        size = max(
-            _VALUES // sum(x.size for x in self._inside(self._real, self._first).values()), 1
-        )
+        inside = sum(x.size for x in self._inside(self._real, self._first).values())
+        size = max(_VALUES // inside, self._job.profile.fewest)
         batches = [batch.inputs for batch in samples.batches(size)]
         ours, theirs = self._model_rows(batches), self._file_rows(self._twin, batches)
         pairs, real = paired(theirs, ours), self._file_rows(self._real, batches)
