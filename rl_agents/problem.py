@@ -1,7 +1,7 @@
 """Every search is given a problem, which records the plans that it scored."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -67,7 +67,10 @@ class Problem:
     console: Console
     experience: Experience = field(default_factory=Experience)
     """This comes from earlier searches of the same units, and this one adds to it."""
-    trials: dict[Choice, Trial] = field(default_factory=dict)
+    outcome: Callable[[Choice], Hashable] = tuple
+    """Choices with the same outcome are one plan, as where a learner spends what they leave."""
+    trials: dict[Hashable, Trial] = field(default_factory=dict)
+    """These go by their outcome."""
     curves: list[Array] = field(default_factory=list)
     """These give each unit's damage alone at each level, once that has been measured."""
     other_passes: int = 0
@@ -75,15 +78,18 @@ class Problem:
 
     def score(self, source: str, choice: Choice, whole: bool = False) -> Trial:
         """Unless the plan is to be scored `whole`, drop it if it is poor on the subset."""
-        if choice not in self.trials:
+        if (outcome := self.outcome(choice)) not in self.trials:
             best = None if whole or not self.trials else self.best
             limit = best.subset * (1 + _TOLERANCE) if best else math.inf
             subset, full = self.divergence(choice, limit)
             dropped = best is not None and math.isnan(full)
             if best and dropped:
                 full = best.divergence * subset / max(best.subset, 1e-12)
-            self.trials[choice] = Trial(source, choice, _finite(full), _finite(subset), dropped)
-        return self.trials[choice]
+            self.trials[outcome] = Trial(source, choice, _finite(full), _finite(subset), dropped)
+        return self.trials[outcome]
+
+    def is_new(self, choice: Choice) -> bool:
+        return self.outcome(choice) not in self.trials
 
     def probe(self, unit: int, level: int) -> float:
         """Return the divergence with this one unit compressed, and all others at their gentlest."""

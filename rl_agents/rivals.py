@@ -35,7 +35,7 @@ def tpe(problem: Problem) -> None:
     if starting_plans(problem) is None:
         return
     helper = problem.helper
-    starts = np.array([helper.actions(choice) for choice in problem.trials])
+    starts = np.array([helper.actions(trial.choice) for trial in problem.trials.values()])
     room = np.maximum(_ROOM, helper.spacing)
     ends = zip(starts.min(axis=0) - room, starts.max(axis=0) + room, strict=True)
     ranges: dict[str, optuna.distributions.BaseDistribution] = {

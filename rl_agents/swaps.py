@@ -3,13 +3,35 @@
 It reaches plans that no sensitivity leads to, as where two units' errors cancel.
 """
 
+from itertools import islice
+
 import numpy as np
 
 from kerf.core.space import Choice
+from kerf.rl_agents.problem import Problem
 from kerf.rl_agents.rl_helper import RLHelper
+from kerf.rl_agents.surrogate import optimistic_scores
 
 _REACH = 0.1
 """On a long ladder, a swap moves a unit by up to this share of it."""
+_DRAWN, _KEPT = 12, 32
+"""For each swap that is scored, this many are drawn, and this many wait for the next turn."""
+
+
+class Swaps:
+    """It draws many swaps of the best plan, and proposes the one that promises most."""
+
+    def __init__(self, problem: Problem) -> None:
+        self._problem, self._waiting = problem, list[Choice]()
+
+    def proposal(self, rng: np.random.Generator) -> Choice:
+        """Return the best plan itself if every swap is a known plan."""
+        problem, best = self._problem, self._problem.best.choice
+        drawn = (swapped(problem.helper, best, rng) for _ in range(_DRAWN))
+        choices = [*dict.fromkeys([*self._waiting, *drawn])]
+        ranked = (choices[i] for i in np.argsort(optimistic_scores(problem, choices)))
+        self._waiting = [*islice(filter(problem.is_new, ranked), _KEPT)]
+        return self._waiting[0] if self._waiting else best
 
 
 def swapped(helper: RLHelper, choice: Choice, rng: np.random.Generator) -> Choice:

@@ -108,6 +108,7 @@ def search(
         options,
         execution.console,
         experience,
+        cache(lambda choice: tuple(planner.levels_of(narrowed.outer(choice)).values())),
     )
     try:
         if budget is None and (earlier := _earlier_winner(planner)):

@@ -15,7 +15,7 @@ from kerf.rl_agents.ddpg.agent import Agent
 from kerf.rl_agents.migration import named_plan
 from kerf.rl_agents.problem import Problem, Trial
 from kerf.rl_agents.rl_helper import STATE_SIZE
-from kerf.rl_agents.swaps import swapped
+from kerf.rl_agents.swaps import Swaps
 from kerf.utils.arrays import Array, generator
 
 _REACH = 2.0
@@ -57,7 +57,8 @@ class _Search:
         # A swap changes a few units, so it takes about as many roll-outs as there are units.
         half = (problem.rollouts - problem.spent) / 2
         self._end = problem.rollouts - half * (half >= len(self._actions))
-        """The agent proposes until this many roll-outs are spent."""
+        """The agent proposes until this many roll-outs are spent. If swaps follow, it also ends
+        after a roll-out for each unit with no gain."""
 
     def _plan(self, actions: Array) -> Choice:
         return adjusted_plan(self._problem, self._problem.curves, actions)
@@ -71,7 +72,7 @@ class _Search:
         self._remember(self._actions, self._best)
         if earlier.actor:
             self._waiting.append(("saved agent", self.agent.act(self._states)[:, 0]))
-        record, record_at = problem.best.divergence, 0
+        record, record_at, swaps = problem.best.divergence, 0, Swaps(problem)
         for rollout, _ in enumerate(problem.attempts()):
             if rollout - record_at >= problem.options.ddpg_patience:
                 return
@@ -79,7 +80,7 @@ class _Search:
                 self._try(*proposed)
             else:
                 rng = generator(problem.options.seed, "swap", rollout)
-                problem.score("swap", swapped(problem.helper, problem.best.choice, rng))
+                problem.score("swap", swaps.proposal(rng))
             if problem.best.divergence < (1 - _GAIN) * record:
                 record, record_at = problem.best.divergence, rollout
 
@@ -96,18 +97,21 @@ class _Search:
         """See what each unit costs beside the others, and propose to go by that."""
         problem, choice = self._problem, self._best.choice
         self._states = problem.helper.states(problem.curves, choice, problem.in_context(choice))
-        self._seen = self._best.divergence
+        self._seen, self._seen_at = self._best.divergence, problem.spent
         called_for = 0.5 + self._states[:, -1] / (2 * _REACH)
         self._waiting.append(("ddpg", self._actions + trust * (called_for - self._actions)))
 
     def _proposal(self, rollout: int) -> tuple[str, Array, Choice] | None:
         """Return a new plan with its source and its actions, or None once the agent is done."""
         problem, options, agent = self._problem, self._problem.options, self.agent
-        if problem.spent >= self._end:
+        has_stalled = self._end < problem.rollouts and (
+            problem.spent - self._seen_at >= len(self._actions)
+        )
+        if has_stalled or problem.spent >= self._end:
             return None
         while self._waiting:
             source, actions = self._waiting.pop()
-            if (choice := self._plan(actions := actions.clip(0, 1))) not in problem.trials:
+            if problem.is_new(choice := self._plan(actions := actions.clip(0, 1))):
                 return source, actions, choice
         rng = generator(options.seed, "rollout", rollout)
         fade = 0.3 ** (problem.spent / self._end)
@@ -119,7 +123,7 @@ class _Search:
             drawn = np.clip(centre + rng.normal(0, spread, (_CANDIDATES, len(centre))), 0, 1)
             values = agent.value(np.tile(self._states, (_CANDIDATES, 1)), drawn.reshape(-1, 1))
             actions = drawn[np.argmax(values.reshape(_CANDIDATES, -1).mean(axis=1))]
-            if (choice := self._plan(actions)) not in problem.trials:
+            if problem.is_new(choice := self._plan(actions)):
                 return "ddpg", actions, choice
         self._end = 0  # All its draws are known.
         return None

@@ -18,6 +18,7 @@ from kerf.rl_agents.finalists import promising
 from kerf.rl_agents.problem import Problem
 from kerf.rl_agents.rl_helper import RLHelper
 from kerf.rl_agents.searches import SEARCHES
+from kerf.rl_agents.swaps import Swaps, swapped
 from kerf.stages.search import search_options
 from kerf.utils.console import Console
 
@@ -140,9 +141,37 @@ def test_swaps_follow_the_agent_only_where_there_is_a_roll_out_for_each_unit():
     assert sources(60)[-2:] == ["ddpg", "swap"] and sources(18)[-1] == "ddpg"
 
 
-def test_the_agent_stops_once_it_stalls():
+def test_an_agent_that_gains_nothing_leaves_its_roll_outs_to_the_swaps():
+    SEARCHES["ddpg"](problem := problem_with(0, 200, ddpg_patience=60))
+    assert 0 < sum(trial.cost for trial in problem.trials.values() if trial.source == "ddpg") < 7
+    assert any(trial.source == "swap" for trial in problem.trials.values())
+
+
+def test_the_search_stops_once_it_stalls():
     SEARCHES["ddpg"](problem := problem_with(0, 500, ddpg_patience=10))
-    assert sum(trial.source == "ddpg" for trial in problem.trials.values()) == 10
+    assert sum(trial.source in ("ddpg", "swap") for trial in problem.trials.values()) == 10
+
+
+def test_proposed_swaps_get_further_than_as_many_blind_ones():
+    def reached(seed, blind):
+        starting_plans(problem := problem_with(300))
+        rng, swaps = np.random.default_rng(seed), Swaps(problem)
+        for _ in range(25):
+            best = problem.best.choice
+            problem.score("", swapped(problem.helper, best, rng) if blind else swaps.proposal(rng))
+        return problem.best.divergence
+
+    proposed, blind = (np.mean([reached(seed, x) for seed in range(8)]) for x in (False, True))
+    assert proposed < 0.96 * blind
+
+
+@pytest.mark.parametrize("name", ["ddpg", "random", "tpe"])
+def test_choices_with_one_outcome_are_scored_once(name):
+    problem = problem_with(300, passes=(passes := []))
+    problem.outcome = lambda choice: tuple(level // 4 for level in choice)
+    SEARCHES[name](problem)
+    outcomes = [problem.outcome(choice) for choice, _ in passes if np.count_nonzero(choice) > 1]
+    assert len(set(outcomes)) == len(outcomes) > 10
 
 
 def test_a_state_tells_what_a_unit_costs_beside_the_others_in_any_model():
