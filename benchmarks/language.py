@@ -3,17 +3,13 @@
 from functools import partial
 
 from benchmarks.harness import Bench, Record
-from benchmarks.llama_cpp import MODEL, THREADS, speeds
+from benchmarks.llama_cpp import MODEL, THREADS
 from benchmarks.tables import PEAK, Row, Table, TableColumn
 
 _REPORTED = 8000
 """A run tests on this many characters. The table's figures are from the longer windows."""
 _ROUNDING = 500
 """A recorded size may be this many bytes over the file's."""
-
-
-def _peers(bench: Bench) -> Record:
-    return bench.module("language-peer", "llama_cpp", "files", bench.given("data"), lasting=True)
 
 
 def _scored(name: str, source: object, bench: Bench) -> Record:
@@ -23,14 +19,10 @@ def _scored(name: str, source: object, bench: Bench) -> Record:
 
 
 def _peer(name: str, bench: Bench) -> Record:
-    run, base = _peers(bench)[name], _peers(bench)["F32"]["perplexity"]
-    figures = {
-        "megabytes": run["bytes"] / 1e6,
-        "perplexity": run["perplexity"],
-        "kind": run["kind"],
-    }
-    timed = speeds(bench.results / f"language-peer/{run['kind']}.gguf")
-    return figures | timed | {"rise": 100 * (run["perplexity"] / base - 1)}
+    run = bench.module(f"language-peer-{name}", "llama_cpp", name, bench.given("data"))
+    base = run if name == "F32" else _recorded("peer-float")
+    figures = {key: run[key] for key in _COLUMNS if key in run}
+    return figures | {"rise": 100 * (run["perplexity"] / base["perplexity"] - 1)}
 
 
 def _peer_speed(bench: Bench) -> Record:

@@ -1,9 +1,10 @@
 """llama.cpp quantizes SmolLM2-135M, with an importance matrix from WikiText-2's `valid`.
 
-Usage: python -m benchmarks.llama_cpp tokens|speed|files DATA_FOLDER OUT_FOLDER
+Usage: python -m benchmarks.llama_cpp tokens|speed|small|KIND DATA_FOLDER OUT_FOLDER
 
 Its programs must be on the PATH. `tokens` only writes the test's windows, for Kerf's side.
-`speed` times a file of 4 bits, whose values don't matter.
+`speed` times a file of 4 bits, whose values don't matter. `small` finds the smallest kind of file
+whose perplexity is within 50% of the float one's.
 """
 
 import bisect
@@ -11,7 +12,9 @@ import json
 import re
 import subprocess
 import sys
-from functools import cache
+import time
+from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -82,9 +85,15 @@ def _run(program: str, *arguments: Any) -> Any:
     return subprocess.run(command, capture_output=True, text=True, errors="replace", check=True)
 
 
+def _minutes(work: Callable[..., object], *arguments: Any) -> float:
+    start = time.perf_counter()
+    work(*arguments)
+    return (time.perf_counter() - start) / 60
+
+
 def main(task: str, data: Path, out: Path) -> Record:
     floats, matrix, test = out / "F32.gguf", out / "imatrix.gguf", out / "test.txt"
-    _write_floats(floats)
+    converting = _minutes(_write_floats, floats)
     test.write_text((data / "wikitext2/wiki.test.raw").read_text("utf-8")[:120_000], "utf-8")
     tokens = json.loads(_run("tokenize", "-m", floats, "-f", test, "--ids", "--no-escape").stdout)
     np.save(out / "windows.npy", np.reshape(tokens[: WINDOWS * WINDOW], (WINDOWS, WINDOW)))
@@ -95,16 +104,19 @@ def main(task: str, data: Path, out: Path) -> Record:
         return {"kind": "Q4_0", "megabytes": path.stat().st_size / 1e6} | speeds(path)
     common = ("-t", THREADS, "-c", WINDOW, "-b", WINDOW, "--no-escape")
     given = ("-f", data / "wikitext2/wiki.valid.raw", "--chunks", 20, "--no-ppl", "-o", matrix)
-    _run("imatrix", "-m", floats, *given, *common)
+    calibrating = cache(partial(_minutes, _run, "imatrix", "-m", floats, *given, *common))
 
-    def size(kind: str) -> int:
-        if not (path := out / f"{kind}.gguf").exists():
-            _run("quantize", "--imatrix", matrix, floats, path, kind, THREADS)
-        return path.stat().st_size
+    @cache
+    def written(kind: str) -> Record:
+        path, minutes = out / f"{kind}.gguf", converting
+        if path != floats:
+            minutes += calibrating()
+            minutes += _minutes(_run, "quantize", "--imatrix", matrix, floats, path, kind, THREADS)
+        return {"kind": kind, "megabytes": path.stat().st_size / 1e6, "minutes": minutes}
 
     @cache
     def measured(kind: str) -> Record:
-        figures = {"kind": kind, "bytes": size(kind)}
+        figures = written(kind)
         given = ("-m", out / f"{kind}.gguf", "-f", test, "--chunks", WINDOWS)
         text = "".join(
             x for x in vars(_run("perplexity", *given, *common)).values() if isinstance(x, str)
@@ -113,11 +125,12 @@ def main(task: str, data: Path, out: Path) -> Record:
         print(figures, flush=True)
         return figures
 
-    found = {kind: measured(kind) for kind in ("F32", "Q4_K_M")}
-    kinds, most = sorted(_SMALL, key=size), 1.5 * found["F32"]["perplexity"]
-    first = bisect.bisect(kinds[:-1], False, key=lambda kind: measured(kind)["perplexity"] < most)
-    found["small"] = measured(kinds[first])
-    return found
+    if task == "small":
+        kinds = sorted(_SMALL, key=lambda kind: written(kind)["megabytes"])
+        most = 1.5 * measured("F32")["perplexity"]
+        first = bisect.bisect(kinds[:-1], False, key=lambda x: measured(x)["perplexity"] < most)
+        task = kinds[first]
+    return measured(task) | speeds(out / f"{task}.gguf")
 
 
 def speeds(path: Path) -> Record:
