@@ -21,7 +21,8 @@ def _scored(name: str, source: object, bench: Bench) -> Record:
 def _peer(name: str, bench: Bench) -> Record:
     run = bench.module(f"language-peer-{name}", "llama_cpp", name, bench.given("data"))
     base = run if name == "F32" else _recorded("peer-float")
-    figures = {key: run[key] for key in _COLUMNS if key in run}
+    keys = ("kind", "megabytes", "perplexity", "prefill", "decode", "minutes")
+    figures = {key: run[key] for key in keys}
     return figures | {"rise": 100 * (run["perplexity"] / base["perplexity"] - 1)}
 
 

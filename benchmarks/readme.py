@@ -36,12 +36,12 @@ def _headlines() -> str:
         [
             "[A microcontroller](docs/microcontrollers.md#measurements): ResNet-8",
             _cell("micro/resnet8", board, minutes),
-            "MLPerf Tiny's own file: " + _cell("micro/reference", board),
+            "MLPerf Tiny's ready-made file: " + _cell("micro/reference", board),
         ],
         [
             "[A language model](docs/generating.md#measurements): SmolLM2-135M",
             _cell("language/usual", language, minutes),
-            "llama.cpp's `Q4_K_M`: " + _cell("language/peer-usual", language),
+            "llama.cpp's `Q4_K_M`: " + _cell("language/peer-usual", language, minutes),
         ],
     ]
     return markdown(["For", "Kerf, and the time that it took", "Without Kerf"], rows)
