@@ -4,7 +4,6 @@ import numpy as np
 
 from kerf.core.space import Choice
 from kerf.rl_agents.problem import Problem
-from kerf.utils.arrays import padded
 
 _CHEAP = ("uniform", "global", "sensitivity")
 _MOST = 12
@@ -31,8 +30,7 @@ def promising(problem: Problem) -> list[Choice]:
     chosen = [best, *(min(x, key=lambda trial: trial.divergence) for x in (solved, cheap) if x)]
     choices, guesses = np.array([x.choice for x in near]), np.array([x.divergence for x in near])
     if problem.curves:
-        alone = padded(problem.curves)[np.arange(len(best.choice)), choices].sum(axis=1)
-        guesses = np.sqrt(np.maximum(guesses, 0) * alone)
+        guesses = np.sqrt(np.maximum(guesses, 0) * problem.alone(choices).sum(axis=1))
     for _ in range(min(len(near), _MOST)):
         moves = np.abs(choices[:, None] - [trial.choice for trial in chosen]) * helper.spacing
         distances = moves.mean(axis=2).min(axis=1)

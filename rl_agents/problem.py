@@ -11,7 +11,7 @@ from kerf.core.space import SUBSET_DIVISOR, Choice, Score
 from kerf.rl_agents.ddpg.agent import AgentOptions
 from kerf.rl_agents.experience import Experience
 from kerf.rl_agents.rl_helper import RLHelper
-from kerf.utils.arrays import Array
+from kerf.utils.arrays import Array, padded
 from kerf.utils.console import Console
 
 WORST = 1e30
@@ -99,6 +99,10 @@ class Problem:
             probes[unit, level] = _finite(self.divergence(choice, math.inf).full)
             self.other_passes += 1
         return probes[unit, level]
+
+    def alone(self, choices: Array) -> Array:
+        """Return what each unit of each plan costs alone, from the curves."""
+        return padded(self.curves)[np.arange(len(self.curves)), choices]
 
     def in_context(self, choice: Choice) -> Array:
         """Return each unit's share of the plan's divergence. A negative one counts as small."""

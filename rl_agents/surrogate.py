@@ -6,7 +6,7 @@ import numpy as np
 
 from kerf.core.space import Choice
 from kerf.rl_agents.problem import Problem
-from kerf.utils.arrays import Array, padded
+from kerf.utils.arrays import Array
 
 _NEAR, _MOST = 2.5, 256
 """It is fitted to the latest plans that scored within this many times the best one's."""
@@ -24,7 +24,7 @@ def optimistic_scores(problem: Problem, choices: Sequence[Choice]) -> Array:
     near = [x for x in problem.trials.values() if x.reward >= best.reward - np.log(_NEAR)][-_MOST:]
     plans, known = np.array([*(x.choice for x in near), *choices]), len(near)
     moves = (plans - best.choice) * problem.helper.spacing
-    alone = np.maximum(padded(problem.curves)[np.arange(plans.shape[1]), plans], 1e-12)
+    alone = np.maximum(problem.alone(plans), 1e-12)
     total = alone.sum(axis=1, keepdims=True)
     trends = np.hstack([moves, np.log(total), alone / total])
     trends -= trends[:known].mean(axis=0)
