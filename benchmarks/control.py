@@ -1,4 +1,6 @@
-"""These rows are for a user's own evaluation, a server's own signatures, and `kerf compare`."""
+"""These rows are for --max_drop, --evaluate, a server's own signatures, and `kerf compare`."""
+
+from statistics import median
 
 from benchmarks.harness import Bench, Record
 from benchmarks.tables import SECONDS, Row, Table, TableColumn
@@ -29,6 +31,18 @@ def _census(bench: Bench) -> Record:
     return {"before": runs[0]["before"], **{key: [run[key] for run in runs] for key in keys}}
 
 
+def _drops(bench: Bench) -> Record:
+    run = bench.module("drops", "max_drop")
+    spent, sizes = ([each[key] for each in run["runs"].values()] for key in ("budget", "bytes"))
+    return {
+        "held": f"{sum(share <= 1 for share in spent)} of {len(spent)}",
+        "usual": spent,
+        "most": max(spent),
+        "bytes": f"{min(sizes):.0%} to {max(sizes):.0%}",
+        "minutes": run["wall_seconds"] / 60,
+    }
+
+
 def _worst(bench: Bench) -> Record:
     run = bench.module("control-worst", "worst_tensors", bench.given("data"))
     return {key: run[key] for key in _WORST}
@@ -54,7 +68,15 @@ _WORST = {
     "random": TableColumn("Ten at random, best of five", ".1f", max),
     "seconds": TableColumn("Seconds to find them", ".0f"),
 }
+_DROPS = {
+    "held": TableColumn("Within the budget"),
+    "usual": TableColumn("Of the budget, median", ".0%", median),
+    "most": TableColumn("At most", ".0%"),
+    "bytes": TableColumn("Of the bytes"),
+    "minutes": TableColumn("Minutes in all", ".1f"),
+}
 TABLES = [
+    Table("drops", "auto", "Drop on the test split", _DROPS, [Row("tasks", "Ten tasks", _drops)]),
     Table("control", "control", "Run of `auto`", _COLUMNS, _ROWS),
     Table("compare", "control", "Top-1", _WORST, [Row("mobilenet", "MobileNetV3-small", _worst)]),
 ]

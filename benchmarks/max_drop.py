@@ -1,11 +1,12 @@
 """This tests the promise of --max_drop on ten small tasks, with two seeds of each.
 
-It needs no download. Run it as `python -m benchmarks.max_drop`; an interrupted run resumes.
+Usage: python -m benchmarks.max_drop OUT_FOLDER
 """
 
-import argparse
-import time
+import json
+import sys
 from collections.abc import Callable
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +17,6 @@ from sklearn import datasets
 
 import kerf
 from benchmarks.harness import Record
-from benchmarks.tables import markdown
 from kerf.core.report import Report
 from kerf.reports import json_report
 from kerf.reports.metrics import metrics_of, values_of
@@ -154,41 +154,27 @@ def _compress(case: Case, seed: int, folder: Path) -> None:
     kerf.compress(case.model, data, learner="auto", seed=seed, **flags)
 
 
-def _row(name: str, seed: int, flags: Record, report: Report) -> list[str]:
-    """Of several outputs, show the one whose drop is furthest beyond its standard error."""
-    (file,), relative, found = report["files"].values(), flags.get("relative_drop", False), []
-    for title, after in values_of(report, file).items():
-        entry, before = report["metrics"][title], report["before"]["metrics"][title]
-        if entry["held"]:
-            metric = metrics_of(report)[title]
-            drop = metric.drop(before, after, relative)
-            error = abs(metric.drop(before, before + entry["standard_error_of_change"], relative))
-            found.append((drop, error, title, metric.unit(before, relative)))
-    drop, error, title, unit = max(found, key=lambda each: each[0] - each[1])
-    most = flags["max_drop"]
-    verdict = "yes" if drop <= most else "within its error" if drop <= most + error else "no"
-    size = f"{file['bytes'] / file['bytes_before']:.0%}"
-    figures = [f"{most}{unit}", f"{drop:.2f} ± {error:.2f}", size, verdict]
-    return [name.replace("_", " "), str(seed), title, *figures]
+def _spent(flags: Record, report: Report) -> Record:
+    """Return the shares of the budget and of the bytes. Of several outputs, the worst counts."""
+    (file,), relative = report["files"].values(), flags.get("relative_drop", False)
+    drop = max(
+        metrics_of(report)[title].drop(report["before"]["metrics"][title], after, relative)
+        for title, after in values_of(report, file).items()
+        if report["metrics"][title]["held"]
+    )
+    return {"budget": drop / flags["max_drop"], "bytes": file["bytes"] / file["bytes_before"]}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.max_drop", description=__doc__)
-    parser.add_argument("--results", type=Path, default=Path("runs/benchmarks/max-drop"))
-    results, rows = parser.parse_args().results, []
-    for seed in range(len(_STEPS)):
-        for build in CASES:
-            keras.utils.set_random_seed(seed)
-            case, folder = build(seed), results / f"{build.__name__}-seed{seed}"
-            if not (folder / "report.json").is_file():
-                _compress(case, seed, folder)
-            report = json_report.read(folder / "report.json")
-            rows.append(_row(build.__name__, seed, case.flags, report))
-            print(*rows[-1], f"{time.process_time():.0f} s", sep=", ", flush=True)
-    header = ["Task", "Seed", "Metric", "Budget", "Test drop", "Bytes left", "Held"]
-    print(markdown(header, sorted(rows)))
-    print(f"{sum(row[-1] != 'no' for row in rows)} of {len(rows)} held.")
+def main(out: Path) -> None:
+    runs = {}
+    for seed, build in product(range(len(_STEPS)), CASES):
+        keras.utils.set_random_seed(seed)
+        case, name = build(seed), f"{build.__name__}-seed{seed}"
+        _compress(case, seed, out / name)
+        runs[name] = _spent(case.flags, json_report.read(out / name / "report.json"))
+        print(name, runs[name], flush=True)
+    (out / "report.json").write_text(json.dumps({"runs": runs}))
 
 
 if __name__ == "__main__":
-    main()
+    main(Path(sys.argv[1]))
