@@ -1,6 +1,7 @@
 """--serving_runtime chooses among forms, and each is checked as a server would load it."""
 
 import os
+import re
 import subprocess
 import sys
 from functools import partial
@@ -74,9 +75,8 @@ def test_x86_has_integer_kernels_and_no_answer_depends_on_the_rest_of_its_batch(
     assert written.figures["kernel_types"] == {"int8": 4, "float32": 1}
     served = Served(folder)
     ops = [node.op for node in served.meta_graph.graph_def.node]
-    # Each kind of kernel is there once more, for the check at load.
-    assert ops.count("_MklQuantizedConv2D") == 2 and ops.count("Conv2D") == 1
-    assert ops.count("_MklQuantizedMatMulWithBiasAndDequantize") == 4
+    # The kernel is there once more, for the check at load.
+    assert ops.count("_MklQuantizedConv2D") == 5 and ops.count("Conv2D") == 1
     alone = served({"image": x[:1]})["score"]
     together, (wanted,) = served({"image": x})["score"], net.predict([x])
     assert 0 < np.linalg.norm(together - wanted) < 0.04 * np.linalg.norm(wanted)
@@ -85,11 +85,14 @@ def test_x86_has_integer_kernels_and_no_answer_depends_on_the_rest_of_its_batch(
 
 
 @needs_onednn
-def test_x86_answers_the_same_on_a_processor_without_vnni(x86, tmp_path):
+def test_x86_answers_the_same_without_vnni_and_has_no_plain_loop(x86, tmp_path):
     folder, _, (x,), _ = x86
     np.save(file := tmp_path / "values.npy", x)
     older = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2", "TF_ENABLE_ONEDNN_OPTS": "0"}
-    subprocess.run([sys.executable, "-c", WITHOUT_VNNI, folder, file], env=older, check=True)
+    command = [sys.executable, "-c", WITHOUT_VNNI, folder, file]
+    log = subprocess.check_output(command, env=older | {"ONEDNN_VERBOSE": "1"}, text=True)
+    kernels = re.findall(r"exec,cpu,(?:convolution|inner_product|matmul),([^,]*),.*u8", log)
+    assert len(kernels) == 5 and all("avx2" in name for name in kernels)
     np.testing.assert_allclose(np.load(file), Served(folder)({"image": x})["score"], atol=0.01)
 
 

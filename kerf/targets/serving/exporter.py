@@ -107,8 +107,7 @@ class X86Exporter(PortableExporter):
             uneven = too_coarse(net, products, quantized)
             products = {path: each for path, each in products.items() if path not in uneven}
             function = trace(net, hooks=[(each.layer, each) for each in products.values()])
-        kinds = dict.fromkeys(product.check for product in products.values())
-        checks = [partial(onednn_ops.check, *kind) for kind in kinds]
+        checks = [onednn_ops.check] if products else []
         graph = write_saved_model(folder, function, net, _stored(net, quantized), checks)
         notes = [f"{path} stays float, as 7 bits are too few for its inputs" for path in uneven]
         if not products and not uneven:

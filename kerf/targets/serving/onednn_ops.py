@@ -1,8 +1,8 @@
 """oneDNN's integer kernels multiply unsigned activations by signed weights, exactly.
 
-The ops are named by their kernels. Their public names stand for an op that does nothing wherever
-TensorFlow leaves oneDNN off, as it does without VNNI. These run on any x86 build, and a build that
-lacks them can't load the graph.
+The op is named by its kernel. Its public name stands for an op that does nothing wherever
+TensorFlow leaves oneDNN off, as it does without VNNI. This one runs on any x86 build, and a build
+that lacks it can't load the graph.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,6 +13,9 @@ import tensorflow as tf
 
 PEAK = 127
 """Activations have 7 bits. Without VNNI, pairs of products are summed in 16 bits and saturate."""
+_OP = "_MklQuantizedConv2D"
+_UNIT_RANGES = (0.0, 255.0, -127.0, 127.0)
+"""Under these ranges of activations and of weights, both have a scale of 1."""
 _TINY = 1e-30
 """This keeps the step of a constant row from being zero."""
 _CHECKED_INPUTS = 64
@@ -25,7 +28,7 @@ Multiply = Callable[[Any, Any], Any]
 def are_registered() -> bool:
     try:
         with tf.Graph().as_default():
-            check(matmul, 2)
+            check()
     except tf.errors.NotFoundError:
         return False
     return True
@@ -39,46 +42,34 @@ def rounded(values: Any, axes: Sequence[int]) -> tuple[Any, Any, Any]:
 
 
 def matmul(counts: Any, kernel: Any) -> Any:
-    bias, unused = tf.zeros(kernel.shape[-1]), tf.constant(0.0)
-    types = {"T1": tf.quint8, "T2": tf.qint8, "Tbias": tf.float32, "Toutput": tf.float32}
-    inputs = [*_typed(counts, kernel), bias, *_unit_ranges(), unused, unused]
-    sums = _op("_MklQuantizedMatMulWithBiasAndDequantize", inputs, types, input_quant_mode="SCALED")
-    sums.set_shape((counts.shape[0], kernel.shape[-1]))
-    return sums
+    """The rows are one column of an image, under a kernel of 1 by 1.
+
+    On AVX2, oneDNN's own integer matrix product can be a plain loop, which is hundreds of times
+    as slow as floats.
+    """
+    sums = convolve(
+        tf.reshape(counts, [1, -1, 1, kernel.shape[0]]), tf.reshape(kernel, [1, 1, *kernel.shape])
+    )
+    return tf.reshape(sums, [-1, kernel.shape[1]])
 
 
 def convolve(counts: Any, kernel: Any, strides: Sequence[int] = (1, 1)) -> Any:
+    value = tf.compat.v1.AttrValue
     types = {"Tinput": tf.quint8, "Tfilter": tf.qint8, "out_type": tf.qint32}
-    inputs = [*_typed(counts, kernel), *_unit_ranges()]
-    sums = _op("_MklQuantizedConv2D", inputs, types, strides=[1, *strides, 1], padding="VALID")
-    return tf.cast(tf.bitcast(sums, tf.int32), tf.float32)
+    attributes = {key: value(type=dtype.as_datatype_enum) for key, dtype in types.items()}
+    attributes |= {"strides": value(list={"i": [1, *strides, 1]}), "padding": value(s=b"VALID")}
+    attributes["_kernel"] = value(s=b"QuantizedMklOp")
+    inputs = [tf.bitcast(counts, tf.quint8), tf.bitcast(kernel, tf.qint8)]
+    inputs += [tf.constant(end) for end in _UNIT_RANGES]
+    graph = tf.compat.v1.get_default_graph()
+    op = graph.create_op(_OP, inputs, attrs=attributes, name=_OP.lstrip("_"))
+    return tf.cast(tf.bitcast(op.outputs[0], tf.int32), tf.float32)
 
 
-def check(multiply: Multiply, rank: int) -> Any:
-    """Return an op that fails unless this kernel runs, and sums the largest products rightly."""
-    ones = (1,) * (rank - 2)
-    counts = tf.constant(np.full((1, *ones, _CHECKED_INPUTS), PEAK + 1, np.uint8))
-    kernel = tf.constant(np.full((*ones, _CHECKED_INPUTS, 1), 127, np.int8))
-    right = tf.reduce_all(tf.equal(multiply(counts, kernel), _CHECKED_INPUTS * (PEAK + 1) * 127))
+def check() -> Any:
+    """Return an op that fails unless the kernel runs, and sums the largest products rightly."""
+    counts = tf.constant(np.full((1, _CHECKED_INPUTS), PEAK + 1, np.uint8))
+    kernel = tf.constant(np.full((_CHECKED_INPUTS, 1), 127, np.int8))
+    right = tf.reduce_all(tf.equal(matmul(counts, kernel), _CHECKED_INPUTS * (PEAK + 1) * 127))
     advice = "oneDNN's integer kernels don't work here. Export with --serving_runtime portable."
     return tf.raw_ops.Assert(condition=right, data=[advice])
-
-
-def _typed(counts: Any, kernel: Any) -> list[Any]:
-    return [tf.bitcast(counts, tf.quint8), tf.bitcast(kernel, tf.qint8)]
-
-
-def _unit_ranges() -> list[Any]:
-    """Return the ranges of activations and of weights under which both have a scale of 1."""
-    return [tf.constant(end) for end in (0.0, 255.0, -127.0, 127.0)]
-
-
-def _op(name: str, inputs: list[Any], types: dict[str, Any], **others: Any) -> Any:
-    value = tf.compat.v1.AttrValue
-    attributes = {key: value(type=dtype.as_datatype_enum) for key, dtype in types.items()}
-    for key, each in {**others, "_kernel": "QuantizedMklOp"}.items():
-        attributes[key] = (
-            value(s=each.encode()) if isinstance(each, str) else value(list={"i": each})
-        )
-    graph = tf.compat.v1.get_default_graph()
-    return graph.create_op(name, inputs, attrs=attributes, name=name.lstrip("_")).outputs[0]

@@ -40,11 +40,6 @@ class IntegerProduct:
             tf.Variable(values, trainable=False) for values in (held, scales, sums, bias)
         )
 
-    @property
-    def check(self) -> tuple[onednn_ops.Multiply, int]:
-        """Return the arguments with which `onednn_ops.check` tries its kernel."""
-        return (onednn_ops.convolve, 4) if self._is_map else (onednn_ops.matmul, 2)
-
     def __call__(self, _: Any, inputs: Any, **__: Any) -> Any:
         if self._is_map:
             multiply = partial(onednn_ops.convolve, strides=self.layer.strides)
